@@ -111,6 +111,10 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
+    pub(crate) fn peer_disconnected() -> Self {
+        Self::new(ErrorKind::Disconnected, "the peer closed the connection")
+    }
+
     pub(crate) fn rejected(message: String, data: &[u8]) -> Self {
         let (kind, rejection_data) = (ErrorKind::Rejected, Some(data.to_vec()));
         Self(Arc::new(Details { kind, message, source: None, rejection_data }))

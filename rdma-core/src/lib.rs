@@ -1,8 +1,56 @@
-//! Safe, runtime-free RDMA.
+//! Safe RDMA without a runtime: owned resources, non-blocking polling, and mio event sources.
+//!
+//! Devices come from libibverbs, which is loaded at run time if it is there, and from an embedded
+//! RoCE v2 provider that needs only UDP sockets. Services on tokio should use `rdma-async`; this
+//! crate is for a bare mio loop or another runtime.
+//!
+//! An operation owns its buffers until the device has finished with them, and each resource keeps
+//! alive what it depends on, so things can be dropped in any order.
+//!
+//! ```
+//! use rdma_core::*;
+//!
+//! let device = Device::open(Device::SOFT)?;
+//! let domain = ProtectionDomain::new(&device)?;
+//! let (queue, _channel) = CompletionQueue::new(&device, 256, Wait::Spin)?;
+//! let left = QueuePair::new(&domain, &queue, &QueuePairOptions::new())?;
+//! let right = QueuePair::new(&domain, &queue, &QueuePairOptions::new())?;
+//! left.connect(&right.endpoint()?)?;
+//! right.connect(&left.endpoint()?)?;
+//!
+//! let mut greeting = domain.allocate(64)?;
+//! greeting.copy_from(b"hello")?;
+//! right.submit_recv(1, domain.allocate(64)?)?;
+//! left.try_submit(2, Request::send(greeting))?;
+//! let received = loop {
+//!     if let Some((1, result)) = queue.try_next() {
+//!         break result?;
+//!     }
+//! };
+//! assert_eq!(*received.into_buffer().unwrap(), *b"hello");
+//! # Ok::<_, Error>(())
+//! ```
 
 mod address;
+pub mod cm;
+mod device;
 mod error;
+mod host;
+mod memory;
+mod provider;
+mod queue;
+mod source;
+mod sync;
 pub mod wire;
+mod work;
 
-pub use address::{Gid, Guid, Lid, LinkLayer, Mtu};
+pub use address::{Endpoint, Gid, Guid, Lid, LinkLayer, Mtu, Path};
+pub use device::{Device, DeviceChoice, GidEntry, GidKind, Limits, Port, PortState, Provider};
 pub use error::{Error, ErrorKind, Result};
+pub use memory::{
+    Access, Buffer, BufferPool, Buffers, ExposedMemory, ProtectionDomain, RemoteRegion, TakeBuffer,
+};
+pub use queue::{
+    CompletionChannel, CompletionQueue, Operation, QueuePair, QueuePairOptions, Tagged, Turn, Wait,
+};
+pub use work::{Completion, Failure, Request, RequestKind, Status, Work};

@@ -1,7 +1,11 @@
-//! How ports and paths are named.
+//! How ports, queue pairs and paths are named.
 
+mod endpoint;
 mod identifiers;
 mod link;
+mod path;
 
+pub use endpoint::Endpoint;
 pub use identifiers::{Gid, Guid, Lid};
 pub use link::{LinkLayer, Mtu};
+pub use path::Path;

@@ -1,3 +1,6 @@
 //! Packet and message formats. Nothing here does I/O, and no input makes it panic.
 
+pub(crate) mod cm;
+pub(crate) mod icrc;
 pub mod mad;
+pub(crate) mod roce;

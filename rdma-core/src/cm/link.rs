@@ -1,0 +1,126 @@
+//! One managed connection, from its handshake to its end.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
+
+use super::{MAX_CONNECT_DATA, Route, check_private_data, claim};
+use crate::provider::{self, LinkChange};
+use crate::{Error, ErrorKind, QueuePair, Result};
+
+/// A change in a [`Link`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkEvent {
+    /// The queue pair can send.
+    Established,
+    /// The peer has disconnected, or has confirmed that this end did. The queue pair has failed
+    /// with [`ErrorKind::Disconnected`].
+    Disconnected,
+}
+
+/// The connection manager's side of a connected queue pair. Dropping it disconnects.
+pub struct Link {
+    provider: provider::Link,
+    pair: QueuePair,
+    peer: SocketAddr,
+    private_data: OnceLock<Vec<u8>>,
+}
+
+impl Link {
+    /// Starts to connect `pair` along `route`. Post receives first: the peer may send at once.
+    ///
+    /// A silent peer is tried for about a minute. To give up sooner, drop the link.
+    pub fn connect(route: &Route, pair: &QueuePair, private_data: &[u8]) -> Result<Self> {
+        check_private_data(private_data, MAX_CONNECT_DATA, "a request to connect")?;
+        claim(pair, route.device())?;
+        tracing::debug!(peer = %route.peer, device = route.device().name(), "connecting");
+        let link = provider::Link::connect(route.local, route.peer, pair.provider(), private_data);
+        Self::new(link, pair, route.peer, Vec::new())
+    }
+
+    pub(super) fn new(
+        link: Result<provider::Link>,
+        pair: &QueuePair,
+        peer: SocketAddr,
+        private_data: Vec<u8>,
+    ) -> Result<Self> {
+        let provider = link.inspect_err(|error| pair.fail(error.clone()))?;
+        let private_data =
+            if private_data.is_empty() { OnceLock::new() } else { private_data.into() };
+        Ok(Self { provider, pair: pair.clone(), peer, private_data })
+    }
+
+    /// This end's address. On the connecting side its port is known once established.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.provider.local_addr()
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// What the peer sent with its request or its acceptance, padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        self.private_data.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// Advances the connection without blocking. An error ends it, and fails the queue pair.
+    pub fn next_event(&self) -> Result<Option<LinkEvent>> {
+        let peer = self.peer;
+        match self.provider.next_change(self.pair.provider()) {
+            Ok(None) => Ok(None),
+            Ok(Some(LinkChange::Established { private_data })) => {
+                let _ = self.private_data.set(private_data);
+                self.pair.mark_connected();
+                tracing::debug!(%peer, number = self.pair.number(), "established");
+                Ok(Some(LinkEvent::Established))
+            }
+            Ok(Some(LinkChange::Disconnected)) => {
+                tracing::debug!(%peer, "disconnected");
+                self.pair.fail(Error::peer_disconnected());
+                self.provider.disconnect();
+                Ok(Some(LinkEvent::Disconnected))
+            }
+            Err(error) => {
+                tracing::debug!(%peer, %error, "connection failed");
+                if error.kind() == ErrorKind::DeviceLost {
+                    self.pair.strand(&error);
+                } else {
+                    self.pair.fail(error.clone());
+                }
+                Err(error)
+            }
+        }
+    }
+
+    /// Stops the queue pair and tells the peer, without waiting for either. What is in flight
+    /// fails: [flush](QueuePair::flush) first to avoid that.
+    pub fn disconnect(&self) {
+        self.pair
+            .fail(Error::new(ErrorKind::Disconnected, "the connection was closed at this end"));
+        self.provider.disconnect();
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.disconnect();
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.provider.descriptor()
+    }
+}
+
+crate::source::impl_source!(Link);
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Link").field("peer", &self.peer).field("pair", &self.pair).finish()
+    }
+}

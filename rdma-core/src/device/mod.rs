@@ -1,0 +1,158 @@
+//! Devices: finding, opening and describing them.
+
+mod choice;
+mod description;
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, Weak};
+
+pub use choice::DeviceChoice;
+pub(crate) use choice::warn_of_fallback;
+pub use description::{GidEntry, GidKind, Limits, Port, PortState, Provider};
+
+use crate::memory::DomainShared;
+use crate::sync::lock;
+use crate::{Error, ErrorKind, Guid, Result, provider};
+
+/// An open adapter, or the embedded provider. A process has one handle for each, which clones
+/// share.
+#[derive(Clone)]
+pub struct Device(Arc<DeviceShared>);
+
+struct DeviceShared {
+    name: String,
+    provider: provider::Device,
+    shared_domain: Mutex<Weak<DomainShared>>,
+}
+
+impl Device {
+    /// The name of the embedded provider's device.
+    pub const SOFT: &str = "soft";
+
+    /// Every device: the adapters, then the embedded one. Without libibverbs or kernel support
+    /// there are no adapters. One that cannot be opened is left out with a warning, and
+    /// [`open`](Self::open) says why.
+    pub fn list() -> Vec<Self> {
+        let open = |name: String| {
+            Self::open(&name).inspect_err(|error| tracing::warn!(%error, "device skipped")).ok()
+        };
+        Self::names().filter_map(open).collect()
+    }
+
+    /// The device called `name`, such as `mlx5_0`, `rxe0` or `soft`.
+    pub fn open(name: &str) -> Result<Self> {
+        static OPEN: Mutex<Vec<(String, Weak<DeviceShared>)>> = Mutex::new(Vec::new());
+        let mut open = lock(&OPEN);
+        open.retain(|(_, device)| device.strong_count() > 0);
+        if let Some(device) =
+            open.iter().find(|open| open.0 == name).and_then(|open| open.1.upgrade())
+        {
+            return Ok(Self(device));
+        }
+        let provider = provider::Device::open(name)?.ok_or_else(|| {
+            let names = Self::names().collect::<Vec<_>>().join(", ");
+            let hint = provider::why_no_adapters().map(|why| format!(" ({why})"));
+            let hint = hint.unwrap_or_default();
+            let message = format!("no RDMA device is called {name:?}; choose from: {names}{hint}");
+            Error::new(ErrorKind::NoDevice, message)
+        })?;
+        tracing::debug!(name, "device opened");
+        let name = name.to_owned();
+        let device = Arc::new(DeviceShared {
+            name: name.clone(),
+            provider,
+            shared_domain: Mutex::default(),
+        });
+        open.push((name, Arc::downgrade(&device)));
+        Ok(Self(device))
+    }
+
+    /// The device that `RDMA_DEVICE` names; else the first adapter with an active port; else the
+    /// embedded one.
+    pub fn preferred() -> Result<Self> {
+        let is_active_adapter = |device: &Self| {
+            let active = |port: &Port| port.state() == PortState::ACTIVE;
+            device.is_adapter() && device.ports().is_ok_and(|ports| ports.iter().any(active))
+        };
+        match DeviceChoice::Automatic.or_environment()? {
+            DeviceChoice::Device(device) => Ok(device),
+            choice => match Self::list().into_iter().find(is_active_adapter) {
+                Some(adapter) => Ok(adapter),
+                None if choice == DeviceChoice::Automatic => Self::open(Self::SOFT),
+                None => Err(choice::no_adapter("has an active port")),
+            },
+        }
+    }
+
+    fn names() -> impl Iterator<Item = String> {
+        provider::adapter_names().into_iter().chain([Self::SOFT.to_owned()])
+    }
+
+    /// The name that [`open`](Self::open) and `RDMA_DEVICE` take.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// What implements the device.
+    pub fn provided_by(&self) -> Provider {
+        self.0.provider.kind()
+    }
+
+    /// The node GUID. The embedded device draws a new one in each process.
+    pub fn guid(&self) -> Guid {
+        self.0.provider.guid()
+    }
+
+    /// The largest queues and requests that the device takes.
+    pub fn limits(&self) -> Limits {
+        self.0.provider.limits()
+    }
+
+    /// The ports, as they are now.
+    pub fn ports(&self) -> Result<Vec<Port>> {
+        self.0.provider.ports()
+    }
+
+    /// The IP addresses at which the device can listen, best first: for an adapter IPv4, and for
+    /// the embedded device loopback. Link-local addresses are left out.
+    pub fn addresses(&self) -> Result<Vec<IpAddr>> {
+        let interfaces = crate::host::interfaces()?.into_iter();
+        let mut addresses: Vec<_> = interfaces
+            .filter(|interface| !interface.is_link_local())
+            .map(|interface| interface.ip())
+            .filter(|&address| {
+                let serves = |(name, _): (String, u8)| name == self.name();
+                !self.is_adapter() || provider::adapter_at((address, 0).into()).is_ok_and(serves)
+            })
+            .collect();
+        addresses.sort_by_key(|address| (!address.is_loopback(), address.is_ipv6()));
+        Ok(addresses)
+    }
+
+    pub(crate) fn is_adapter(&self) -> bool {
+        self.provided_by() != Provider::Soft
+    }
+
+    pub(crate) fn provider(&self) -> &provider::Device {
+        &self.0.provider
+    }
+
+    pub(crate) fn shared_domain(&self) -> &Mutex<Weak<DomainShared>> {
+        &self.0.shared_domain
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}

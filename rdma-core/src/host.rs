@@ -1,0 +1,59 @@
+//! Questions for the host's network stack. None of them sends a packet.
+
+use std::net::SocketAddr;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use socket2::{Domain, Socket, Type};
+
+use crate::{Error, Result};
+
+pub(crate) fn interfaces() -> Result<Vec<if_addrs::Interface>> {
+    if_addrs::get_if_addrs().map_err(|error| Error::os("list the network interfaces", error))
+}
+
+/// `address`, with an IPv4-mapped address turned into the IPv4 one.
+pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        ip if ip.is_ipv4() => SocketAddr::new(ip, address.port()),
+        _ => address,
+    }
+}
+
+/// The kernel's route to a peer. While it lives, nobody else gets its local port.
+pub(crate) struct RouteProbe {
+    socket: Socket,
+    pub local: SocketAddr,
+    /// The peer, with the wildcard address turned into loopback as TCP does.
+    pub peer: SocketAddr,
+}
+
+impl RouteProbe {
+    pub fn new(peer: SocketAddr) -> Result<Self> {
+        let probe = || {
+            let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None)?;
+            socket.connect(&peer.into())?;
+            let socket = std::net::UdpSocket::from(socket);
+            let (local, peer) = (socket.local_addr()?, socket.peer_addr()?);
+            Ok(Self { socket: socket.into(), local, peer })
+        };
+        probe().map_err(|error: std::io::Error| Error::os(format_args!("reach {peer}"), error))
+    }
+
+    /// The largest IP packet that the route carries.
+    pub fn ip_mtu(&self) -> Result<usize> {
+        let mtu = match self.peer {
+            SocketAddr::V4(_) => rustix::net::sockopt::ip_mtu(&self.socket),
+            SocketAddr::V6(_) => rustix::net::sockopt::ipv6_mtu(&self.socket),
+        };
+        mtu.map(|mtu| mtu as usize)
+            .map_err(|error| Error::os(format_args!("learn the MTU towards {}", self.peer), error))
+    }
+}
+
+/// A number that a peer cannot guess.
+pub(crate) fn random() -> Result<u64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty())
+        .map_err(|error| Error::os("draw a random number", error))?;
+    Ok(u64::from_ne_bytes(bytes))
+}

@@ -1,0 +1,88 @@
+//! Protection domains.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::{Access, Buffer, BufferPool, ExposedMemory};
+use crate::sync::lock;
+use crate::{Device, Failure, Result, provider};
+
+/// A set of memory and queue pairs that may be used together. Clones are the same domain.
+///
+/// A buffer can be posted on any queue pair of its domain, and the key of exposed memory works
+/// from every connection in it. Give peers that must not reach each other's memory their own.
+#[derive(Clone)]
+pub struct ProtectionDomain(Arc<DomainShared>);
+
+pub(crate) struct DomainShared {
+    id: u32,
+    provider: provider::Domain,
+    device: Device,
+}
+
+impl ProtectionDomain {
+    /// A new domain, apart from all others.
+    pub fn new(device: &Device) -> Result<Self> {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        Ok(Self(Arc::new(DomainShared {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            provider: device.provider().create_domain()?,
+            device: device.clone(),
+        })))
+    }
+
+    /// The domain that this process's connections on `device` share unless given another.
+    pub fn shared(device: &Device) -> Result<Self> {
+        let mut shared = lock(device.shared_domain());
+        if let Some(domain) = shared.upgrade() {
+            return Ok(Self(domain));
+        }
+        let domain = Self::new(device)?;
+        *shared = Arc::downgrade(&domain.0);
+        Ok(domain)
+    }
+
+    /// The device that the domain is on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Registers a buffer of `len` zeros, at most 2 GiB. Registering is slow and locks whole
+    /// pages: take buffers for single messages from a [`BufferPool`].
+    pub fn allocate(&self, len: usize) -> Result<Buffer> {
+        let mut buffer = BufferPool::new(self, len, 1)?.try_take()?;
+        buffer.set_len(len)?;
+        Ok(buffer)
+    }
+
+    /// Lets peers in this domain access the contents of `buffer`, and nothing around them.
+    pub fn expose(&self, buffer: Buffer, access: Access) -> Result<ExposedMemory, Failure<Buffer>> {
+        ExposedMemory::new(self, buffer, access)
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.0.id
+    }
+
+    pub(crate) fn provider(&self) -> &provider::Domain {
+        &self.0.provider
+    }
+}
+
+impl PartialEq for ProtectionDomain {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for ProtectionDomain {}
+
+impl fmt::Debug for ProtectionDomain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ProtectionDomain")
+            .field("device", &self.device().name())
+            .field("id", &self.id())
+            .finish()
+    }
+}

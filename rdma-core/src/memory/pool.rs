@@ -1,0 +1,87 @@
+//! Buffers that are registered once and used many times.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use super::{Buffer, ProtectionDomain, Store};
+use crate::sync::Reservation;
+use crate::{Error, ErrorKind, Result};
+
+/// Equal registered buffers, which come back when dropped. Clones share the buffers.
+///
+/// Taking and returning one allocates nothing, and takes a lock only while somebody waits.
+#[derive(Clone)]
+pub struct BufferPool(Arc<Store>);
+
+impl BufferPool {
+    /// Registers `count` buffers of `capacity` bytes each.
+    pub fn new(domain: &ProtectionDomain, capacity: usize, count: usize) -> Result<Self> {
+        Self::growing(domain, capacity, count, count)
+    }
+
+    /// Registers `initial` buffers now, and more on demand up to `limit` (at most 1,048,576).
+    /// The pool never shrinks.
+    pub fn growing(
+        domain: &ProtectionDomain,
+        capacity: usize,
+        initial: usize,
+        limit: usize,
+    ) -> Result<Self> {
+        Store::new(domain, capacity, initial, limit).map(Self)
+    }
+
+    /// The capacity of each buffer.
+    pub fn buffer_capacity(&self) -> usize {
+        self.0.buffer_len()
+    }
+
+    /// An empty buffer, or [`ErrorKind::WouldBlock`] if all are out.
+    #[inline]
+    pub fn try_take(&self) -> Result<Buffer> {
+        if !self.0.credits.try_take(1) {
+            return Err(Error::new(ErrorKind::WouldBlock, "every buffer of the pool is in use"));
+        }
+        self.0.redeem()
+    }
+
+    /// An empty buffer, waiting in turn if all are out. Fails only if the pool cannot grow.
+    ///
+    /// Cancelling loses no buffer.
+    #[inline]
+    pub fn take(&self) -> TakeBuffer<'_> {
+        TakeBuffer { store: &self.0, reservation: self.0.credits.reserve(1) }
+    }
+}
+
+impl fmt::Debug for BufferPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BufferPool")
+            .field("buffer_capacity", &self.buffer_capacity())
+            .field("available", &self.0.credits.available())
+            .finish()
+    }
+}
+
+/// The future of [`BufferPool::take`]. Polled again after finishing, it takes another buffer.
+#[must_use = "futures do nothing unless polled"]
+pub struct TakeBuffer<'a> {
+    store: &'a Arc<Store>,
+    reservation: Reservation<'a>,
+}
+
+impl Future for TakeBuffer<'_> {
+    type Output = Result<Buffer>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.reservation.poll(cx.waker()).map(|()| self.store.redeem())
+    }
+}
+
+impl fmt::Debug for TakeBuffer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TakeBuffer").finish_non_exhaustive()
+    }
+}

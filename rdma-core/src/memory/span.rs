@@ -1,0 +1,147 @@
+//! Memory that a device may touch, and which therefore is never a Rust reference.
+
+#![allow(unsafe_code)]
+
+use std::ptr::{self, NonNull};
+
+/// A range of bytes lent to a provider. Its methods copy, and cut off what does not fit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: `new` makes its caller answer for accesses from any thread.
+unsafe impl Send for Span {}
+// SAFETY: as above.
+unsafe impl Sync for Span {}
+
+impl Span {
+    pub const EMPTY: Self = Self { start: NonNull::dangling(), len: 0 };
+
+    /// # Safety
+    ///
+    /// Whenever this span or a copy of it reads or writes, the range must be allocated and
+    /// initialised, with no reference into it and no other thread accessing it.
+    pub unsafe fn new(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    pub fn address(self) -> u64 {
+        self.as_ptr().expose_provenance() as u64
+    }
+
+    pub fn get(self, offset: usize, len: usize) -> Option<Self> {
+        (offset.checked_add(len)? <= self.len)
+            // SAFETY: the offset lies within the range, or at its end.
+            .then(|| Self { start: unsafe { self.start.add(offset) }, len })
+    }
+
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        // SAFETY: `new` promises that the range is readable and that nothing writes it now.
+        bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) });
+    }
+
+    pub fn write(self, bytes: &[u8]) {
+        // SAFETY: `new` promises that the range is writable, and that `bytes` is not within it.
+        unsafe {
+            ptr::copy_nonoverlapping(bytes.as_ptr(), self.as_ptr(), bytes.len().min(self.len))
+        }
+    }
+
+    /// Copies out of memory that an adapter may be writing by DMA, reading each byte once.
+    pub fn read_volatile(self, bytes: &mut [u8]) {
+        let (head, rest) = bytes.split_at_mut(self.unaligned_head(bytes.len()));
+        let (words, tail) = rest.as_chunks_mut::<8>();
+        let mut cursor = self.as_ptr();
+        assert!(head.len() + words.len() * 8 + tail.len() <= self.len);
+        // SAFETY: the cursor covers as many bytes as were just checked to fit, and is aligned
+        // after the head. `new` promises that they are readable.
+        unsafe {
+            for byte in head {
+                (*byte, cursor) = (cursor.read_volatile(), cursor.add(1));
+            }
+            for word in words {
+                (*word, cursor) =
+                    (cursor.cast::<u64>().read_volatile().to_ne_bytes(), cursor.add(8));
+            }
+            for byte in tail {
+                (*byte, cursor) = (cursor.read_volatile(), cursor.add(1));
+            }
+        }
+    }
+
+    /// Copies into memory that an adapter may be accessing by DMA, writing each byte once.
+    pub fn write_volatile(self, bytes: &[u8]) {
+        let (head, rest) = bytes.split_at(self.unaligned_head(bytes.len()));
+        let (words, tail) = rest.as_chunks::<8>();
+        let mut cursor = self.as_ptr();
+        assert!(bytes.len() <= self.len);
+        // SAFETY: the cursor covers as many bytes as were just checked to fit, and is aligned
+        // after the head. `new` promises that they are writable.
+        unsafe {
+            for &byte in head {
+                cursor.write_volatile(byte);
+                cursor = cursor.add(1);
+            }
+            for &word in words {
+                cursor.cast::<u64>().write_volatile(u64::from_ne_bytes(word));
+                cursor = cursor.add(8);
+            }
+            for &byte in tail {
+                cursor.write_volatile(byte);
+                cursor = cursor.add(1);
+            }
+        }
+    }
+
+    fn unaligned_head(self, len: usize) -> usize {
+        (self.as_ptr().addr().wrapping_neg() % 8).min(len)
+    }
+}
+
+#[cfg(test)]
+impl Span {
+    /// Memory for a single-threaded test. It is never freed.
+    pub fn leak(bytes: Vec<u8>) -> Self {
+        let len = bytes.len();
+        // SAFETY: the allocation is leaked, and reachable only through the span.
+        unsafe { Self::new(NonNull::from(bytes.leak()).cast(), len) }
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.append_to(&mut bytes);
+        bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn volatile_copies_are_exact_at_every_alignment() {
+        let memory = Span::leak(vec![0; 48]);
+        for (offset, len) in (0..9).flat_map(|offset| (0..30).map(move |len| (offset, len))) {
+            memory.write(&[0; 48]);
+            let pattern: Vec<u8> = (1..=len as u8).collect();
+            let part = memory.get(offset, len).unwrap();
+            part.write_volatile(&pattern);
+            let mut expected = vec![0; 48];
+            expected[offset..offset + len].copy_from_slice(&pattern);
+            assert_eq!(memory.to_vec(), expected);
+            let mut copy = vec![0; len];
+            part.read_volatile(&mut copy);
+            assert_eq!(copy, pattern);
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The seam between the portable layer and the two providers. Each object is an enum, so calls
+//! are dispatched statically, and objects of different providers never meet: the layer above has
+//! checked that they are on one device.
+
+mod cm;
+mod resources;
+mod soft;
+mod verbs;
+
+pub(crate) use cm::{Incoming, Link, LinkChange, Listener, RequestDetails};
+pub(crate) use resources::{CompletionQueue, Device, Domain, QueuePair, Registration};
+pub(crate) use verbs::{adapter_at, adapter_names, kernel_has_adapters, why_no_adapters};
+
+use crate::queue::WorkId;
+use crate::work::Reason;
+use crate::{Error, Status};
+
+/// The most completions that one poll yields. Fewer means that the queue was empty.
+pub(crate) const POLL_BATCH: usize = 32;
+
+/// The most buffers in one request.
+const MAX_SEGMENTS: usize = 16;
+
+/// A completion as a device reports it. After a failure only the id, status and reason are set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RawCompletion {
+    pub id: WorkId,
+    pub status: Status,
+    pub reason: Reason,
+    /// Of a receive.
+    pub len: u32,
+    pub immediate: Option<u32>,
+    /// The receive was used up by a write with immediate data.
+    pub remote_write: bool,
+}
+
+impl RawCompletion {
+    #[inline]
+    pub fn of(id: WorkId, status: Status) -> Self {
+        Self { id, status, reason: Reason::Unstated, len: 0, immediate: None, remote_write: false }
+    }
+}
+
+/// When accepted requests leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Posted {
+    Now,
+    /// Together with later ones, when the completion queue is next polled.
+    AtNextPoll,
+}
+
+pub(crate) struct PostError {
+    pub error: Error,
+    /// The device took some requests of the batch, and may still use their buffers.
+    pub partly: bool,
+}
+
+/// Evaluates `$body` with `$inner` bound to whichever provider's object `$value` holds.
+macro_rules! either {
+    ($value:expr, $inner:ident => $body:expr) => {
+        match $value {
+            Self::Verbs($inner) => $body,
+            Self::Soft($inner) => $body,
+        }
+    };
+}
+use either;
+
+fn mixed_providers() -> Error {
+    Error::invalid("objects of different devices cannot be used together")
+}

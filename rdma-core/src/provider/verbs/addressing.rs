@@ -1,0 +1,143 @@
+//! How a port's link layer decides the way that peers are addressed.
+
+use std::net::IpAddr;
+
+use libc::c_int;
+use zerocopy::FromZeros;
+
+use super::abi::*;
+use crate::{Endpoint, Error, ErrorKind, Gid, GidEntry, GidKind, LinkLayer, Port, Result};
+
+/// The hop limit of routed packets, as for IP.
+const DEFAULT_HOP_LIMIT: u8 = 64;
+
+/// A port that gives no link layer falls back on its device's transport.
+pub(super) fn link_layer(reported: u8, transport: c_int) -> LinkLayer {
+    match (reported, transport) {
+        (IBV_LINK_LAYER_INFINIBAND, _) | (0, IBV_TRANSPORT_IB) => LinkLayer::InfiniBand,
+        (IBV_LINK_LAYER_ETHERNET, _) | (0, IBV_TRANSPORT_IWARP) => LinkLayer::Ethernet,
+        _ => LinkLayer::Unspecified,
+    }
+}
+
+/// On Ethernet each address is in the table once for each RoCE version, and index 0 is usually a
+/// link-local v1 entry that no router passes.
+pub(super) fn source_gid(port: &Port, wanted: Option<Gid>) -> Result<GidEntry> {
+    let drawbacks = |entry: &&GidEntry| {
+        let ethernet = port.link_layer == LinkLayer::Ethernet;
+        let (link_local, ipv6) = match entry.gid.to_ip() {
+            IpAddr::V4(address) => (address.is_link_local(), false),
+            IpAddr::V6(address) => (address.is_unicast_link_local(), true),
+        };
+        (ethernet.then_some((entry.kind != GidKind::ROCE_V2, link_local, ipv6)), entry.index)
+    };
+    // An address handle has one byte for the index.
+    let usable = |entry: &&GidEntry| entry.index < 256 && wanted.is_none_or(|gid| gid == entry.gid);
+    port.gids.iter().filter(usable).min_by_key(drawbacks).copied().ok_or_else(|| {
+        let wanted = wanted.map(|gid| format!(" {gid}")).unwrap_or_default();
+        let message = format!("port {} has no GID{wanted}; see `rdmactl devices`", port.number);
+        Error::new(ErrorKind::AddressUnavailable, message)
+    })
+}
+
+/// InfiniBand goes by LID, with a global header only across subnets. Ethernet always has one.
+pub(super) fn address_vector(
+    port: u8,
+    source: &GidEntry,
+    grh_required: bool,
+    peer: &Endpoint,
+) -> ibv_ah_attr {
+    let path = &peer.path;
+    let mut vector = ibv_ah_attr {
+        dlid: peer.lid().map_or(0, |lid| path.destination_lid.unwrap_or(lid).get()),
+        sl: path.service_level,
+        static_rate: path.rate,
+        port_num: port,
+        ..FromZeros::new_zeroed()
+    };
+    let other_subnet = source.gid.octets()[..8] != peer.gid.octets()[..8];
+    if peer.lid().is_none() || grh_required || other_subnet || path.hop_limit > 1 {
+        vector.is_global = 1;
+        vector.grh.dgid = peer.gid.octets();
+        vector.grh.sgid_index = source.index as u8;
+        vector.grh.flow_label = path.flow_label;
+        vector.grh.traffic_class = path.traffic_class;
+        vector.grh.hop_limit = if path.hop_limit == 0 { DEFAULT_HOP_LIMIT } else { path.hop_limit };
+    }
+    vector
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Lid, Mtu, Path, PortState};
+
+    fn port(link_layer: LinkLayer, gids: &[(&str, GidKind)]) -> Port {
+        let entry = |(index, &(gid, kind)): (u32, &(&str, GidKind))| GidEntry {
+            index,
+            gid: gid.parse().unwrap(),
+            kind,
+            interface_index: None,
+        };
+        let gids = (0..).zip(gids).map(entry).collect();
+        Port {
+            number: 1,
+            state: PortState::ACTIVE,
+            link_layer,
+            mtu: Mtu::MAX,
+            lid: Lid::new(3),
+            gids,
+        }
+    }
+
+    fn peer(gid: &str, link: &str) -> Endpoint {
+        format!("rdma1,qp=2,psn=0,gid={gid},lid=7,mtu=4096,reads=1,link={link}").parse().unwrap()
+    }
+
+    #[test]
+    fn a_silent_port_takes_its_transports_link_layer() {
+        assert_eq!(link_layer(2, IBV_TRANSPORT_IB), LinkLayer::Ethernet);
+        assert_eq!(link_layer(0, IBV_TRANSPORT_IB), LinkLayer::InfiniBand);
+        assert_eq!(link_layer(0, IBV_TRANSPORT_IWARP), LinkLayer::Ethernet);
+        assert_eq!(link_layer(0, 4), LinkLayer::Unspecified);
+    }
+
+    #[test]
+    fn ethernet_goes_by_a_routable_roce_v2_gid() {
+        let (v1, v2) = (GidKind::ROCE_V1, GidKind::ROCE_V2);
+        let gids = [
+            ("fe80::1", v1),
+            ("fe80::1", v2),
+            ("fd00::1", v2),
+            ("192.0.2.1", v1),
+            ("192.0.2.1", v2),
+        ];
+        let port = port(LinkLayer::Ethernet, &gids);
+        let source = source_gid(&port, None).unwrap();
+        assert_eq!(source.index, 4);
+        assert_eq!(source_gid(&port, "fe80::1".parse().ok()).unwrap().index, 1);
+        assert!(source_gid(&port, "fd00::9".parse().ok()).is_err());
+
+        let peer = peer("192.0.2.9", "ethernet");
+        let vector = address_vector(1, &source, false, &peer);
+        assert_eq!((vector.is_global, vector.dlid), (1, 0));
+        assert_eq!((vector.grh.dgid, vector.grh.sgid_index), (peer.gid.octets(), 4));
+        assert_eq!(vector.grh.hop_limit, 64);
+    }
+
+    #[test]
+    fn infiniband_goes_by_lid_and_adds_a_global_header_only_when_needed() {
+        let gids = [("fe80::1", GidKind::INFINIBAND), ("fec0::1", GidKind::INFINIBAND)];
+        let source = source_gid(&port(LinkLayer::InfiniBand, &gids), None).unwrap();
+        assert_eq!(source.index, 0);
+        let route = |required, peer: Endpoint| {
+            let vector = address_vector(1, &source, required, &peer);
+            (vector.dlid, vector.sl, vector.is_global)
+        };
+        let near = peer("fe80::2", "infiniband");
+        assert_eq!(route(false, near), (7, 0, 0));
+        assert_eq!(route(true, near), (7, 0, 1));
+        let by_router = Path::new().destination_lid(Lid::new(9)).service_level(3);
+        assert_eq!(route(false, peer("fec0::2", "infiniband").with_path(by_router)), (9, 3, 1));
+    }
+}

@@ -1,0 +1,198 @@
+//! Listening and connecting through the kernel's connection manager.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+
+use super::QueuePair;
+use super::abi::*;
+use super::cm_id::{Event, Id};
+use super::queue_pair::REMOTE_ACCESS;
+use crate::provider::cm::{no_answer, nobody_listens, rejection, unreachable_host};
+use crate::provider::{LinkChange, RequestDetails};
+use crate::wire::cm::RejectReason;
+use crate::{Error, ErrorKind, QueuePairOptions, Result};
+
+/// The adapter and port that serve one of this host's addresses.
+pub(crate) fn adapter_at(local: SocketAddr) -> Result<(String, u8)> {
+    let (id, ip) = (Id::new()?, local.ip());
+    let unserved = || Error::new(ErrorKind::NoDevice, format!("no adapter serves {ip}"));
+    match id.bind(local) {
+        // The kernel binds loopback to any adapter, and then finds no route.
+        Ok(()) => id.device().filter(|_| !ip.is_loopback()).ok_or_else(unserved),
+        Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Err(unserved()),
+        Err(error) => Err(Error::os(format_args!("bind an adapter to {ip}"), error)),
+    }
+}
+
+fn device_removed() -> Error {
+    Error::new(ErrorKind::DeviceLost, "the RDMA device was removed")
+}
+
+pub(crate) struct Listener {
+    id: Id,
+    address: SocketAddr,
+}
+
+impl Listener {
+    pub fn bind(address: SocketAddr, backlog: usize) -> Result<Self> {
+        let id = Id::new()?;
+        (id.bind(address).and_then(|()| id.listen(backlog)))
+            .map_err(|error| Error::os(format_args!("listen on {address}"), error))?;
+        Ok(Self { address: id.addresses()[0].unwrap_or(address), id })
+    }
+
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.id.descriptor()
+    }
+
+    pub fn next_request(&self) -> Result<Option<(Incoming, RequestDetails)>> {
+        let failed = |error| Error::os(format_args!("take requests on {}", self.address), error);
+        while let Some(Event { kind, private_data, reads, child, .. }) =
+            self.id.next_event().map_err(failed)?
+        {
+            match child {
+                Some(Ok(id)) => {
+                    if let (Some((device, port)), [Some(local), Some(peer)]) =
+                        (id.device(), id.addresses())
+                    {
+                        let details = RequestDetails { device, port, local, peer, private_data };
+                        return Ok(Some((Incoming { id, reads, peer }, details)));
+                    }
+                }
+                Some(Err(error)) => tracing::warn!(%error, "request rejected"),
+                None if kind == RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(device_removed()),
+                None => {}
+            }
+        }
+        Ok(None)
+    }
+}
+
+pub(crate) struct Incoming {
+    id: Id,
+    reads: (u8, u8),
+    peer: SocketAddr,
+}
+
+impl Incoming {
+    pub fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
+        let link = Link { id: self.id, peer: self.peer, request_data: Vec::new() };
+        let reads = link.bring_up(pair, self.reads)?;
+        link.step("accept", link.id.propose(true, pair.number(), reads, private_data))?;
+        Ok(link)
+    }
+
+    pub fn reject(self, private_data: &[u8]) -> Result<()> {
+        (self.id.reject(private_data))
+            .map_err(|error| Error::os(format_args!("reject {}", self.peer), error))
+    }
+}
+
+pub(crate) struct Link {
+    id: Id,
+    peer: SocketAddr,
+    /// What to send once the route is known.
+    request_data: Vec<u8>,
+}
+
+impl Link {
+    pub fn connect(
+        local: SocketAddr,
+        peer: SocketAddr,
+        pair: &QueuePair,
+        data: &[u8],
+    ) -> Result<Self> {
+        let link = Self { id: Id::new()?, peer, request_data: data.to_vec() };
+        // The request carries the timeout to the peer's queue pair.
+        link.step("connect to", link.id.set_ack_timeout(pair.options.ack_timeout_code()))?;
+        link.step("resolve", link.id.resolve_address(local, peer))?;
+        Ok(link)
+    }
+
+    pub fn local_addr(&self) -> SocketAddr {
+        self.id.addresses()[0].unwrap_or(([0; 4], 0).into())
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.id.descriptor()
+    }
+
+    pub fn disconnect(&self) {
+        // It fails when there is no connection yet, or none any more.
+        let _ = self.id.disconnect();
+    }
+
+    pub fn next_change(&self, pair: &QueuePair) -> Result<Option<LinkChange>> {
+        while let Some(event) = self.step("follow the connection to", self.id.next_event())? {
+            match event.kind {
+                RDMA_CM_EVENT_ADDR_RESOLVED => {
+                    self.step("find a route to", self.id.resolve_route())?
+                }
+                RDMA_CM_EVENT_ROUTE_RESOLVED => {
+                    let reads = (pair.device().reads(), pair.device().reads());
+                    let sent = self.id.propose(false, pair.number(), reads, &self.request_data);
+                    self.step("connect to", sent)?;
+                }
+                RDMA_CM_EVENT_CONNECT_RESPONSE => {
+                    self.bring_up(pair, event.reads)?;
+                    self.step("confirm the connection to", self.id.establish())?;
+                    return Ok(Some(LinkChange::Established { private_data: event.private_data }));
+                }
+                RDMA_CM_EVENT_ESTABLISHED => {
+                    return Ok(Some(LinkChange::Established { private_data: event.private_data }));
+                }
+                RDMA_CM_EVENT_DISCONNECTED => return Ok(Some(LinkChange::Disconnected)),
+                _ => self.check(&event)?,
+            }
+        }
+        Ok(None)
+    }
+
+    fn check(&self, event: &Event) -> Result<()> {
+        let code = event.status.saturating_abs();
+        Err(match event.kind {
+            RDMA_CM_EVENT_REJECTED if event.status == -libc::ECONNREFUSED => {
+                nobody_listens(self.peer)
+            }
+            RDMA_CM_EVENT_REJECTED => {
+                rejection(self.peer, RejectReason(code as u16), &event.private_data)
+            }
+            RDMA_CM_EVENT_UNREACHABLE => no_answer(self.peer),
+            RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_CONNECT_ERROR => {
+                unreachable_host(self.peer, io::Error::from_raw_os_error(code))
+            }
+            RDMA_CM_EVENT_DEVICE_REMOVAL => device_removed(),
+            _ => return Ok(()),
+        })
+    }
+
+    /// Takes the queue pair to RTS along the connection's path. `reads` is how many the peer asks
+    /// this end to serve, and lets it issue; the result is what this end agrees to.
+    fn bring_up(&self, pair: &QueuePair, reads: (u8, u8)) -> Result<(u8, u8)> {
+        let reads = (reads.0.min(pair.device().reads()), reads.1.min(pair.device().reads()));
+        for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
+            let (attributes, mask) = self.step("get the path to", self.id.attributes_for(state))?;
+            let attributes = ibv_qp_attr {
+                qp_access_flags: REMOTE_ACCESS,
+                max_dest_rd_atomic: reads.0,
+                max_rd_atomic: reads.1,
+                min_rnr_timer: QueuePairOptions::RNR_TIMER,
+                timeout: pair.options.ack_timeout_code(),
+                retry_cnt: QueuePairOptions::RETRIES,
+                rnr_retry: QueuePairOptions::RNR_RETRIES,
+                ..attributes
+            };
+            pair.modify(attributes, mask)?;
+        }
+        Ok(reads)
+    }
+
+    fn step<T>(&self, action: &str, result: io::Result<T>) -> Result<T> {
+        result.map_err(|error| Error::os(format_args!("{action} {}", self.peer), error))
+    }
+}

@@ -1,0 +1,243 @@
+//! Finding, opening and querying adapters.
+
+#![allow(unsafe_code)]
+
+use std::ffi::CStr;
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use libc::c_int;
+use zerocopy::FromZeros;
+
+use super::abi::*;
+use super::library::Verbs;
+use super::{addressing, created, status, warn_if_leaked};
+use crate::provider::MAX_SEGMENTS;
+use crate::{
+    Error, ErrorKind, Gid, GidEntry, GidKind, Guid, Lid, Limits, Mtu, Port, PortState,
+    QueuePairOptions, Result,
+};
+
+struct DeviceList {
+    verbs: &'static Verbs,
+    list: NonNull<*mut ibv_device>,
+    len: usize,
+}
+
+impl DeviceList {
+    fn get() -> Result<Self> {
+        let (verbs, mut len) = (Verbs::get()?, 0);
+        // SAFETY: `len` is a valid place for the count.
+        let list = created(unsafe { (verbs.ibv_get_device_list)(&mut len) }).map_err(|error| {
+            Error::new(ErrorKind::NoDevice, format!("the kernel has no RDMA support ({error})"))
+        })?;
+        Ok(Self { verbs, list, len: len.try_into().unwrap_or(0) })
+    }
+
+    fn devices(&self) -> impl Iterator<Item = (*mut ibv_device, String)> {
+        // SAFETY: the list holds `len` devices, which live as long as it does.
+        (0..self.len).map(|index| unsafe {
+            let device = self.list.add(index).read();
+            (device, name_of(device))
+        })
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: the list came from `ibv_get_device_list`; devices opened from it outlive it.
+        unsafe { (self.verbs.ibv_free_device_list)(self.list.as_ptr()) }
+    }
+}
+
+/// # Safety
+///
+/// `device` must be live.
+pub(super) unsafe fn name_of(device: *mut ibv_device) -> String {
+    // SAFETY: libibverbs terminates the name.
+    unsafe { CStr::from_ptr((&raw const (*device).name).cast()) }.to_string_lossy().into_owned()
+}
+
+pub(crate) fn adapter_names() -> Vec<String> {
+    DeviceList::get().map_or(Vec::new(), |list| list.devices().map(|(_, name)| name).collect())
+}
+
+/// `None` if there are adapters.
+pub(crate) fn why_no_adapters() -> Option<String> {
+    match DeviceList::get() {
+        Err(error) => Some(error.to_string()),
+        Ok(list) if list.len > 0 => None,
+        Ok(_) if kernel_has_adapters() => Some(
+            "libibverbs cannot use the kernel's adapters; install its providers, and check that \
+             /dev/infiniband is there"
+                .to_owned(),
+        ),
+        Ok(_) => Some("this machine has no RDMA adapter".to_owned()),
+    }
+}
+
+/// Whether there are adapters, usable or not.
+pub(crate) fn kernel_has_adapters() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut entries| entries.next().is_some())
+}
+
+pub(crate) struct Device {
+    pub(super) verbs: &'static Verbs,
+    pub(super) context: NonNull<ibv_context>,
+    pub(super) name: String,
+    transport: c_int,
+    attributes: ibv_device_attr,
+}
+
+// SAFETY: libibverbs' calls are thread-safe, and this type only reads the context.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+impl Device {
+    pub fn open(name: &str) -> Result<Option<Arc<Self>>> {
+        let Ok(list) = DeviceList::get() else { return Ok(None) };
+        let Some((device, name)) = list.devices().find(|(_, other)| other == name) else {
+            return Ok(None);
+        };
+        let verbs = list.verbs;
+        // SAFETY: the device is in a live list.
+        let (context, transport) =
+            unsafe { (created((verbs.ibv_open_device)(device)), (*device).transport_type) };
+        let context = context.map_err(|error| {
+            Error::os(format_args!("open {name} through /dev/infiniband"), error)
+        })?;
+        let mut device =
+            Self { verbs, context, name, transport, attributes: FromZeros::new_zeroed() };
+        // SAFETY: the context is open, and the attributes are a whole struct.
+        status(unsafe { (verbs.ibv_query_device)(context.as_ptr(), &mut device.attributes) })
+            .map_err(|error| Error::os(format_args!("query {}", device.name), error))?;
+        Ok(Some(Arc::new(device)))
+    }
+
+    /// One of the provider's fast-path functions, which C reaches through inline wrappers.
+    pub(super) fn operation<F>(&self, pick: impl FnOnce(&ibv_context) -> Option<F>) -> Result<F> {
+        // SAFETY: the context is open, and the declared part of it does not change.
+        pick(unsafe { self.context.as_ref() }).ok_or_else(|| {
+            Error::new(ErrorKind::Unsupported, format!("{} has no data path", self.name))
+        })
+    }
+
+    pub fn guid(&self) -> Guid {
+        Guid::new(u64::from_be(self.attributes.node_guid))
+    }
+
+    pub fn limits(&self) -> Limits {
+        let size = |value: c_int| usize::try_from(value).unwrap_or(0);
+        Limits {
+            queue_capacity: size(self.attributes.max_cqe),
+            queue_depth: size(self.attributes.max_qp_wr),
+            segments: size(self.attributes.max_sge).min(MAX_SEGMENTS),
+        }
+    }
+
+    /// How many READs a queue pair has in flight, and serves, at most.
+    pub(super) fn reads(&self) -> u8 {
+        let most = self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom);
+        most.clamp(0, QueuePairOptions::MAX_READS.into()) as u8
+    }
+
+    pub fn ports(&self) -> Result<Vec<Port>> {
+        let query = || {
+            let numbers = 1..=self.attributes.phys_port_cnt;
+            let ports = numbers.clone().map(|number| self.query_port(number));
+            let ports = ports.collect::<io::Result<Vec<_>>>()?;
+            let gids =
+                self.gid_table(ports.iter().map(|port| port.gid_tbl_len.max(0) as usize).sum())?;
+            Ok(numbers
+                .zip(ports)
+                .map(|(number, port)| self.describe(number, &port, &gids))
+                .collect())
+        };
+        query().map_err(|error: io::Error| {
+            Error::os(format_args!("query {}'s ports", self.name), error)
+        })
+    }
+
+    /// The port called `number`, or else the first active one.
+    pub(super) fn choose_port(&self, number: Option<u8>) -> Result<u8> {
+        let mut numbers = 1..=self.attributes.phys_port_cnt;
+        let is_active = |&number: &u8| {
+            self.query_port(number).is_ok_and(|port| PortState(port.state) == PortState::ACTIVE)
+        };
+        match number {
+            Some(number) if numbers.contains(&number) => Ok(number),
+            Some(number) => Err(Error::invalid(format!(
+                "{} has ports 1 to {}, and no port {number}",
+                self.name,
+                numbers.end()
+            ))),
+            None => numbers.find(is_active).ok_or_else(|| {
+                let message = format!("{} has no active port; check `rdma link`", self.name);
+                Error::new(ErrorKind::NoDevice, message)
+            }),
+        }
+    }
+
+    pub(super) fn query_port(&self, number: u8) -> io::Result<ibv_port_attr> {
+        // Later releases have lengthened the struct, and write all of theirs.
+        let mut room = <[ibv_port_attr; 4]>::new_zeroed();
+        // SAFETY: the context is open, and `room` is larger than any release's struct.
+        status(unsafe {
+            (self.verbs.ibv_query_port)(self.context.as_ptr(), number, room.as_mut_ptr())
+        })?;
+        Ok(room[0])
+    }
+
+    pub(super) fn partition_index(&self, port: u8, key: u16) -> Result<u16> {
+        // The top bit only tells full from limited membership.
+        let index_of = |key: u16| {
+            // SAFETY: the context is open.
+            let index = unsafe {
+                (self.verbs.ibv_get_pkey_index)(self.context.as_ptr(), port, key.to_be())
+            };
+            u16::try_from(index).ok()
+        };
+        index_of(key).or_else(|| index_of(key ^ 0x8000)).ok_or_else(|| {
+            Error::invalid(format!("port {port} of {} is not in partition {key:#06x}", self.name))
+        })
+    }
+
+    fn gid_table(&self, capacity: usize) -> io::Result<Vec<ibv_gid_entry>> {
+        let mut entries = vec![ibv_gid_entry::new_zeroed(); capacity.max(1)];
+        let (context, size) = (self.context.as_ptr(), size_of::<ibv_gid_entry>());
+        // SAFETY: the context is open, and there is room for as many entries as it is told.
+        let count = unsafe {
+            (self.verbs._ibv_query_gid_table)(context, entries.as_mut_ptr(), entries.len(), 0, size)
+        };
+        let count =
+            usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(-count as i32))?;
+        entries.truncate(count);
+        Ok(entries)
+    }
+
+    fn describe(&self, number: u8, port: &ibv_port_attr, gids: &[ibv_gid_entry]) -> Port {
+        let entry = |entry: &ibv_gid_entry| GidEntry {
+            index: entry.gid_index,
+            gid: Gid::new(entry.gid),
+            kind: GidKind(entry.gid_type),
+            interface_index: Some(entry.ndev_ifindex).filter(|&index| index != 0),
+        };
+        Port {
+            number,
+            state: PortState(port.state),
+            link_layer: addressing::link_layer(port.link_layer, self.transport),
+            mtu: Mtu::from_code(port.active_mtu as u8).unwrap_or(Mtu::MIN),
+            lid: Lid::new(port.lid),
+            gids: gids.iter().filter(|gid| gid.port_num == u32::from(number)).map(entry).collect(),
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: everything made from the context held this device, and so is gone.
+        warn_if_leaked("a device", unsafe { (self.verbs.ibv_close_device)(self.context.as_ptr()) });
+    }
+}

@@ -1,0 +1,170 @@
+//! Turns requests into work requests and posts them.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ptr::{self, NonNull};
+
+use arrayvec::ArrayVec;
+use libc::c_int;
+
+use super::abi::*;
+use super::{QueuePair, status};
+use crate::provider::{MAX_SEGMENTS, PostError, Posted};
+use crate::queue::WorkId;
+use crate::{Error, Request, RequestKind};
+
+type Segments = ArrayVec<ibv_sge, MAX_SEGMENTS>;
+
+thread_local! {
+    /// A batch's chain. It keeps its capacity, so that posting allocates only when it grows.
+    static CHAIN: Cell<(Vec<ibv_send_wr>, Vec<ibv_sge>)> = const { Cell::new((Vec::new(), Vec::new())) };
+}
+
+/// Empty buffers are left out: some devices take a length of 0 for 2 GiB.
+#[inline]
+fn segments_of(request: &Request) -> impl Iterator<Item = ibv_sge> {
+    request.buffers.iter().filter_map(|buffer| {
+        // SAFETY: only the span's address and length are used here.
+        let span = unsafe { buffer.span(request.kind == RequestKind::Receive) };
+        let length = span.len() as u32;
+        (length > 0).then(|| ibv_sge { addr: span.address(), length, lkey: buffer.local_key() })
+    })
+}
+
+impl QueuePair {
+    /// # Safety
+    ///
+    /// See [`crate::provider::QueuePair::post_send`].
+    #[inline]
+    pub unsafe fn post_send(
+        &self,
+        requests: NonNull<[Request]>,
+        id: WorkId,
+    ) -> Result<Posted, PostError> {
+        // SAFETY: the requests are valid, and this reference is last used before they are posted.
+        let [request] = (unsafe { requests.as_ref() }) else {
+            // SAFETY: the caller's promise is passed on.
+            return unsafe { self.post_batch(requests, id) };
+        };
+        let mut segments = Segments::new();
+        segments.extend(segments_of(request));
+        let mut work = self.describe(request, id, 0, segments.len());
+        work.sg_list = segments.as_mut_ptr();
+        // SAFETY: the chain is one request on this stack, and the caller answers for its memory.
+        unsafe { self.post_chain(&mut work) }
+    }
+
+    unsafe fn post_batch(
+        &self,
+        requests: NonNull<[Request]>,
+        id: WorkId,
+    ) -> Result<Posted, PostError> {
+        let (mut chain, mut segments) = CHAIN.try_with(Cell::take).unwrap_or_default();
+        chain.clear();
+        segments.clear();
+        // SAFETY: the requests are valid, and this reference is last used before they are posted.
+        for (request, followers) in
+            unsafe { requests.as_ref() }.iter().zip((0..requests.len()).rev())
+        {
+            let before = segments.len();
+            segments.extend(segments_of(request));
+            chain.push(self.describe(request, id, followers, segments.len() - before));
+        }
+        let (first, mut list) = (chain.as_mut_ptr(), segments.as_mut_ptr());
+        // SAFETY: neither vector changes from here on, and each request's count of segments lies
+        // within `segments`. The caller answers for the memory that they name.
+        let posted = unsafe {
+            for index in 0..requests.len() {
+                let work = first.add(index);
+                (*work).next =
+                    if index + 1 < requests.len() { work.add(1) } else { ptr::null_mut() };
+                (*work).sg_list = list;
+                list = list.add((*work).num_sge as usize);
+            }
+            self.post_chain(first)
+        };
+        let _ = CHAIN.try_with(|cell| cell.set((chain, segments)));
+        posted
+    }
+
+    /// Resumes from a refused request for as long as the device takes some more.
+    #[inline]
+    unsafe fn post_chain(&self, first: *mut ibv_send_wr) -> Result<Posted, PostError> {
+        let mut next = first;
+        loop {
+            let mut refused = ptr::null_mut();
+            // SAFETY: the queue pair is live, and `next` is the caller's chain or a tail of it.
+            let code = unsafe { (self.post_send)(self.raw.as_ptr(), next, &mut refused) };
+            if code == 0 {
+                return Ok(Posted::Now);
+            }
+            // Soft-RoCE names no request when it queued them all and only its doorbell failed.
+            if refused == next || refused.is_null() {
+                return Err(self.refusal("a request", code, refused != first));
+            }
+            next = refused;
+        }
+    }
+
+    #[inline]
+    fn describe(
+        &self,
+        request: &Request,
+        id: WorkId,
+        followers: usize,
+        segments: usize,
+    ) -> ibv_send_wr {
+        let opcode = match (request.kind, request.immediate) {
+            (RequestKind::Read, _) => IBV_WR_RDMA_READ,
+            (RequestKind::Write, None) => IBV_WR_RDMA_WRITE,
+            (RequestKind::Write, Some(_)) => IBV_WR_RDMA_WRITE_WITH_IMM,
+            (_, None) => IBV_WR_SEND,
+            (_, Some(_)) => IBV_WR_SEND_WITH_IMM,
+        };
+        let inline = request.kind != RequestKind::Read
+            && (1..=self.max_inline).contains(&request.buffers.total_len());
+        ibv_send_wr {
+            wr_id: id.followed_by(followers).0,
+            next: ptr::null_mut(),
+            sg_list: ptr::null_mut(),
+            num_sge: segments as c_int,
+            opcode,
+            send_flags: if followers == 0 { IBV_SEND_SIGNALED } else { 0 }
+                | if inline { IBV_SEND_INLINE } else { 0 },
+            imm_data: request.immediate.unwrap_or(0).to_be(),
+            remote_addr: request.remote_address,
+            rkey: request.remote_key,
+            _other_kinds: [0; 9],
+        }
+    }
+
+    /// # Safety
+    ///
+    /// See [`crate::provider::QueuePair::post_send`].
+    #[inline]
+    pub unsafe fn post_receive(
+        &self,
+        request: NonNull<Request>,
+        id: WorkId,
+    ) -> Result<(), PostError> {
+        let mut segments = Segments::new();
+        // SAFETY: the request is valid until it has been posted.
+        segments.extend(segments_of(unsafe { request.as_ref() }));
+        let (num_sge, sg_list) = (segments.len() as c_int, segments.as_mut_ptr());
+        let mut work = ibv_recv_wr { wr_id: id.0, next: ptr::null_mut(), sg_list, num_sge };
+        // SAFETY: the queue pair is live, and the caller answers for the memory.
+        match unsafe { (self.post_receive)(self.raw.as_ptr(), &mut work, &mut ptr::null_mut()) } {
+            0 => Ok(()),
+            code => Err(self.refusal("a receive", code, false)),
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, what: &str, code: c_int, partly: bool) -> PostError {
+        let (number, name) = (self.number(), &self.device().name);
+        let cause = status(code).expect_err("the code is not zero");
+        let error = Error::os(format_args!("post {what} on queue pair {number} of {name}"), cause);
+        PostError { error, partly }
+    }
+}

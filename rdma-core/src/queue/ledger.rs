@@ -1,0 +1,172 @@
+//! What one queue pair has in flight. It outlives the queue pair until the last result is taken.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use crossbeam_queue::ArrayQueue;
+
+use super::{QueuePairOptions, Tagged};
+use crate::provider::RawCompletion;
+use crate::sync::{Credits, Outcome, Signal, SlotTable};
+use crate::work::Reason;
+use crate::{Completion, Error, ErrorKind, Failure, Status, Work};
+
+pub(super) struct Entry {
+    pub work: Work,
+    pub tag: u64,
+}
+
+pub(super) struct Ledger {
+    /// The place on the completion queue.
+    pub index: usize,
+    pub slots: SlotTable<Entry>,
+    /// One credit for each request, held until its result is taken. There is a slot for each.
+    pub send_room: Credits,
+    pub receive_room: Credits,
+    /// Finished untagged receives, in order of arrival.
+    pub inbox: ArrayQueue<u16>,
+    /// The inbox grew, a watched send finished, or the ledger was sealed.
+    pub changed: Signal,
+    /// Why the queue pair failed. The first cause stands.
+    pub cause: OnceLock<Error>,
+    /// Some send, write or read failed.
+    pub send_failed: AtomicBool,
+    /// No more messages will reach the inbox.
+    sealed: AtomicBool,
+    /// Completions may never come, so waiters must give up on them.
+    stranded: AtomicBool,
+    queue_room: (Arc<Credits>, usize),
+}
+
+impl Ledger {
+    /// `queue_room` is the completion queue's, of which the caller has taken `options.room()`.
+    pub fn new(index: usize, options: &QueuePairOptions, queue_room: Arc<Credits>) -> Self {
+        Self {
+            index,
+            slots: SlotTable::new(options.room() as u16),
+            send_room: Credits::new(options.send_depth),
+            receive_room: Credits::new(options.receive_depth),
+            inbox: ArrayQueue::new(options.receive_depth),
+            changed: Signal::default(),
+            cause: OnceLock::new(),
+            send_failed: AtomicBool::new(false),
+            sealed: AtomicBool::new(false),
+            stranded: AtomicBool::new(false),
+            queue_room: (queue_room, options.room()),
+        }
+    }
+
+    #[inline]
+    pub fn room_for(&self, work: &Work) -> &Credits {
+        if work.is_receive() { &self.receive_room } else { &self.send_room }
+    }
+
+    /// Frees a slot, if it has completed, and returns its result.
+    #[inline]
+    pub fn collect(&self, index: u16) -> Option<Tagged> {
+        let (Entry { mut work, tag }, outcome) = self.slots.take(index)?;
+        self.room_for(&work).give(work.requests().len());
+        let report = Report::unpack(outcome);
+        if work.is_receive() {
+            let filled = report.status == Status::SUCCESS && !report.remote_write;
+            let mut remaining = if filled { report.len } else { 0 };
+            for buffer in work.requests_mut()[0].buffers_mut() {
+                buffer.fill_from(&mut remaining);
+            }
+        }
+        if report.status != Status::SUCCESS {
+            return Some((tag, Err(self.failure(work, &report))));
+        }
+        let Report { len: received_len, immediate, remote_write, .. } = report;
+        Some((tag, Ok(Completion { work, received_len, immediate, remote_write })))
+    }
+
+    #[cold]
+    fn failure(&self, work: Work, report: &Report) -> Failure<Work> {
+        let error = (self.cause.get().cloned())
+            .or_else(|| report.status.explain(Reason::Unstated, work.is_receive()))
+            .unwrap_or_else(unexplained_flush);
+        let completed = (work.requests().len() as u16 - 1).saturating_sub(report.followers);
+        Failure::new(error, work).with_status(report.status, completed)
+    }
+
+    /// Call once every completion from before the failure has been delivered.
+    pub fn seal(&self) {
+        let cause = self.cause.get_or_init(unexplained_flush);
+        if self.sealed.swap(true, Ordering::AcqRel) {
+            return;
+        }
+        tracing::debug!(%cause, "queue pair stopped");
+        self.changed.notify();
+        self.send_room.rouse();
+        self.receive_room.rouse();
+    }
+
+    pub fn strand(&self, cause: &Error) {
+        self.cause.get_or_init(|| cause.clone());
+        self.stranded.store(true, Ordering::Release);
+        self.seal();
+        self.changed.notify();
+        self.slots.rouse();
+    }
+
+    #[inline]
+    pub fn cause_if_sealed(&self) -> Option<&Error> {
+        self.sealed.load(Ordering::Acquire).then(|| self.cause.get()).flatten()
+    }
+
+    #[inline]
+    pub fn cause_if_stranded(&self) -> Option<&Error> {
+        self.stranded.load(Ordering::Acquire).then(|| self.cause.get()).flatten()
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        self.queue_room.0.give(self.queue_room.1);
+    }
+}
+
+fn unexplained_flush() -> Error {
+    Error::new(
+        ErrorKind::QueuePairFailed,
+        "the queue pair entered the error state and the device gave no reason; a peer that uses \
+         a wrong or revoked key causes this",
+    )
+}
+
+/// The part of a completion that is kept in its slot.
+pub(super) struct Report {
+    status: Status,
+    followers: u16,
+    len: u32,
+    immediate: Option<u32>,
+    remote_write: bool,
+}
+
+impl Report {
+    const HAS_IMMEDIATE: u64 = 1 << 8;
+    const REMOTE_WRITE: u64 = 1 << 9;
+
+    #[inline]
+    pub fn pack(completion: &RawCompletion) -> Outcome {
+        let flags = completion.immediate.map_or(0, |_| Self::HAS_IMMEDIATE)
+            | if completion.remote_write { Self::REMOTE_WRITE } else { 0 };
+        let first = u64::from(completion.status.code())
+            | flags
+            | u64::from(completion.id.followers()) << 16
+            | u64::from(completion.len) << 32;
+        [first, completion.immediate.unwrap_or(0).into()]
+    }
+
+    #[inline]
+    fn unpack([first, second]: Outcome) -> Self {
+        Self {
+            status: Status::new(first as u8),
+            followers: (first >> 16) as u16,
+            len: (first >> 32) as u32,
+            immediate: (first & Self::HAS_IMMEDIATE != 0).then_some(second as u32),
+            remote_write: first & Self::REMOTE_WRITE != 0,
+        }
+    }
+}

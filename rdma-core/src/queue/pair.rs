@@ -1,0 +1,168 @@
+//! A queue pair's life: made, connected, failed, destroyed.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::completion_queue::QueueShared;
+use super::drain::Order;
+use super::ledger::Ledger;
+use super::{CompletionQueue, QueuePairOptions};
+use crate::{Endpoint, Error, ErrorKind, ProtectionDomain, Result, provider};
+
+/// A reliable connection's send and receive queues. Clones are the same queue pair, and any
+/// number of tasks and threads may use it at once.
+///
+/// Connect it by hand with [`endpoint`](Self::endpoint) and [`connect`](Self::connect), or through
+/// the [connection manager](crate::cm). Receives can be posted before that. After any failure of a
+/// posted operation the queue pair has failed for good, and everything on it reports that cause.
+///
+/// Dropping the last clone stops whatever is in flight. Tagged operations come out of the
+/// completion queue as failures.
+#[derive(Clone)]
+pub struct QueuePair(pub(super) Arc<PairShared>);
+
+pub(super) struct PairShared {
+    pub provider: provider::QueuePair,
+    pub ledger: Arc<Ledger>,
+    pub queue: CompletionQueue,
+    pub domain: ProtectionDomain,
+    pub options: QueuePairOptions,
+    pub connected: AtomicBool,
+    /// A connection has been started. There is never a second.
+    claimed: AtomicBool,
+}
+
+impl QueuePair {
+    /// A queue pair in `domain` whose operations finish on `queue`.
+    pub fn new(
+        domain: &ProtectionDomain,
+        queue: &CompletionQueue,
+        options: &QueuePairOptions,
+    ) -> Result<Self> {
+        let device = domain.device();
+        if device != queue.device() {
+            return Err(Error::invalid(format!(
+                "the protection domain is on {} and the completion queue on {}; use one device",
+                device.name(),
+                queue.device().name()
+            )));
+        }
+        options.check(device)?;
+        let ledger = queue.admit(options)?;
+        let provider = (domain.provider().create_queue_pair(queue.provider(), options))
+            .inspect_err(|_| queue.0.order(Order::Retire(ledger.clone())))?;
+        tracing::debug!(device = device.name(), number = provider.number(), "queue pair created");
+        Ok(Self(Arc::new(PairShared {
+            provider,
+            ledger,
+            queue: queue.clone(),
+            domain: domain.clone(),
+            options: options.clone(),
+            connected: AtomicBool::new(false),
+            claimed: AtomicBool::new(false),
+        })))
+    }
+
+    /// The number that peers address the queue pair by.
+    pub fn number(&self) -> u32 {
+        self.0.provider.number()
+    }
+
+    /// The domain whose buffers can be posted here.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.0.domain
+    }
+
+    /// What the peer needs for its [`connect`](Self::connect).
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        self.0.provider.endpoint()
+    }
+
+    /// Connects to the peer's [`endpoint`](Self::endpoint), with the smaller of the two MTUs.
+    /// Nothing is sent. Requests that reach a peer before it has connected too are retried, for
+    /// as long as the peer timeout.
+    pub fn connect(&self, peer: &Endpoint) -> Result<()> {
+        let local = self.endpoint()?;
+        local.check_peer(peer)?;
+        self.claim()?;
+        self.0.provider.connect(&local, peer).inspect_err(|error| self.fail(error.clone()))?;
+        self.mark_connected();
+        tracing::debug!(number = self.number(), %peer, "queue pair connected");
+        Ok(())
+    }
+
+    /// Moves the queue pair to the error state. Everything in flight fails with `cause` and hands
+    /// its buffers back; messages that have arrived can still be taken. An earlier cause stands.
+    pub fn fail(&self, cause: Error) {
+        let ledger = &self.0.ledger;
+        let cause = ledger.cause.get_or_init(|| cause);
+        match self.0.provider.fail() {
+            Ok(()) => self.shared_queue().order(Order::Seal(ledger.clone())),
+            Err(error) => {
+                tracing::warn!(number = self.number(), %error, "queue pair will not flush");
+                self.strand(cause);
+            }
+        }
+    }
+
+    /// Why the queue pair failed, if it is known to have.
+    pub fn error(&self) -> Option<Error> {
+        self.0.ledger.cause.get().cloned()
+    }
+
+    /// Fails the queue pair without counting on the device to flush.
+    pub(crate) fn strand(&self, cause: &Error) {
+        self.0.ledger.cause.get_or_init(|| cause.clone());
+        let _ = self.0.provider.fail();
+        self.shared_queue().drain_or_kick();
+        self.0.ledger.strand(cause);
+    }
+
+    pub(crate) fn claim(&self) -> Result<()> {
+        if self.0.claimed.swap(true, Ordering::Relaxed) {
+            return Err(Error::invalid("a queue pair connects only once; make a new one"));
+        }
+        self.error().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn mark_connected(&self) {
+        self.0.connected.store(true, Ordering::Release);
+    }
+
+    pub(crate) fn provider(&self) -> &provider::QueuePair {
+        &self.0.provider
+    }
+
+    #[inline]
+    pub(super) fn shared_queue(&self) -> &QueueShared {
+        &self.0.queue.0
+    }
+}
+
+impl Drop for PairShared {
+    fn drop(&mut self) {
+        let dropped = || Error::new(ErrorKind::Disconnected, "the queue pair was dropped");
+        self.ledger.cause.get_or_init(dropped);
+        // SAFETY: this is the queue pair's last use.
+        #[allow(unsafe_code)]
+        let destroyed = unsafe { self.provider.destroy() };
+        match destroyed {
+            Ok(()) => self.queue.0.order(Order::Retire(self.ledger.clone())),
+            Err(error) => {
+                tracing::warn!(%error, "leaking the buffers of a queue pair");
+                std::mem::forget(self.ledger.clone());
+            }
+        }
+    }
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueuePair")
+            .field("device", &self.domain().device().name())
+            .field("number", &self.number())
+            .field("error", &self.0.ledger.cause.get())
+            .finish()
+    }
+}

@@ -1,0 +1,189 @@
+//! Loom explores every interleaving of these. A lost wake-up shows as a deadlock, and a buffer
+//! touched by two threads as a race on its cell.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use loom::future::block_on;
+use loom::sync::Arc;
+use loom::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use loom::{model, thread};
+
+use super::*;
+
+fn posted() -> (Arc<SlotTable<u8>>, SlotKey) {
+    let table = Arc::new(SlotTable::new(1));
+    let (key, _) = table.occupy(7, Route::Future, false).unwrap();
+    (table, key)
+}
+
+/// What a drainer does with one completion. Returns the value if it had to reclaim it.
+fn deliver(table: &SlotTable<u8>, key: SlotKey) -> Option<u8> {
+    let slot = table.in_flight(key).unwrap();
+    slot.record([1, 2]);
+    let handoff = slot.complete();
+    handoff.waker.into_iter().for_each(std::task::Waker::wake);
+    handoff.route.is_none().then(|| table.take(key.index).unwrap().0)
+}
+
+#[test]
+fn a_completion_reaches_its_future() {
+    model(|| {
+        let (table, key) = posted();
+        let drainer = thread::spawn({
+            let table = table.clone();
+            move || deliver(&table, key)
+        });
+        let taken = block_on(poll_fn(|cx| {
+            table.register(key.index, cx.waker());
+            table.take(key.index).map_or(Poll::Pending, Poll::Ready)
+        }));
+        assert_eq!(taken, (7, [1, 2]));
+        assert_eq!(drainer.join().unwrap(), None);
+    });
+}
+
+#[test]
+fn an_abandoned_slot_is_reclaimed_exactly_once() {
+    model(|| {
+        let (table, key) = posted();
+        let drainer = thread::spawn({
+            let table = table.clone();
+            move || deliver(&table, key)
+        });
+        let by_future = (!table.abandon(key.index)).then(|| table.take(key.index).unwrap().0);
+        assert_eq!(by_future.xor(drainer.join().unwrap()), Some(7));
+    });
+}
+
+#[test]
+fn a_watcher_sees_the_completion_or_is_reported_to_the_drainer() {
+    model(|| {
+        let (table, key) = posted();
+        let drainer = thread::spawn({
+            let table = table.clone();
+            move || table.in_flight(key).unwrap().complete().watched
+        });
+        assert_eq!(table.watch_a_send(), drainer.join().unwrap());
+    });
+}
+
+#[test]
+fn a_stranded_future_is_woken() {
+    model(|| {
+        let (table, key) = posted();
+        let stranded = Arc::new(AtomicBool::new(false));
+        thread::spawn({
+            let (table, stranded) = (table.clone(), stranded.clone());
+            move || {
+                stranded.store(true, Ordering::Release);
+                table.rouse();
+            }
+        });
+        block_on(poll_fn(|cx| {
+            table.register(key.index, cx.waker());
+            if stranded.load(Ordering::Acquire) { Poll::Ready(()) } else { Poll::Pending }
+        }));
+    });
+}
+
+#[test]
+fn losing_the_drain_lock_leaves_nothing_undrained() {
+    model(|| {
+        let shared = Arc::new((DrainLock::new(0), AtomicUsize::new(0)));
+        let produce_and_drain = |shared: Arc<(DrainLock<usize>, AtomicUsize)>| {
+            let (lock, produced) = &*shared;
+            produced.fetch_add(1, Ordering::Relaxed);
+            let drain = |drained: &mut usize| *drained = produced.load(Ordering::Relaxed);
+            while let Some(((), true)) = lock.try_with(drain) {}
+        };
+        let others = [shared.clone(), shared.clone()]
+            .map(|shared| thread::spawn(move || produce_and_drain(shared)));
+        produce_and_drain(shared.clone());
+        others.into_iter().for_each(|other| other.join().unwrap());
+        assert_eq!(shared.0.try_with(|drained| *drained), Some((3, false)));
+    });
+}
+
+#[test]
+fn an_idle_driver_is_woken_by_a_waiter() {
+    model(|| {
+        let demand = Arc::new(Demand::default());
+        thread::spawn({
+            let demand = demand.clone();
+            move || demand.enter()
+        });
+        block_on(poll_fn(|cx| {
+            loop {
+                let seen = demand.begin_turn();
+                if seen.has_waiters() {
+                    return Poll::Ready(());
+                }
+                std::task::ready!(demand.poll_called(cx.waker(), seen, true));
+            }
+        }));
+    });
+}
+
+#[test]
+fn a_sleeping_driver_is_woken_by_a_kick() {
+    model(|| {
+        let shared = Arc::new((Demand::default(), AtomicBool::new(false)));
+        thread::spawn({
+            let shared = shared.clone();
+            move || {
+                shared.1.store(true, Ordering::Relaxed);
+                shared.0.kick();
+            }
+        });
+        block_on(poll_fn(|cx| {
+            loop {
+                let seen = shared.0.begin_turn();
+                if shared.1.load(Ordering::Relaxed) {
+                    return Poll::Ready(());
+                }
+                std::task::ready!(shared.0.poll_called(cx.waker(), seen, false));
+            }
+        }));
+    });
+}
+
+#[test]
+fn a_signal_wakes_the_seat_and_the_crowd() {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(|| {
+        let shared = Arc::new((Signal::default(), AtomicBool::new(false)));
+        let watchers = [shared.clone(), shared.clone()].map(|shared| {
+            thread::spawn(move || {
+                let mut watcher = shared.0.watcher();
+                block_on(poll_fn(|cx| {
+                    watcher.register(cx.waker());
+                    if shared.1.load(Ordering::Relaxed) { Poll::Ready(()) } else { Poll::Pending }
+                }));
+            })
+        });
+        shared.1.store(true, Ordering::Relaxed);
+        shared.0.notify();
+        watchers.into_iter().for_each(|watcher| watcher.join().unwrap());
+    });
+}
+
+#[test]
+fn a_credit_passes_through_every_waiter() {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(|| {
+        let credits = Arc::new(Credits::new(0));
+        let waiters = [credits.clone(), credits.clone()].map(|credits| {
+            thread::spawn(move || {
+                let mut reservation = credits.reserve(1);
+                block_on(poll_fn(|cx| reservation.poll(cx.waker())));
+                credits.give(1);
+            })
+        });
+        credits.give(1);
+        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+        assert_eq!(credits.available(), 1);
+    });
+}

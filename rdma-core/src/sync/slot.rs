@@ -1,0 +1,223 @@
+//! Where an operation's buffers live while the device has them.
+//!
+//! ```text
+//! free --occupy--> POSTED --complete--> POSTED | DONE --take--> free
+//! ```
+//!
+//! While a slot is only POSTED, its future may add WAITING or ABANDONED and a bystander WATCHED.
+//! Each flag is set by one read-modify-write, as DONE is, so exactly one side sees the other.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::task::Waker;
+
+use crossbeam_queue::ArrayQueue;
+
+use super::primitive::{AtomicU32, AtomicU64, AtomicWaker, Ordering, UnsafeCell};
+
+const POSTED: u32 = 1;
+const DONE: u32 = 1 << 1;
+const WAITING: u32 = 1 << 2;
+const ABANDONED: u32 = 1 << 3;
+const WATCHED: u32 = 1 << 4;
+const RECEIVE: u32 = 1 << 5;
+const TO_INBOX: u32 = 1 << 6;
+const TO_STREAM: u32 = 1 << 7;
+const GENERATION_SHIFT: u32 = 8;
+
+/// Who takes a slot's result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    Future,
+    Inbox,
+    Stream,
+}
+
+/// One use of one slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SlotKey {
+    pub index: u16,
+    pub generation: u16,
+}
+
+impl SlotKey {
+    pub const GENERATION_BITS: u32 = 12;
+}
+
+/// Two words that travel from the drainer to whoever takes the slot. Zero until recorded.
+pub(crate) type Outcome = [u64; 2];
+
+/// What the drainer owes for a slot that it completed.
+pub(crate) struct Handoff {
+    /// `None` if the future is gone: the drainer takes the slot itself.
+    pub route: Option<Route>,
+    pub waker: Option<Waker>,
+    pub watched: bool,
+}
+
+struct Slot<T> {
+    state: AtomicU32,
+    outcome: [AtomicU64; 2],
+    waker: AtomicWaker,
+    value: UnsafeCell<Option<T>>,
+}
+
+pub(crate) struct SlotTable<T> {
+    slots: Box<[Slot<T>]>,
+    free: ArrayQueue<u16>,
+}
+
+// SAFETY: a value is written by the one thread that popped its index from `free`, and moved out
+// by the one thread that wins the exchange in `take`. The state's release and acquire order the two.
+unsafe impl<T: Send> Sync for SlotTable<T> {}
+
+fn is_in_flight(state: u32) -> bool {
+    state & (POSTED | DONE) == POSTED
+}
+
+fn generation(state: u32) -> u16 {
+    (state >> GENERATION_SHIFT) as u16
+}
+
+impl<T> SlotTable<T> {
+    pub fn new(len: u16) -> Self {
+        let free = ArrayQueue::new(usize::from(len.max(1)));
+        let slot = |index| {
+            let _ = free.push(index);
+            Slot {
+                state: AtomicU32::new(0),
+                outcome: [AtomicU64::new(0), AtomicU64::new(0)],
+                waker: AtomicWaker::default(),
+                value: UnsafeCell::new(None),
+            }
+        };
+        Self { slots: (0..len).map(slot).collect(), free }
+    }
+
+    /// Moves `value` into a free slot. The pointer is valid until the slot is taken.
+    #[inline]
+    pub fn occupy(
+        &self,
+        value: T,
+        route: Route,
+        receive: bool,
+    ) -> Result<(SlotKey, NonNull<T>), T> {
+        let Some(index) = self.free.pop() else { return Err(value) };
+        let slot = &self.slots[usize::from(index)];
+        let previous = generation(slot.state.load(Ordering::Relaxed));
+        let generation = (previous + 1) % (1 << SlotKey::GENERATION_BITS);
+        // SAFETY: popping the index gave this thread the slot; it is not POSTED, so `take` fails.
+        let value = slot.value.with_mut(|cell| NonNull::from(unsafe { &mut *cell }.insert(value)));
+        slot.outcome.iter().for_each(|word| word.store(0, Ordering::Relaxed));
+        let route = match route {
+            Route::Future => 0,
+            Route::Inbox => TO_INBOX,
+            Route::Stream => TO_STREAM,
+        };
+        let flags = POSTED | route | if receive { RECEIVE } else { 0 };
+        slot.state.store(u32::from(generation) << GENERATION_SHIFT | flags, Ordering::Release);
+        Ok((SlotKey { index, generation }, value))
+    }
+
+    /// The slot, if `key` names an operation in flight. Keys come from the device.
+    #[inline]
+    pub fn in_flight(&self, key: SlotKey) -> Option<InFlight<'_, T>> {
+        let slot = self.slots.get(usize::from(key.index))?;
+        let state = slot.state.load(Ordering::Acquire);
+        (is_in_flight(state) && generation(state) == key.generation)
+            .then_some(InFlight { slot, state })
+    }
+
+    pub fn keys_in_flight(&self) -> impl Iterator<Item = SlotKey> {
+        (0..).zip(&self.slots).filter_map(|(index, slot)| {
+            let state = slot.state.load(Ordering::Acquire);
+            is_in_flight(state).then_some(SlotKey { index, generation: generation(state) })
+        })
+    }
+
+    /// Frees a completed slot.
+    #[inline]
+    pub fn take(&self, index: u16) -> Option<(T, Outcome)> {
+        let slot = &self.slots[usize::from(index)];
+        let claim = |state: u32| {
+            (state & (POSTED | DONE) == POSTED | DONE)
+                .then_some(state >> GENERATION_SHIFT << GENERATION_SHIFT)
+        };
+        slot.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, claim).ok()?;
+        // SAFETY: the exchange cleared POSTED, so no other `take` succeeds, and the index is not
+        // in `free` yet, so no `occupy` does.
+        let value = slot.value.with_mut(|cell| unsafe { (*cell).take() })?;
+        let outcome = slot.outcome.each_ref().map(|word| word.load(Ordering::Relaxed));
+        let _ = self.free.push(index);
+        Some((value, outcome))
+    }
+
+    /// Asks for a wake-up on completion. Try `take` afterwards.
+    pub fn register(&self, index: u16, waker: &Waker) {
+        let slot = &self.slots[usize::from(index)];
+        slot.waker.register(waker);
+        slot.state.fetch_or(WAITING, Ordering::AcqRel);
+    }
+
+    /// Leaves the slot to the drainer. False if it has completed: the caller must take it.
+    pub fn abandon(&self, index: u16) -> bool {
+        let slot = &self.slots[usize::from(index)];
+        drop(slot.waker.take());
+        slot.state.fetch_or(ABANDONED, Ordering::AcqRel) & DONE == 0
+    }
+
+    /// Marks one send in flight as watched. False if there is none.
+    pub fn watch_a_send(&self) -> bool {
+        let watch =
+            |state| (is_in_flight(state) && state & RECEIVE == 0).then_some(state | WATCHED);
+        self.slots
+            .iter()
+            .any(|slot| slot.state.fetch_update(Ordering::AcqRel, Ordering::Acquire, watch).is_ok())
+    }
+
+    /// Wakes every future without completing anything. What the caller wrote beforehand is
+    /// visible to a future that registers afterwards.
+    pub fn rouse(&self) {
+        for slot in &self.slots {
+            slot.state.fetch_or(0, Ordering::AcqRel);
+            slot.waker.wake();
+        }
+    }
+}
+
+/// The drainer's view of a slot that has not completed.
+pub(crate) struct InFlight<'a, T> {
+    slot: &'a Slot<T>,
+    state: u32,
+}
+
+impl<T> InFlight<'_, T> {
+    pub fn is_receive(&self) -> bool {
+        self.state & RECEIVE != 0
+    }
+
+    /// The first record stands: a batch's flushes follow its cause.
+    #[inline]
+    pub fn record(&self, outcome: Outcome) {
+        if self.slot.outcome[0].load(Ordering::Relaxed) == 0 {
+            for (word, value) in self.slot.outcome.iter().zip(outcome) {
+                word.store(value, Ordering::Relaxed);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn complete(self) -> Handoff {
+        let before = self.slot.state.fetch_or(DONE, Ordering::AcqRel);
+        let route = match before & (ABANDONED | TO_INBOX | TO_STREAM) {
+            0 => Some(Route::Future),
+            TO_INBOX => Some(Route::Inbox),
+            TO_STREAM => Some(Route::Stream),
+            _ => None,
+        };
+        // The slot may be in use again by now. Its next future then wakes once too often.
+        let waker = if before & WAITING != 0 { self.slot.waker.take() } else { None };
+        Handoff { route, waker, watched: before & WATCHED != 0 }
+    }
+}

@@ -1,0 +1,330 @@
+//! The transport headers of a RoCE v2 packet (IBTA volume 1, 9.2 and 9.3; annex A17).
+
+use std::time::Duration;
+
+use zerocopy::network_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::icrc::ICRC_LEN;
+
+/// The UDP port that standard peers send to.
+pub const ROCE_PORT: u16 = 4791;
+/// Sequence and queue pair numbers have 24 bits.
+pub const MASK_24: u32 = 0xff_ffff;
+pub const BTH_LEN: usize = 12;
+/// The most that headers and the ICRC add to a payload.
+pub const MAX_OVERHEAD: usize = BTH_LEN + size_of::<Reth>() + 4 + ICRC_LEN;
+
+const DEFAULT_PKEY: u16 = 0xffff;
+const UD_SEND_ONLY: u8 = 0x64;
+
+/// Where a packet lies in its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    pub first: bool,
+    pub last: bool,
+}
+
+/// The RDMA extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Reth {
+    pub address: U64,
+    pub key: U32,
+    pub len: U32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Nak(pub u8);
+
+impl Nak {
+    pub const SEQUENCE: Self = Self(0);
+    pub const INVALID_REQUEST: Self = Self(1);
+    pub const ACCESS: Self = Self(2);
+}
+
+/// What an acknowledgement says (9.7.5.2).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syndrome {
+    /// `credits` is at least how many receives are posted, if the responder tells.
+    Ack {
+        credits: Option<u16>,
+    },
+    NotReady {
+        timer: u8,
+    },
+    Nak(Nak),
+}
+
+/// The ACK extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aeth {
+    pub syndrome: Syndrome,
+    /// The message sequence number.
+    pub msn: u32,
+}
+
+/// The value of a 5-bit code in the series 0, 1, 2, 3, 4, 6, 8, 12, 16, ...
+fn series(code: u8) -> u32 {
+    if code < 2 { code.into() } else { (2 + u32::from(code & 1)) << (code / 2 - 1) }
+}
+
+/// The largest count that a credit code can state without exceeding `count`.
+pub fn statable_credits(count: usize) -> u16 {
+    series(credit_code(count.try_into().unwrap_or(u16::MAX))) as u16
+}
+
+fn credit_code(count: u16) -> u8 {
+    let Some(exponent) = (count / 2).checked_ilog2() else { return count as u8 };
+    (2 * exponent as u8 + (count >> exponent) as u8).min(30)
+}
+
+/// How long a receiver-not-ready code asks the requester to wait.
+pub fn rnr_delay(timer: u8) -> Duration {
+    Duration::from_micros(10 * u64::from(series(if timer == 0 { 32 } else { timer })))
+}
+
+impl Aeth {
+    fn parse(word: u32) -> Option<Self> {
+        let value = (word >> 24) as u8 & 0x1f;
+        let syndrome = match word >> 29 & 3 {
+            0 => Syndrome::Ack { credits: (value < 31).then(|| series(value) as u16) },
+            1 => Syndrome::NotReady { timer: value },
+            3 => Syndrome::Nak(Nak(value)),
+            _ => return None,
+        };
+        Some(Self { syndrome, msn: word & MASK_24 })
+    }
+
+    fn word(self) -> u32 {
+        let syndrome = match self.syndrome {
+            Syndrome::Ack { credits } => credits.map_or(31, credit_code),
+            Syndrome::NotReady { timer } => 0x20 | timer,
+            Syndrome::Nak(Nak(code)) => 0x60 | code,
+        };
+        u32::from(syndrome) << 24 | self.msn & MASK_24
+    }
+}
+
+/// An opcode with its extended headers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// Only a last packet has immediate data.
+    Send {
+        position: Position,
+        immediate: Option<u32>,
+    },
+    /// The first packet, and no other, has the target.
+    Write {
+        target: Option<Reth>,
+        last: bool,
+        immediate: Option<u32>,
+    },
+    Read(Reth),
+    /// All but a middle packet have the acknowledgement.
+    ReadResponse {
+        position: Position,
+        aeth: Option<Aeth>,
+    },
+    Acknowledge(Aeth),
+    Datagram {
+        qkey: u32,
+        source: u32,
+    },
+    /// A reliable-connected request that is not implemented, which gets a NAK.
+    Unsupported(u8),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub destination: u32,
+    pub psn: u32,
+    pub ack_request: bool,
+    pub operation: Operation,
+}
+
+fn take<T: FromBytes>(bytes: &mut &[u8]) -> Option<T> {
+    let (value, rest) = T::read_from_prefix(bytes).ok()?;
+    *bytes = rest;
+    Some(value)
+}
+
+fn take_word(bytes: &mut &[u8]) -> Option<u32> {
+    take::<U32>(bytes).map(U32::get)
+}
+
+impl Header {
+    /// Splits a packet, without its ICRC, into the header and the payload without its padding.
+    #[inline]
+    pub fn parse(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let [opcode, flags, pkey_high, pkey_low] = take(&mut bytes)?;
+        let (destination, sequence) = (take_word(&mut bytes)?, take_word(&mut bytes)?);
+        let version = flags & 0xf;
+        if version != 0 || u16::from_be_bytes([pkey_high, pkey_low]) | 0x8000 != DEFAULT_PKEY {
+            return None;
+        }
+        let operation = Operation::parse(opcode, &mut bytes)?;
+        let padding = usize::from(flags >> 4 & 3);
+        let payload = &bytes[..bytes.len().checked_sub(padding)?];
+        let (destination, psn) = (destination & MASK_24, sequence & MASK_24);
+        Some((Self { destination, psn, ack_request: sequence >> 31 == 1, operation }, payload))
+    }
+
+    /// Appends the headers of a packet whose payload will be `payload_len` bytes.
+    #[inline]
+    pub fn emit(&self, payload_len: usize, bytes: &mut Vec<u8>) {
+        // Without path migration, the migration state is always "migrated".
+        let flags = 0x40 | (padding(payload_len) as u32) << 4;
+        let words = [
+            u32::from(self.operation.opcode()) << 24 | flags << 16 | u32::from(DEFAULT_PKEY),
+            self.destination & MASK_24,
+            u32::from(self.ack_request) << 31 | self.psn & MASK_24,
+        ];
+        bytes.extend_from_slice(words.map(U32::new).as_bytes());
+        let (reth, word) = match self.operation {
+            Operation::Send { immediate, .. } => (None, immediate),
+            Operation::Write { target, immediate, .. } => (target, immediate),
+            Operation::Read(source) => (Some(source), None),
+            Operation::ReadResponse { aeth, .. } => (None, aeth.map(Aeth::word)),
+            Operation::Acknowledge(aeth) => (None, Some(aeth.word())),
+            Operation::Datagram { qkey, source } => {
+                bytes.extend_from_slice(&qkey.to_be_bytes());
+                (None, Some(source))
+            }
+            Operation::Unsupported(_) => (None, None),
+        };
+        if let Some(reth) = reth {
+            bytes.extend_from_slice(reth.as_bytes());
+        }
+        if let Some(word) = word {
+            bytes.extend_from_slice(&word.to_be_bytes());
+        }
+    }
+}
+
+/// Payloads are padded to whole words.
+pub fn padding(payload_len: usize) -> usize {
+    payload_len.wrapping_neg() % 4
+}
+
+impl Operation {
+    // Sends start at 0 and writes at 6, each in the order: first, middle, last, last with
+    // immediate data, only, only with immediate data.
+    const WRITE: u8 = 6;
+    const READ: u8 = 12;
+    const READ_RESPONSE: u8 = 13;
+    const ACKNOWLEDGE: u8 = 17;
+
+    #[inline]
+    fn parse(opcode: u8, bytes: &mut &[u8]) -> Option<Self> {
+        Some(match opcode {
+            ..Self::READ => {
+                let (write, step) = (opcode >= Self::WRITE, opcode % Self::WRITE);
+                let position = Position { first: step == 0 || step >= 4, last: step >= 2 };
+                let target = if write && position.first { Some(take(bytes)?) } else { None };
+                let immediate = if matches!(step, 3 | 5) { Some(take_word(bytes)?) } else { None };
+                match write {
+                    true => Self::Write { target, last: position.last, immediate },
+                    false => Self::Send { position, immediate },
+                }
+            }
+            Self::READ => Self::Read(take(bytes)?),
+            Self::READ_RESPONSE..Self::ACKNOWLEDGE => {
+                let step = opcode - Self::READ_RESPONSE;
+                let position = Position { first: matches!(step, 0 | 3), last: step >= 2 };
+                let aeth = if step == 1 { None } else { Some(Aeth::parse(take_word(bytes)?)?) };
+                Self::ReadResponse { position, aeth }
+            }
+            Self::ACKNOWLEDGE => Self::Acknowledge(Aeth::parse(take_word(bytes)?)?),
+            0x13..0x20 => Self::Unsupported(opcode),
+            UD_SEND_ONLY => {
+                Self::Datagram { qkey: take_word(bytes)?, source: take_word(bytes)? & MASK_24 }
+            }
+            _ => return None,
+        })
+    }
+
+    #[inline]
+    fn opcode(&self) -> u8 {
+        let step = |first, last, immediate: Option<u32>| match (first, last) {
+            (true, false) => 0,
+            (false, false) => 1,
+            (false, true) => 2 + u8::from(immediate.is_some()),
+            (true, true) => 4 + u8::from(immediate.is_some()),
+        };
+        match *self {
+            Self::Send { position, immediate } => step(position.first, position.last, immediate),
+            Self::Write { target, last, immediate } => {
+                Self::WRITE + step(target.is_some(), last, immediate)
+            }
+            Self::Read(_) => Self::READ,
+            Self::ReadResponse { position, .. } => {
+                Self::READ_RESPONSE + step(position.first, position.last, None).min(3)
+            }
+            Self::Acknowledge(_) => Self::ACKNOWLEDGE,
+            Self::Datagram { .. } => UD_SEND_ONLY,
+            Self::Unsupported(opcode) => opcode,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_with_immediate_data_has_the_standard_layout() {
+        let packet = [
+            &[0x0b, 0x70, 0xff, 0xff, 0, 0, 0, 0x11, 0x80, 0x12, 0x34, 0x56][..],
+            &[1, 2, 3, 4, 5, 6, 7, 8, 0xa, 0xb, 0xc, 0xd, 0, 0, 0, 1],
+            &[0xde, 0xad, 0xbe, 0xef],
+            b"x\0\0\0",
+        ]
+        .concat();
+        let target =
+            Reth { address: 0x0102_0304_0506_0708.into(), key: 0x0a0b_0c0d.into(), len: 1.into() };
+        let operation =
+            Operation::Write { target: Some(target), last: true, immediate: Some(0xdead_beef) };
+        let header = Header { destination: 0x11, psn: 0x12_3456, ack_request: true, operation };
+        assert_eq!(Header::parse(&packet), Some((header, &b"x"[..])));
+        let mut emitted = Vec::new();
+        header.emit(1, &mut emitted);
+        assert_eq!(emitted, packet[..32]);
+    }
+
+    #[test]
+    fn every_opcode_that_parses_is_emitted_the_same() {
+        let mut parsed = 0;
+        for opcode in 0..=u8::MAX {
+            let packet =
+                [&[opcode, 0x40, 0xff, 0xff, 0, 0, 0, 9, 0, 0, 0, 7][..], &[0; 20]].concat();
+            let Some((header, payload)) = Header::parse(&packet) else { continue };
+            let mut emitted = Vec::new();
+            header.emit(payload.len(), &mut emitted);
+            assert_eq!([&emitted, payload].concat(), packet, "opcode {opcode}");
+            assert!((0..emitted.len()).all(|len| Header::parse(&packet[..len]).is_none()));
+            parsed += 1;
+        }
+        assert_eq!(parsed, 32);
+    }
+
+    #[test]
+    fn another_version_or_partition_is_not_ours() {
+        let packet = |flags, pkey| [4, flags, pkey, 0xff, 0, 0, 0, 9, 0, 0, 0, 7];
+        assert!(Header::parse(&packet(0, 0x7f)).is_some());
+        assert!(Header::parse(&packet(1, 0xff)).is_none());
+        assert!(Header::parse(&packet(0, 0x80)).is_none());
+        assert!(Header::parse(&packet(0x10, 0xff)).is_none(), "padding without a payload");
+    }
+
+    #[test]
+    fn credits_round_down_and_timers_follow_the_table() {
+        for (count, stated) in [(0, 0), (1, 1), (3, 3), (5, 4), (7, 6), (100, 96), (1 << 20, 32768)]
+        {
+            assert_eq!(statable_credits(count), stated);
+        }
+        for (code, micros) in [(0, 655_360), (1, 10), (10, 320), (15, 1920), (31, 491_520)] {
+            assert_eq!(rnr_delay(code), Duration::from_micros(micros));
+        }
+    }
+}

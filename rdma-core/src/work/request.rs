@@ -1,0 +1,174 @@
+//! Requests, alone and in batches.
+
+use std::slice;
+
+use crate::{Buffer, Buffers, RemoteRegion};
+
+/// What a [`Request`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RequestKind {
+    /// Sends a message into one of the peer's receives.
+    Send,
+    /// Writes into the peer's exposed memory.
+    Write,
+    /// Reads from the peer's exposed memory.
+    Read,
+    /// Takes a message, or the immediate data of a peer's write.
+    Receive,
+}
+
+/// One operation, with the buffers that it owns.
+///
+/// Sends and writes no longer than the queue pair's inline limit are posted inline.
+#[derive(Debug)]
+pub struct Request {
+    pub(crate) buffers: Buffers,
+    pub(crate) remote_address: u64,
+    pub(crate) remote_key: u32,
+    /// How much the remote region holds, saturated; longer requests are refused before posting.
+    pub(crate) remote_len: u32,
+    pub(crate) immediate: Option<u32>,
+    pub(crate) kind: RequestKind,
+}
+
+impl Request {
+    const NOWHERE: RemoteRegion = RemoteRegion::new(0, u64::MAX, 0);
+
+    #[inline]
+    fn new(kind: RequestKind, buffers: Buffers, remote: RemoteRegion) -> Self {
+        Self {
+            buffers,
+            remote_address: remote.address(),
+            remote_key: remote.key(),
+            remote_len: remote.len().try_into().unwrap_or(u32::MAX),
+            immediate: None,
+            kind,
+        }
+    }
+
+    /// Sends the contents of `buffers` as one message.
+    #[inline]
+    pub fn send(buffers: impl Into<Buffers>) -> Self {
+        Self::new(RequestKind::Send, buffers.into(), Self::NOWHERE)
+    }
+
+    /// Writes the contents of `buffers` to the start of `remote`.
+    #[inline]
+    pub fn write(buffers: impl Into<Buffers>, remote: RemoteRegion) -> Self {
+        Self::new(RequestKind::Write, buffers.into(), remote)
+    }
+
+    /// Fills `buffers`, up to their lengths, from the start of `remote`.
+    #[inline]
+    pub fn read(buffers: impl Into<Buffers>, remote: RemoteRegion) -> Self {
+        Self::new(RequestKind::Read, buffers.into(), remote)
+    }
+
+    /// Not public: a receive that a future owned would lose its message when cancelled.
+    #[inline]
+    pub(crate) fn receive(buffers: Buffers) -> Self {
+        Self::new(RequestKind::Receive, buffers, Self::NOWHERE)
+    }
+
+    /// Adds a value to a send or a write, which the peer finds in [`Completion::immediate`]. A
+    /// write then uses up one of the peer's receives. The value is big-endian on the wire.
+    ///
+    /// [`Completion::immediate`]: crate::Completion::immediate
+    #[inline]
+    #[must_use]
+    pub fn with_immediate(mut self, value: u32) -> Self {
+        self.immediate = Some(value);
+        self
+    }
+
+    /// What the request does.
+    pub fn kind(&self) -> RequestKind {
+        self.kind
+    }
+
+    /// The request's buffers.
+    pub fn buffers(&self) -> &[Buffer] {
+        &self.buffers
+    }
+
+    /// The request's buffers, to refill before posting it again.
+    pub fn buffers_mut(&mut self) -> &mut [Buffer] {
+        &mut self.buffers
+    }
+
+    /// Takes the buffers out.
+    #[inline]
+    pub fn into_buffers(self) -> Buffers {
+        self.buffers
+    }
+}
+
+/// What one operation posts: a [`Request`], or a `Vec` of them as a batch.
+///
+/// A batch is posted in order behind one doorbell. Only its last request is signalled, so it
+/// costs one completion.
+#[derive(Debug)]
+pub struct Work(Requests);
+
+#[derive(Debug)]
+enum Requests {
+    One(Request),
+    Batch(Vec<Request>),
+}
+
+impl Work {
+    /// The requests, in order.
+    #[inline]
+    pub fn requests(&self) -> &[Request] {
+        match &self.0 {
+            Requests::One(request) => slice::from_ref(request),
+            Requests::Batch(requests) => requests,
+        }
+    }
+
+    /// The requests, to refill before posting them again.
+    #[inline]
+    pub fn requests_mut(&mut self) -> &mut [Request] {
+        match &mut self.0 {
+            Requests::One(request) => slice::from_mut(request),
+            Requests::Batch(requests) => requests,
+        }
+    }
+
+    /// Takes the requests out. Allocates if this is not a batch.
+    pub fn into_requests(self) -> Vec<Request> {
+        match self.0 {
+            Requests::One(request) => vec![request],
+            Requests::Batch(requests) => requests,
+        }
+    }
+
+    /// The first buffer of the first request. Any others are dropped.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        match self.0 {
+            Requests::One(request) => request.buffers.into_first(),
+            Requests::Batch(requests) => requests.into_iter().next()?.buffers.into_first(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_receive(&self) -> bool {
+        matches!(&self.0, Requests::One(request) if request.kind == RequestKind::Receive)
+    }
+}
+
+impl From<Request> for Work {
+    #[inline]
+    fn from(request: Request) -> Self {
+        Self(Requests::One(request))
+    }
+}
+
+impl From<Vec<Request>> for Work {
+    #[inline]
+    fn from(requests: Vec<Request>) -> Self {
+        Self(Requests::Batch(requests))
+    }
+}
