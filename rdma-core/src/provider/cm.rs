@@ -70,7 +70,7 @@ impl Incoming {
                 request.accept(pair, private_data).map(Link::Verbs)
             }
             (Self::Soft(request), QueuePair::Soft(pair)) => {
-                request.accept(pair, private_data).map(Link::Soft)
+                request.accept(pair, private_data).map(Box::new).map(Link::Soft)
             }
             _ => Err(mixed_providers()),
         }
@@ -83,7 +83,7 @@ impl Incoming {
 
 pub(crate) enum Link {
     Verbs(verbs::Link),
-    Soft(soft::Link),
+    Soft(Box<soft::Link>),
 }
 
 impl Link {
@@ -97,7 +97,9 @@ impl Link {
             QueuePair::Verbs(pair) => {
                 verbs::Link::connect(local, peer, pair, private_data).map(Self::Verbs)
             }
-            QueuePair::Soft(pair) => soft::Link::connect(peer, pair, private_data).map(Self::Soft),
+            QueuePair::Soft(pair) => {
+                soft::Link::connect(peer, pair, private_data).map(Box::new).map(Self::Soft)
+            }
         }
     }
 

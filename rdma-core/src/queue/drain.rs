@@ -125,7 +125,7 @@ impl QueueShared {
         let Some(slot) = ledger.slots.in_flight(key) else { return };
         let failed = completion.status != Status::SUCCESS;
         let last = completion.id.followers() == 0;
-        if failed && !slot.is_receive() {
+        if failed && slot.is_send() {
             ledger.send_failed.store(true, Ordering::Relaxed);
         }
         if failed || last {
@@ -203,11 +203,11 @@ impl QueueShared {
                 Order::Retire(ledger) => self.flush_remains(&ledger),
             }
         }
-        if let Some(error) = aftermath.device_error.take() {
-            if self.halted.get().is_none() {
-                tracing::error!(%error, "completion queue failed");
-                self.halt(error);
-            }
+        if let Some(error) = aftermath.device_error.take()
+            && self.halted.get().is_none()
+        {
+            tracing::error!(%error, "completion queue failed");
+            self.halt(error);
         }
     }
 

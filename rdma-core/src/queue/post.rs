@@ -9,7 +9,7 @@ use super::ledger::Entry;
 use super::{QueuePair, WorkId};
 use crate::memory::MAX_LEN;
 use crate::provider::{PostError, Posted};
-use crate::sync::{Route, SlotKey};
+use crate::sync::{Kind, Route, SlotKey};
 use crate::{Error, ErrorKind, Failure, Request, RequestKind, Result, Work};
 
 impl QueuePair {
@@ -72,7 +72,12 @@ impl QueuePair {
     ) -> Result<(SlotKey, Posted), Failure<Work>> {
         let ledger = &self.0.ledger;
         let receive = entry.work.is_receive();
-        let Ok((key, entry)) = ledger.slots.occupy(entry, route, receive) else {
+        let kind = match entry.work.requests() {
+            _ if receive => Kind::Receive,
+            [only] if only.is_probe() => Kind::Probe,
+            _ => Kind::Send,
+        };
+        let Ok((key, entry)) = ledger.slots.occupy(entry, route, kind) else {
             unreachable!("each credit has a slot");
         };
         let id = WorkId::new(ledger.index, key);

@@ -24,7 +24,8 @@ const WATCHED: u32 = 1 << 4;
 const RECEIVE: u32 = 1 << 5;
 const TO_INBOX: u32 = 1 << 6;
 const TO_STREAM: u32 = 1 << 7;
-const GENERATION_SHIFT: u32 = 8;
+const PROBE: u32 = 1 << 8;
+const GENERATION_SHIFT: u32 = 9;
 
 /// Who takes a slot's result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +33,15 @@ pub(crate) enum Route {
     Future,
     Inbox,
     Stream,
+}
+
+/// What a slot holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Send,
+    Receive,
+    /// A send that carries nothing, so nobody needs to wait for it or hear that it was lost.
+    Probe,
 }
 
 /// One use of one slot.
@@ -76,6 +86,10 @@ fn is_in_flight(state: u32) -> bool {
     state & (POSTED | DONE) == POSTED
 }
 
+fn is_send(state: u32) -> bool {
+    state & (RECEIVE | PROBE) == 0
+}
+
 fn generation(state: u32) -> u16 {
     (state >> GENERATION_SHIFT) as u16
 }
@@ -97,12 +111,7 @@ impl<T> SlotTable<T> {
 
     /// Moves `value` into a free slot. The pointer is valid until the slot is taken.
     #[inline]
-    pub fn occupy(
-        &self,
-        value: T,
-        route: Route,
-        receive: bool,
-    ) -> Result<(SlotKey, NonNull<T>), T> {
+    pub fn occupy(&self, value: T, route: Route, kind: Kind) -> Result<(SlotKey, NonNull<T>), T> {
         let Some(index) = self.free.pop() else { return Err(value) };
         let slot = &self.slots[usize::from(index)];
         let previous = generation(slot.state.load(Ordering::Relaxed));
@@ -115,7 +124,12 @@ impl<T> SlotTable<T> {
             Route::Inbox => TO_INBOX,
             Route::Stream => TO_STREAM,
         };
-        let flags = POSTED | route | if receive { RECEIVE } else { 0 };
+        let kind = match kind {
+            Kind::Send => 0,
+            Kind::Receive => RECEIVE,
+            Kind::Probe => PROBE,
+        };
+        let flags = POSTED | route | kind;
         slot.state.store(u32::from(generation) << GENERATION_SHIFT | flags, Ordering::Release);
         Ok((SlotKey { index, generation }, value))
     }
@@ -169,8 +183,7 @@ impl<T> SlotTable<T> {
 
     /// Marks one send in flight as watched. False if there is none.
     pub fn watch_a_send(&self) -> bool {
-        let watch =
-            |state| (is_in_flight(state) && state & RECEIVE == 0).then_some(state | WATCHED);
+        let watch = |state| (is_in_flight(state) && is_send(state)).then_some(state | WATCHED);
         self.slots
             .iter()
             .any(|slot| slot.state.fetch_update(Ordering::AcqRel, Ordering::Acquire, watch).is_ok())
@@ -193,6 +206,10 @@ pub(crate) struct InFlight<'a, T> {
 }
 
 impl<T> InFlight<'_, T> {
+    pub fn is_send(&self) -> bool {
+        is_send(self.state)
+    }
+
     pub fn is_receive(&self) -> bool {
         self.state & RECEIVE != 0
     }

@@ -65,6 +65,17 @@ impl Request {
         Self::new(RequestKind::Read, buffers.into(), remote)
     }
 
+    /// A write of no bytes, which needs no key and which the peer's application never sees. It
+    /// only shows that the peer still answers, and [`flush`](crate::QueuePair::flush) ignores it.
+    pub fn probe() -> Self {
+        Self::write(Buffers::default(), Self::NOWHERE)
+    }
+
+    #[inline]
+    pub(crate) fn is_probe(&self) -> bool {
+        self.buffers.is_empty() && self.kind == RequestKind::Write && self.immediate.is_none()
+    }
+
     /// Not public: a receive that a future owned would lose its message when cancelled.
     #[inline]
     pub(crate) fn receive(buffers: Buffers) -> Self {

@@ -64,9 +64,8 @@ impl QueuePair {
         chain.clear();
         segments.clear();
         // SAFETY: the requests are valid, and this reference is last used before they are posted.
-        for (request, followers) in
-            unsafe { requests.as_ref() }.iter().zip((0..requests.len()).rev())
-        {
+        let batch = unsafe { requests.as_ref() };
+        for (request, followers) in batch.iter().zip((0..batch.len()).rev()) {
             let before = segments.len();
             segments.extend(segments_of(request));
             chain.push(self.describe(request, id, followers, segments.len() - before));

@@ -6,7 +6,6 @@ mod registry;
 mod socket;
 mod standby;
 
-pub(super) use adapter::Station;
 pub(super) use mailbox::{Bell, Mailbox};
 pub(super) use registry::Adapter;
 pub(super) use socket::interface_mtu;

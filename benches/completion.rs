@@ -1,0 +1,105 @@
+//! The completion path: 64-byte WRITEs awaited as futures, beside a bare post-and-poll loop on the
+//! same device. `RDMA_DEVICE` chooses the device.
+
+use std::time::{Duration, Instant};
+
+use criterion::{BenchmarkId, Criterion, Throughput};
+use rdma_async::{
+    Access, BufferPool, Device, ExposedMemory, ProtectionDomain, QueuePair, QueuePairOptions,
+    Request, Result, Wait, Work,
+};
+
+const SIZE: usize = 64;
+const MAX_DEPTH: usize = 64;
+
+struct Target {
+    domain: ProtectionDomain,
+    memory: ExposedMemory,
+    pool: BufferPool,
+}
+
+impl Target {
+    fn new() -> Result<Self> {
+        let domain = ProtectionDomain::new(&Device::preferred()?)?;
+        let memory = domain.expose(domain.allocate(SIZE)?, Access::WRITE)?;
+        Ok(Self { pool: BufferPool::new(&domain, SIZE, MAX_DEPTH)?, memory, domain })
+    }
+
+    fn write(&self) -> Result<Request> {
+        let mut buffer = self.pool.try_take()?;
+        buffer.set_len(SIZE)?;
+        Ok(Request::write(buffer, self.memory.remote()))
+    }
+
+    /// Each of `rounds` times, `depth` requests are posted singly, with no future and no runtime.
+    fn bare(&self, depth: usize, rounds: u64) -> Result<Duration> {
+        let (queue, _channel) =
+            rdma_core::CompletionQueue::new(self.domain.device(), 256, Wait::Spin)?;
+        let make = || rdma_core::QueuePair::new(&self.domain, &queue, &QueuePairOptions::new());
+        let (pair, peer) = (make()?, make()?);
+        join(&pair, &peer)?;
+        let (start, total) = (Instant::now(), rounds * depth as u64);
+        (0..depth)
+            .try_for_each(|_| Ok::<_, rdma_async::Error>(pair.try_submit(0, self.write()?)?))?;
+        let mut done = 0;
+        while done < total {
+            let Some((_, result)) = queue.try_next() else { continue };
+            let work = result?.into_work();
+            done += 1;
+            if done + depth as u64 <= total {
+                pair.try_submit(0, work)?;
+            }
+        }
+        Ok(start.elapsed())
+    }
+
+    /// `works` tasks each await their work `rounds` times.
+    fn awaited(&self, works: Vec<Work>, rounds: u64) -> Result<Duration> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        runtime.expect("a runtime").block_on(async {
+            let make = || QueuePair::new(&self.domain, &QueuePairOptions::new());
+            let (pair, peer) = (make()?, make()?);
+            join(&pair, &peer)?;
+            let start = Instant::now();
+            let tasks = works.into_iter().map(|work| repeat(pair.clone(), work, rounds));
+            let results = tasks.collect::<tokio::task::JoinSet<_>>().join_all().await;
+            results.into_iter().collect::<Result<()>>().map(|()| start.elapsed())
+        })
+    }
+}
+
+async fn repeat(pair: QueuePair, mut work: Work, rounds: u64) -> Result<()> {
+    for _ in 0..rounds {
+        work = pair.execute(work).await?.into_work();
+    }
+    Ok(())
+}
+
+fn join(left: &rdma_core::QueuePair, right: &rdma_core::QueuePair) -> Result<()> {
+    left.connect(&right.endpoint()?)?;
+    right.connect(&left.endpoint()?)
+}
+
+fn main() -> Result<()> {
+    let target = Target::new()?;
+    let writes = |count| (0..count).map(|_| target.write().unwrap());
+    let mut criterion = Criterion::default().configure_from_args();
+    let mut group = criterion.benchmark_group("write");
+    for depth in [1, MAX_DEPTH] {
+        group.throughput(Throughput::Elements(depth as u64));
+        group.bench_function(BenchmarkId::new("bare", depth), |bencher| {
+            bencher.iter_custom(|rounds| target.bare(depth, rounds).unwrap());
+        });
+        group.bench_function(BenchmarkId::new("futures", depth), |bencher| {
+            let works = || writes(depth).map(Work::from).collect();
+            bencher.iter_custom(|rounds| target.awaited(works(), rounds).unwrap());
+        });
+    }
+    group.bench_function(BenchmarkId::new("batch", MAX_DEPTH), |bencher| {
+        let batch = || vec![Vec::from_iter(writes(MAX_DEPTH)).into()];
+        bencher.iter_custom(|rounds| target.awaited(batch(), rounds).unwrap());
+    });
+    group.finish();
+    criterion.final_summary();
+    Ok(())
+}

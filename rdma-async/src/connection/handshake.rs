@@ -1,0 +1,125 @@
+//! From an address or a request to an established connection.
+
+use std::fmt::Debug;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use rdma_core::cm::{self, Link, LinkEvent, Route};
+use tokio::net::{ToSocketAddrs, lookup_host};
+use tokio::time::{Instant, timeout};
+
+use super::supervisor::Supervisor;
+use super::{Connection, ConnectionOptions};
+use crate::reactor::Registered;
+use crate::{BufferPool, Device, Error, ErrorKind, ProtectionDomain, QueuePair, Result};
+
+/// Receive buffers beyond the posted ones: the message being handled, and one more.
+const SPARE_BUFFERS: usize = 2;
+
+/// The addresses that a name stands for; at least one.
+pub(super) async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<SocketAddr>> {
+    let name = format!("{address:?}");
+    let (kind, problem) = match lookup_host(address).await.map(Vec::from_iter) {
+        Ok(addresses) if !addresses.is_empty() => return Ok(addresses),
+        Ok(_) => (ErrorKind::Unreachable, "it has no address".to_owned()),
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
+            (ErrorKind::InvalidInput, format!("{error}; write HOST:PORT, or [IPV6]:PORT"))
+        }
+        Err(error) => (ErrorKind::Unreachable, format!("{error}; check the host's name")),
+    };
+    Err(Error::new(kind, format!("cannot resolve {name}: {problem}")))
+}
+
+/// Tries each of the name's addresses, with an equal share of the time that is left.
+pub(super) async fn connect(
+    address: impl ToSocketAddrs + Debug,
+    options: &ConnectionOptions,
+) -> Result<Connection> {
+    options.check(cm::MAX_CONNECT_DATA)?;
+    let (start, limit) = (Instant::now(), options.connect_timeout);
+    let name = format!("{address:?}");
+    let peers = timeout(limit, resolve(address)).await.map_err(|_| {
+        let message = format!("looking up {name} took more than the `connect_timeout`, {limit:?}");
+        Error::new(ErrorKind::TimedOut, message)
+    })??;
+    let mut first_error = None;
+    for (tried, &peer) in peers.iter().enumerate() {
+        let share = limit.saturating_sub(start.elapsed()) / (peers.len() - tried) as u32;
+        match connect_to(peer, share, options).await {
+            Err(error) if error.kind() != ErrorKind::Rejected => {
+                _ = first_error.get_or_insert(error)
+            }
+            answer => return answer,
+        }
+    }
+    Err(first_error.expect("a resolved name has an address"))
+}
+
+async fn connect_to(
+    peer: SocketAddr,
+    limit: Duration,
+    options: &ConnectionOptions,
+) -> Result<Connection> {
+    let route = Route::to(peer, &options.choice())?;
+    let prepared = Prepared::new(route.device(), route.port(), options)?;
+    let link = Link::connect(&route, &prepared.pair, &options.private_data)?;
+    prepared.establish(link, limit, options).await
+}
+
+pub(super) async fn accept(
+    request: cm::ConnectRequest,
+    options: &ConnectionOptions,
+) -> Result<Connection> {
+    options.check(cm::MAX_ACCEPT_DATA)?;
+    let prepared = Prepared::new(request.device(), request.port(), options)?;
+    let link = request.accept(&prepared.pair, &options.private_data)?;
+    prepared.establish(link, options.connect_timeout, options).await
+}
+
+/// A queue pair with its receives posted, since the peer may send as soon as it hears back.
+struct Prepared {
+    pair: QueuePair,
+    incoming: BufferPool,
+    outgoing: BufferPool,
+}
+
+impl Prepared {
+    fn new(device: &Device, port: u8, options: &ConnectionOptions) -> Result<Self> {
+        let &ConnectionOptions { max_message_size: size, receive_depth: depth, .. } = options;
+        let domain = options.domain.clone().map_or_else(|| ProtectionDomain::shared(device), Ok)?;
+        let settings = options.pair.clone().port(port).receive_depth(depth);
+        let pair = match &options.queue {
+            Some(queue) => QueuePair::with_queue(&domain, queue, &settings),
+            None => QueuePair::on_shared_queue(&domain, options.wait, &settings),
+        }?;
+        let held = options.max_held_buffers;
+        let incoming =
+            BufferPool::growing(&domain, size, depth + SPARE_BUFFERS.min(held), depth + held)?;
+        for _ in 0..depth {
+            pair.post_recv(incoming.try_take()?)?;
+        }
+        Ok(Self { pair, incoming, outgoing: BufferPool::growing(&domain, size, 0, held)? })
+    }
+
+    async fn establish(
+        self,
+        link: Link,
+        limit: Duration,
+        options: &ConnectionOptions,
+    ) -> Result<Connection> {
+        let (peer, link) = (link.peer_addr(), Registered::new(link)?);
+        let event = timeout(limit, link.next(Link::next_event)).await.map_err(|_| {
+            let message = format!(
+                "{peer} did not answer within {limit:.1?}; check that it is up, that its server \
+                 accepts and that no firewall drops UDP, or raise `connect_timeout`"
+            );
+            Error::new(ErrorKind::TimedOut, message)
+        })??;
+        if event != LinkEvent::Established {
+            let message = format!("{peer} disconnected during the handshake");
+            return Err(Error::new(ErrorKind::Disconnected, message));
+        }
+        let supervisor = Supervisor::start(link, &self.pair, options.keep_alive);
+        Ok(Connection::new(self.pair, supervisor, self.incoming, self.outgoing, options))
+    }
+}

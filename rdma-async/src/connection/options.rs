@@ -1,0 +1,164 @@
+//! The settings of connections and listeners.
+
+use std::time::Duration;
+
+use crate::{CompletionQueue, DeviceChoice, ProtectionDomain, QueuePairOptions, Wait};
+
+/// How to [connect](crate::Connection::connect_with), [listen](crate::Listener::bind_with) or
+/// [accept](crate::ConnectRequest::accept).
+///
+/// A connection registers `receive_depth + 2` buffers of `max_message_size` to start with: 80 KiB
+/// by default, which on an adapter count towards `ulimit -l`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConnectionOptions {
+    device: DeviceChoice,
+    pub(super) domain: Option<ProtectionDomain>,
+    pub(super) queue: Option<CompletionQueue>,
+    pub(super) wait: Wait,
+    pub(super) pair: QueuePairOptions,
+    pub(super) receive_depth: usize,
+    pub(super) max_message_size: usize,
+    pub(super) max_held_buffers: usize,
+    pub(super) private_data: Vec<u8>,
+    pub(super) connect_timeout: Duration,
+    pub(super) keep_alive: Option<Duration>,
+    pub(super) backlog: usize,
+}
+
+impl Default for ConnectionOptions {
+    fn default() -> Self {
+        Self {
+            device: DeviceChoice::Automatic,
+            domain: None,
+            queue: None,
+            wait: Wait::default(),
+            pair: QueuePairOptions::new(),
+            receive_depth: 8,
+            max_message_size: 8 * 1024,
+            max_held_buffers: 256,
+            private_data: Vec::new(),
+            connect_timeout: Duration::from_secs(10),
+            keep_alive: Some(Duration::from_secs(5)),
+            backlog: 128,
+        }
+    }
+}
+
+impl ConnectionOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Which device to use. [`DeviceChoice::Adapter`] forbids the fallback to the embedded one.
+    pub fn device(self, device: DeviceChoice) -> Self {
+        Self { device, ..self }
+    }
+
+    /// The protection domain, and with it the device. By default the device's
+    /// [shared](ProtectionDomain::shared) one, in which a key works from every connection.
+    pub fn domain(self, domain: &ProtectionDomain) -> Self {
+        Self { domain: Some(domain.clone()), ..self }
+    }
+
+    /// The completion queue, and with it the device and the waiting policy. By default one that
+    /// the runtime's connections share.
+    pub fn completion_queue(self, queue: &CompletionQueue) -> Self {
+        Self { queue: Some(queue.clone()), ..self }
+    }
+
+    /// How the shared completion queue waits.
+    pub fn wait(self, wait: Wait) -> Self {
+        Self { wait, ..self }
+    }
+
+    /// The longest message that can be sent or received; 8 KiB by default. Give both ends the
+    /// same: a message that is too long for its receiver ends the connection.
+    pub fn max_message_size(self, max_message_size: usize) -> Self {
+        Self { max_message_size, ..self }
+    }
+
+    /// How many messages can arrive before `recv` takes one; the peer then waits. 8 by default.
+    pub fn receive_depth(self, receive_depth: usize) -> Self {
+        Self { receive_depth, ..self }
+    }
+
+    /// How many received messages, and how many of [`buffer`](crate::Connection::buffer)'s, can be
+    /// held before that call waits for one to be dropped. 256 by default.
+    pub fn max_held_buffers(self, max_held_buffers: usize) -> Self {
+        Self { max_held_buffers, ..self }
+    }
+
+    /// See [`QueuePairOptions::send_depth`].
+    pub fn send_depth(self, send_depth: usize) -> Self {
+        Self { pair: self.pair.send_depth(send_depth), ..self }
+    }
+
+    /// See [`QueuePairOptions::max_segments`].
+    pub fn max_segments(self, max_segments: usize) -> Self {
+        Self { pair: self.pair.max_segments(max_segments), ..self }
+    }
+
+    /// See [`QueuePairOptions::max_inline`].
+    pub fn max_inline(self, max_inline: usize) -> Self {
+        Self { pair: self.pair.max_inline(max_inline), ..self }
+    }
+
+    /// See [`QueuePairOptions::peer_timeout`].
+    pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
+        Self { pair: self.pair.peer_timeout(peer_timeout), ..self }
+    }
+
+    /// Bytes for the peer's [`private_data`](crate::Connection::private_data): at most 56 when
+    /// connecting, and 196 when accepting.
+    pub fn private_data(self, private_data: impl Into<Vec<u8>>) -> Self {
+        Self { private_data: private_data.into(), ..self }
+    }
+
+    /// How long a handshake may take, the lookup of a host name included. 10 s by default.
+    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
+        Self { connect_timeout, ..self }
+    }
+
+    /// How often to check that the peer still answers, with a [probe](crate::Request::probe). Every
+    /// 5 s by default. With `None`, an idle connection may never notice a dead peer.
+    pub fn keep_alive(self, keep_alive: Option<Duration>) -> Self {
+        Self { keep_alive, ..self }
+    }
+
+    /// How many connections a listener prepares before `accept` takes one, and how many more
+    /// requests wait. 128 by default, at most 65,536.
+    pub fn backlog(self, backlog: usize) -> Self {
+        Self { backlog, ..self }
+    }
+
+    /// A domain or a completion queue works on one device only.
+    pub(super) fn choice(&self) -> DeviceChoice {
+        let implied = (self.domain.as_ref().map(ProtectionDomain::device))
+            .or(self.queue.as_ref().map(CompletionQueue::device));
+        match (&self.device, implied) {
+            (DeviceChoice::Automatic, Some(device)) => DeviceChoice::Device(device.clone()),
+            (choice, _) => choice.clone(),
+        }
+    }
+
+    /// Refuses what would fail every connection, which a listener would otherwise only log.
+    pub(super) fn check(&self, max_private_data: usize) -> crate::Result<()> {
+        let keep_alive = self.keep_alive.map_or(1, |interval| interval.as_millis());
+        let limits = [
+            ("max_message_size", self.max_message_size, 1..=1 << 31),
+            ("receive_depth", self.receive_depth, 1..=32_767),
+            ("max_held_buffers", self.max_held_buffers, 1..=1 << 19),
+            ("private_data's length", self.private_data.len(), 0..=max_private_data),
+            ("keep_alive in milliseconds", keep_alive.min(1 << 30) as usize, 1..=1 << 30),
+        ];
+        match limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
+            None => Ok(()),
+            Some((name, value, range)) => Err(crate::Error::new(
+                crate::ErrorKind::InvalidInput,
+                format!("{name} must be from {} to {}, not {value}", range.start(), range.end()),
+            )),
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! RDMA for tokio. The same program runs on an adapter, through libibverbs, and on any Linux
+//! machine, through an embedded RoCE v2 provider.
+//!
+//! ```
+//! use rdma_async::{Connection, Error, Listener};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Error> {
+//! let listener = Listener::bind("127.0.0.1:0").await?;
+//! let client = Connection::connect(listener.local_addr()).await?;
+//! let server = listener.accept().await?;
+//! tokio::spawn(async move {
+//!     while let Some(message) = server.recv().await? {
+//!         server.send(message).await?; // the received buffer goes back out, uncopied
+//!     }
+//!     Ok::<_, Error>(())
+//! });
+//!
+//! client.send_slice(b"hello").await?;
+//! assert_eq!(*client.recv().await?.unwrap(), *b"hello");
+//! client.close().await
+//! # }
+//! ```
+//!
+//! [`Listener`] and [`Connection`] need no verbs vocabulary. Below them, [`QueuePair`] and
+//! [`CompletionQueue`] give full control.
+//!
+//! An operation owns its [`Buffer`] while the device has it, and hands it back with the result,
+//! so any future here can be dropped or forgotten safely.
+//!
+//! Like tokio's own sockets, these types must be made inside a runtime that has I/O and time
+//! enabled, and they stop working when it shuts down.
+
+mod connection;
+mod queue;
+mod reactor;
+
+pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, RequestListener};
+pub use queue::{CompletionQueue, QueuePair};
+pub use rdma_core::{
+    Access, Buffer, BufferPool, Buffers, Completion, Device, DeviceChoice, Endpoint, Error,
+    ErrorKind, ExposedMemory, Failure, Gid, GidEntry, GidKind, Guid, Lid, Limits, LinkLayer, Mtu,
+    Path, Port, PortState, ProtectionDomain, Provider, QueuePairOptions, RemoteRegion, Request,
+    RequestKind, Result, Status, Tagged, TakeBuffer, Wait, Work,
+};

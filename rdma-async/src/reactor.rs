@@ -1,0 +1,107 @@
+//! Puts rdma-core's event sources on tokio's mio reactor.
+
+use std::os::fd::AsRawFd;
+use std::task::{Context, Poll, ready};
+
+use rdma_core::{CompletionChannel, cm};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::task::JoinHandle;
+
+use crate::{Error, ErrorKind, Result};
+
+/// A type that owns one descriptor for its whole life. Private, so these are all there are.
+pub(crate) trait Source: AsRawFd {}
+
+impl Source for CompletionChannel {}
+impl Source for cm::Link {}
+impl Source for cm::Listener {}
+
+#[derive(Debug)]
+pub(crate) struct Registered<T: Source>(AsyncFd<T>);
+
+impl<T: Source> Registered<T> {
+    pub fn new(source: T) -> Result<Self> {
+        // SAFETY: a `Source` keeps its descriptor open and unchanged, and is never replaced here.
+        #[allow(unsafe_code)]
+        let registered = unsafe { AsyncFd::register_with_interest(source, Interest::READABLE) };
+        registered.map(Self).map_err(|error| Error::os("register with the runtime", error))
+    }
+
+    pub fn get(&self) -> &T {
+        self.0.get_ref()
+    }
+
+    /// Calls `next` until it yields, sleeping in between. Only the latest caller is woken.
+    pub fn poll_next<U>(
+        &self,
+        cx: &mut Context<'_>,
+        mut next: impl FnMut(&T) -> Result<Option<U>>,
+    ) -> Poll<Result<U>> {
+        loop {
+            if let Some(value) = next(self.get())? {
+                return Poll::Ready(Ok(value));
+            }
+            ready!(self.poll_signalled(cx))?;
+        }
+    }
+
+    /// [`poll_next`](Self::poll_next) for any number of callers.
+    pub async fn next<U>(&self, mut next: impl FnMut(&T) -> Result<Option<U>>) -> Result<U> {
+        loop {
+            if let Some(value) = next(self.get())? {
+                return Ok(value);
+            }
+            self.0.readable().await.map_err(|_| shutdown())?.clear_ready();
+        }
+    }
+
+    /// Ready once for each time that the descriptor has become readable.
+    fn poll_signalled(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        ready!(self.0.poll_read_ready(cx)).map_err(|_| shutdown())?.clear_ready();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Registered<CompletionChannel> {
+    /// Serves the channel's queue until the device fails or the runtime shuts down.
+    pub async fn drive(mut self) {
+        let mut slept = false;
+        let mut turn = move |cx: &mut Context<'_>| {
+            // The turn deals with whatever ended the sleep, so that must not cause another.
+            if std::mem::take(&mut slept) {
+                let _ = self.poll_signalled(cx)?;
+            }
+            while self.0.get_mut().poll_turn(cx)?.is_pending() {
+                if self.poll_signalled(cx)?.is_pending() {
+                    slept = true;
+                    return Poll::Pending;
+                }
+            }
+            Poll::Ready(Ok::<_, Error>(()))
+        };
+        while std::future::poll_fn(&mut turn).await.is_ok() {
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+/// A background task that ends with its owner.
+#[derive(Debug)]
+pub(crate) struct Task(JoinHandle<()>);
+
+impl Task {
+    pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(tokio::spawn(task))
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+pub(crate) fn shutdown() -> Error {
+    Error::new(ErrorKind::Shutdown, "the runtime that this was made in has shut down")
+}

@@ -1,0 +1,46 @@
+//! `rdmactl`: a thin shell over the public API.
+
+mod commands;
+mod output;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
+
+/// Inspect, test and use RDMA devices.
+#[derive(Parser)]
+#[command(name = "rdmactl", version)]
+enum Command {
+    /// List the devices of both providers, with their ports and GIDs
+    Devices(commands::devices::Arguments),
+}
+
+type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+
+impl Command {
+    async fn run(self) -> Outcome {
+        match self {
+            Self::Devices(arguments) => commands::devices::run(&arguments),
+        }
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.from_env_lossy())
+        .with_writer(io::stderr)
+        .init();
+    match Command::parse().run().await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "rdmactl: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
