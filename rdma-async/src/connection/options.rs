@@ -153,6 +153,7 @@ impl ConnectionOptions {
             ("private_data's length", self.private_data.len(), 0..=max_private_data),
             ("keep_alive in milliseconds", keep_alive.min(1 << 30) as usize, 1..=1 << 30),
         ];
+        self.pair.check()?;
         match limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
             None => Ok(()),
             Some((name, value, range)) => Err(crate::Error::new(

@@ -19,7 +19,7 @@ use crate::{Error, Status};
 pub(crate) const POLL_BATCH: usize = 32;
 
 /// The most buffers in one request.
-const MAX_SEGMENTS: usize = 16;
+pub(crate) const MAX_SEGMENTS: usize = 16;
 
 /// A completion as a device reports it. After a failure only the id, status and reason are set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

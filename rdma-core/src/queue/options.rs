@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::provider::MAX_SEGMENTS;
 use crate::{Device, Error, Gid, Result};
 
 /// How to make a [`QueuePair`](crate::QueuePair).
@@ -103,15 +104,23 @@ impl QueuePairOptions {
         Duration::from_nanos((4096 << self.ack_timeout_code()) * u64::from(Self::RETRIES + 1))
     }
 
-    pub(crate) fn check(&self, device: &Device) -> Result<()> {
+    /// Refuses sizes that no device takes.
+    pub fn check(&self) -> Result<()> {
+        self.check_limits(Self::MAX_DEPTH, MAX_SEGMENTS, "any device")
+    }
+
+    pub(crate) fn check_for(&self, device: &Device) -> Result<()> {
         let depth = device.limits().queue_depth().min(Self::MAX_DEPTH);
+        self.check_limits(depth, device.limits().segments(), device.name())
+    }
+
+    fn check_limits(&self, depth: usize, segments: usize, device: &str) -> Result<()> {
         for (name, value, limit) in [
             ("send_depth", self.send_depth, depth),
             ("receive_depth", self.receive_depth, depth),
-            ("max_segments", self.max_segments, device.limits().segments()),
+            ("max_segments", self.max_segments, segments),
         ] {
             if !(1..=limit).contains(&value) {
-                let device = device.name();
                 let message =
                     format!("`{name}` must be from 1 to {limit} on {device}, not {value}");
                 return Err(Error::invalid(message));

@@ -48,7 +48,7 @@ impl QueuePair {
                 queue.device().name()
             )));
         }
-        options.check(device)?;
+        options.check_for(device)?;
         let ledger = queue.admit(options)?;
         let provider = (domain.provider().create_queue_pair(queue.provider(), options))
             .inspect_err(|_| queue.0.order(Order::Retire(ledger.clone())))?;

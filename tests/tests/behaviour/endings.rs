@@ -1,0 +1,88 @@
+//! However things end, every waiter is answered.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::{StreamExt, poll};
+use rdma_async::{Error, ErrorKind, QueuePairOptions, Request, Wait};
+use rdma_tests::*;
+
+#[test]
+fn dropping_a_connection_answers_the_peers_receives_and_sends() {
+    on_both_runtimes(async || {
+        let (client, server) = connections(&options().receive_depth(1)).await;
+        client.send_slice(b"fills the queue").await.unwrap();
+        let mut stuck = pin!(client.send(filled(client.domain(), b"stuck")));
+        assert!(poll!(&mut stuck).is_pending());
+        drop(server);
+        assert!(client.recv().await.unwrap().is_none());
+        let failure = stuck.await.unwrap_err();
+        assert_eq!(failure.kind(), ErrorKind::Disconnected);
+        assert_eq!(*failure.into_inner().unwrap(), *b"stuck");
+        assert_fails(client.close().await, ErrorKind::Disconnected, &[]);
+    });
+}
+
+#[test]
+fn both_ends_can_close_at_once_and_again() {
+    on_both_runtimes(async || {
+        let (client, server) = connections(&options()).await;
+        tokio::try_join!(client.close(), server.close(), client.close()).unwrap();
+        server.close().await.unwrap();
+        assert!(client.recv().await.unwrap().is_none());
+    });
+}
+
+#[test]
+fn a_keep_alive_finds_a_peer_that_went_silent() {
+    run(async {
+        let watchful = options().peer_timeout(Duration::from_millis(200));
+        let listener = listener(&options().keep_alive(None)).await;
+        let watchful = watchful.keep_alive(Some(Duration::from_millis(20)));
+        let client =
+            rdma_async::Connection::connect_with(listener.local_addr(), &watchful).await.unwrap();
+        let server = listener.accept().await.unwrap();
+        server.queue_pair().fail(Error::new(ErrorKind::Other, "stops answering"));
+        let error = client.recv().await.unwrap_err();
+        assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::ConnectionReset);
+    });
+}
+
+#[test]
+fn failing_a_queue_pair_answers_everyone_with_the_cause() {
+    run(async {
+        let (left, _right) = queue_pairs(&QueuePairOptions::new().send_depth(2), Wait::Sleep);
+        let buffer = || filled(left.domain(), b"x");
+        left.submit(1, Request::send(buffer())).await.unwrap();
+        let (posted, waiting, receiving, ()) =
+            tokio::join!(left.send(buffer()), left.send(buffer()), left.recv(), async {
+                tokio::task::yield_now().await;
+                left.fail(Error::new(ErrorKind::Other, "the cause"));
+            });
+        let (_, tagged) = left.completion_queue().completions().next().await.unwrap();
+        for failure in [posted.unwrap_err(), waiting.unwrap_err()] {
+            assert_eq!(failure.to_string(), "the cause");
+            assert_eq!(*failure.into_inner().unwrap(), *b"x");
+        }
+        assert_fails(receiving, ErrorKind::Other, &["the cause"]);
+        assert_fails(tagged, ErrorKind::Other, &["the cause"]);
+    });
+}
+
+#[test]
+fn a_runtime_that_shuts_down_answers_waiters_elsewhere() {
+    let home = runtime();
+    let (listener, (client, _server)) = home.block_on(async {
+        (listener(&options()).await, connections(&options().receive_depth(1)).await)
+    });
+    home.block_on(client.send_slice(b"fills the queue")).unwrap();
+    run(async {
+        let shut_down = async { home.shutdown_background() };
+        let (sent, received, accepted, ()) = tokio::join!(biased; client.send_slice(b"stuck"), client.recv(), listener.accept(), shut_down);
+        // The peer's end shuts down too, and may get its disconnect in first.
+        let kind = sent.unwrap_err().kind();
+        assert!(matches!(kind, ErrorKind::Shutdown | ErrorKind::Disconnected), "{kind:?}");
+        assert!(received.map_or_else(|error| error.kind() == kind, |message| message.is_none()));
+        assert_fails(accepted, ErrorKind::Shutdown, &["runtime"]);
+    });
+}
