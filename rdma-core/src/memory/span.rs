@@ -110,11 +110,10 @@ impl Span {
 
 #[cfg(test)]
 impl Span {
-    /// Memory for a single-threaded test. It is never freed.
-    pub fn leak(bytes: Vec<u8>) -> Self {
-        let len = bytes.len();
-        // SAFETY: the allocation is leaked, and reachable only through the span.
-        unsafe { Self::new(NonNull::from(bytes.leak()).cast(), len) }
+    /// Memory for a single-threaded test, which keeps the vector and leaves it alone.
+    pub fn lend(bytes: &mut Vec<u8>) -> Self {
+        // SAFETY: only tests call this, and they reach the bytes through the span alone.
+        unsafe { Self::new(NonNull::new(bytes.as_mut_ptr()).unwrap(), bytes.len()) }
     }
 
     pub fn to_vec(self) -> Vec<u8> {
@@ -130,7 +129,8 @@ mod tests {
 
     #[test]
     fn volatile_copies_are_exact_at_every_alignment() {
-        let memory = Span::leak(vec![0; 48]);
+        let mut bytes = vec![0; 48];
+        let memory = Span::lend(&mut bytes);
         for (offset, len) in (0..9).flat_map(|offset| (0..30).map(move |len| (offset, len))) {
             memory.write(&[0; 48]);
             let pattern: Vec<u8> = (1..=len as u8).collect();

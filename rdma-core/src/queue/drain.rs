@@ -229,7 +229,7 @@ impl QueueShared {
 fn note_failure(ledger: &Arc<Ledger>, completion: &RawCompletion, unsettled: &mut Vec<Order>) {
     let Some(slot) = ledger.slots.in_flight(completion.id.key()) else { return };
     if ledger.cause.get().is_none()
-        && let Some(cause) = completion.status.explain(completion.reason, slot.is_receive())
+        && let Some(cause) = completion.status.explain(completion.reason, slot.kind())
     {
         let _ = ledger.cause.set(cause);
     }

@@ -84,7 +84,7 @@ impl Ledger {
     #[cold]
     fn failure(&self, work: Work, report: &Report) -> Failure<Work> {
         let error = (self.cause.get().cloned())
-            .or_else(|| report.status.explain(Reason::Unstated, work.is_receive()))
+            .or_else(|| report.status.explain(Reason::Unstated, work.kind()))
             .unwrap_or_else(unexplained_flush);
         let completed = (work.requests().len() as u16 - 1).saturating_sub(report.followers);
         Failure::new(error, work).with_status(report.status, completed)

@@ -96,6 +96,8 @@ impl QueuePair {
     /// its buffers back; messages that have arrived can still be taken. An earlier cause stands.
     pub fn fail(&self, cause: Error) {
         let ledger = &self.0.ledger;
+        // The real cause may be in the queue already: peers disconnect after refusing a request.
+        self.shared_queue().drain_or_kick();
         let cause = ledger.cause.get_or_init(|| cause);
         match self.0.provider.fail() {
             Ok(()) => self.shared_queue().order(Order::Seal(ledger.clone())),

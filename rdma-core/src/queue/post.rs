@@ -71,12 +71,7 @@ impl QueuePair {
         route: Route,
     ) -> Result<(SlotKey, Posted), Failure<Work>> {
         let ledger = &self.0.ledger;
-        let receive = entry.work.is_receive();
-        let kind = match entry.work.requests() {
-            _ if receive => Kind::Receive,
-            [only] if only.is_probe() => Kind::Probe,
-            _ => Kind::Send,
-        };
+        let kind = entry.work.kind();
         let Ok((key, entry)) = ledger.slots.occupy(entry, route, kind) else {
             unreachable!("each credit has a slot");
         };
@@ -87,7 +82,7 @@ impl QueuePair {
         // the device completes `id`, refuses all of them (see `retract`), or has destroyed the
         // queue pair. `check` has limited the number of requests and of buffers.
         let posted = unsafe {
-            if receive {
+            if kind == Kind::Receive {
                 self.0.provider.post_receive(requests.cast(), id).map(|()| Posted::Now)
             } else {
                 self.0.provider.post_send(requests, id)

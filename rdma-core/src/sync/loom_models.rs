@@ -13,7 +13,7 @@ use super::*;
 
 fn posted() -> (Arc<SlotTable<u8>>, SlotKey) {
     let table = Arc::new(SlotTable::new(1));
-    let (key, _) = table.occupy(7, Route::Future, super::Kind::Send).unwrap();
+    let (key, _) = table.occupy(7, Route::Future, super::Kind::Message).unwrap();
     (table, key)
 }
 

@@ -25,7 +25,8 @@ const RECEIVE: u32 = 1 << 5;
 const TO_INBOX: u32 = 1 << 6;
 const TO_STREAM: u32 = 1 << 7;
 const PROBE: u32 = 1 << 8;
-const GENERATION_SHIFT: u32 = 9;
+const MESSAGE: u32 = 1 << 9;
+const GENERATION_SHIFT: u32 = 10;
 
 /// Who takes a slot's result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +39,9 @@ pub(crate) enum Route {
 /// What a slot holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    Send,
+    /// Work of which some goes into one of the peer's receives.
+    Message,
+    OneSided,
     Receive,
     /// A send that carries nothing, so nobody needs to wait for it or hear that it was lost.
     Probe,
@@ -125,7 +128,8 @@ impl<T> SlotTable<T> {
             Route::Stream => TO_STREAM,
         };
         let kind = match kind {
-            Kind::Send => 0,
+            Kind::OneSided => 0,
+            Kind::Message => MESSAGE,
             Kind::Receive => RECEIVE,
             Kind::Probe => PROBE,
         };
@@ -210,8 +214,13 @@ impl<T> InFlight<'_, T> {
         is_send(self.state)
     }
 
-    pub fn is_receive(&self) -> bool {
-        self.state & RECEIVE != 0
+    pub fn kind(&self) -> Kind {
+        match self.state & (RECEIVE | PROBE | MESSAGE) {
+            RECEIVE => Kind::Receive,
+            PROBE => Kind::Probe,
+            MESSAGE => Kind::Message,
+            _ => Kind::OneSided,
+        }
     }
 
     /// The first record stands: a batch's flushes follow its cause.

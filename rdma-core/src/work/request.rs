@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use crate::sync::Kind;
 use crate::{Buffer, Buffers, RemoteRegion};
 
 /// What a [`Request`] does.
@@ -72,7 +73,7 @@ impl Request {
     }
 
     #[inline]
-    pub(crate) fn is_probe(&self) -> bool {
+    fn is_probe(&self) -> bool {
         self.buffers.is_empty() && self.kind == RequestKind::Write && self.immediate.is_none()
     }
 
@@ -161,6 +162,16 @@ impl Work {
         match self.0 {
             Requests::One(request) => request.buffers.into_first(),
             Requests::Batch(requests) => requests.into_iter().next()?.buffers.into_first(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn kind(&self) -> Kind {
+        match self.requests() {
+            [only] if only.kind == RequestKind::Receive => Kind::Receive,
+            [only] if only.is_probe() => Kind::Probe,
+            all if all.iter().any(|request| request.kind == RequestKind::Send) => Kind::Message,
+            _ => Kind::OneSided,
         }
     }
 

@@ -1,5 +1,6 @@
 //! Completion statuses, and what they mean for the user.
 
+use crate::sync::Kind;
 use crate::{Error, ErrorKind};
 
 /// A work completion's status, numbered as in verbs. Devices may report values not named here.
@@ -24,6 +25,8 @@ impl Status {
     pub const SUCCESS: Self = Self(0);
     /// A message did not fit the receive.
     pub const LOCAL_LENGTH_ERROR: Self = Self(1);
+    /// The device found the request itself at fault.
+    pub const LOCAL_OPERATION_ERROR: Self = Self(2);
     /// The device refused a local buffer.
     pub const LOCAL_PROTECTION_ERROR: Self = Self(4);
     /// The queue pair had failed before the operation's turn came.
@@ -52,7 +55,7 @@ impl Status {
 
     /// `None` for a flush that says nothing about its cause.
     #[cold]
-    pub(crate) fn explain(self, reason: Reason, receive: bool) -> Option<Error> {
+    pub(crate) fn explain(self, reason: Reason, work: Kind) -> Option<Error> {
         let (kind, message) = match (reason, self) {
             (Reason::PeerDisconnected, _) => return Some(Error::peer_disconnected()),
             (Reason::PortClosed, _) => {
@@ -69,17 +72,25 @@ impl Status {
                  ends the connection",
             ),
             (_, Self::FLUSHED) => return None,
-            // Soft-RoCE gives the receiver the sender's status.
-            (_, Self::LOCAL_LENGTH_ERROR | Self::REMOTE_INVALID_REQUEST) if receive => (
-                ErrorKind::MessageTooLarge,
-                "the peer sent a message larger than the receive buffer, which ends the \
+            // Soft-RoCE reports a message that is too large with the less usual status at each end.
+            (_, Self::LOCAL_LENGTH_ERROR | Self::LOCAL_OPERATION_ERROR)
+                if work == Kind::Receive =>
+            {
+                (
+                    ErrorKind::MessageTooLarge,
+                    "the peer sent a message larger than the receive buffer, which ends the \
                  connection; raise `max_message_size` here, or post larger receives",
-            ),
-            (_, Self::REMOTE_INVALID_REQUEST) => (
-                ErrorKind::MessageTooLarge,
-                "the peer refused the request, which ends the connection: most likely the message \
+                )
+            }
+            (_, Self::REMOTE_INVALID_REQUEST | Self::REMOTE_OPERATION_ERROR)
+                if work == Kind::Message =>
+            {
+                (
+                    ErrorKind::MessageTooLarge,
+                    "the peer refused the request, which ends the connection: most likely the message \
                  is larger than it receives; raise the peer's `max_message_size`, or send less",
-            ),
+                )
+            }
             (_, Self::REMOTE_ACCESS_ERROR) => (
                 ErrorKind::RemoteAccess,
                 "the peer refused access, which ends the connection: the key is wrong or revoked, \
@@ -91,7 +102,7 @@ impl Status {
                 "the peer stopped acknowledging: it is gone or unreachable, or its queue pair has \
                  failed; reconnect, or raise `peer_timeout` if it is only slow",
             ),
-            (_, Self::REMOTE_OPERATION_ERROR) => {
+            (_, Self::REMOTE_INVALID_REQUEST | Self::REMOTE_OPERATION_ERROR) => {
                 (ErrorKind::QueuePairFailed, "the peer's device could not carry the request out")
             }
             (_, Self::BAD_RESPONSE) => {

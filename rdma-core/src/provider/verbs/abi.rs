@@ -342,6 +342,7 @@ mod tests {
         [
             ("IBV_WC_SUCCESS", status(Status::SUCCESS)),
             ("IBV_WC_LOC_LEN_ERR", status(Status::LOCAL_LENGTH_ERROR)),
+            ("IBV_WC_LOC_QP_OP_ERR", status(Status::LOCAL_OPERATION_ERROR)),
             ("IBV_WC_LOC_PROT_ERR", status(Status::LOCAL_PROTECTION_ERROR)),
             ("IBV_WC_WR_FLUSH_ERR", status(Status::FLUSHED)),
             ("IBV_WC_BAD_RESP_ERR", status(Status::BAD_RESPONSE)),

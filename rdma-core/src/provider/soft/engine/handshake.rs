@@ -449,6 +449,11 @@ impl Handshakes {
         self.timers.extend(timer.map(|timer| (timer, id)));
     }
 
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.sessions.is_empty() && self.by_peer.is_empty() && self.lingering == 0
+    }
+
     /// Only abandoned sessions are forgotten.
     fn forget(&mut self, id: u32) {
         self.set_timer(id, None);

@@ -7,9 +7,9 @@ mod pacing;
 mod pair;
 mod requester;
 mod responder;
-mod spans;
 #[cfg(test)]
-mod tests;
+mod simulation;
+mod spans;
 mod transport;
 
 use std::io;

@@ -1,0 +1,128 @@
+//! The link and the clock.
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use crate::provider::RawCompletion;
+use crate::provider::soft::engine::{Engine, Flow, Outbox, Sink};
+
+pub type Completions = Rc<RefCell<VecDeque<RawCompletion>>>;
+
+impl Sink for Completions {
+    fn complete(&self, completion: RawCompletion) {
+        self.borrow_mut().push_back(completion);
+    }
+}
+
+/// Each is the chance for one packet.
+#[derive(Clone, Copy, Default)]
+pub struct Faults {
+    pub loss: f32,
+    pub duplication: f32,
+    /// A late packet is overtaken.
+    pub delay: f32,
+    pub corruption: f32,
+}
+
+impl Faults {
+    /// Each fault is absent from a third of the runs.
+    pub fn random(rng: &mut Rng) -> Self {
+        let mut up_to = |most: f32| if rng.u8(..3) == 0 { 0.0 } else { rng.f32() * most };
+        Self {
+            loss: up_to(0.2),
+            duplication: up_to(0.1),
+            delay: up_to(0.2),
+            corruption: up_to(0.02),
+        }
+    }
+}
+
+/// When it arrives, a number that keeps ties in order, at which end, and its place in its batch.
+type Packet = (Instant, u64, usize, u16, Vec<u8>);
+
+pub struct Network {
+    pub engines: [Engine<Completions>; 2],
+    pub flows: [Flow; 2],
+    pub now: Instant,
+    pub faults: Faults,
+    /// How many packets the engines have sent.
+    pub sent: u64,
+    under_way: BinaryHeap<Reverse<Packet>>,
+    outbox: Outbox,
+    rng: Rng,
+}
+
+impl Network {
+    const LATENCY: Duration = Duration::from_micros(20);
+
+    pub fn new(mut rng: Rng, faults: Faults) -> Self {
+        let addresses =
+            [["192.0.2.1:5000", "192.0.2.2:6000"], ["[fd00::1]:5000", "[fd00::2]:6000"]];
+        let [local, remote] = addresses[rng.usize(..2)].map(|address| address.parse().unwrap());
+        Self {
+            engines: [(); 2].map(|()| Engine::new(425_984)),
+            flows: [Flow { local, remote }, Flow { local: remote, remote: local }],
+            now: Instant::now(),
+            faults,
+            sent: 0,
+            under_way: BinaryHeap::new(),
+            outbox: Outbox::new(rng.bool()),
+            rng,
+        }
+    }
+
+    /// Sends what there is, and jumps to the next arrival or timer. False if there is none.
+    pub fn step(&mut self) -> bool {
+        (0..2).for_each(|end| self.transmit(end));
+        let arrival = self.under_way.peek().map(|Reverse(packet)| packet.0);
+        let Some(next) = self.engines.iter().filter_map(Engine::deadline).chain(arrival).min()
+        else {
+            return false;
+        };
+        self.now = self.now.max(next);
+        while self.under_way.peek().is_some_and(|Reverse(packet)| packet.0 <= self.now) {
+            let Reverse((.., end, position, bytes)) = self.under_way.pop().unwrap();
+            self.engines[end].receive(&self.flows[end], position, &bytes, self.now);
+        }
+        true
+    }
+
+    fn transmit(&mut self, end: usize) {
+        self.engines[end].transport.release();
+        let mut more = true;
+        while more {
+            more = self.engines[end].transmit(&mut self.outbox, self.now);
+            let Outbox { bytes, batches, .. } = &self.outbox;
+            let packets = batches
+                .iter()
+                .flat_map(|batch| (0..).zip(bytes[batch.bytes.clone()].chunks(batch.segment_len)));
+            for (position, bytes) in
+                packets.map(|(at, bytes)| (at, bytes.to_vec())).collect::<Vec<_>>()
+            {
+                self.carry(1 - end, position, bytes);
+            }
+            self.outbox.clear();
+        }
+    }
+
+    fn carry(&mut self, to: usize, position: u16, mut bytes: Vec<u8>) {
+        let Self { rng, faults, .. } = self;
+        self.sent += 1;
+        if rng.f32() < faults.corruption {
+            let index = rng.usize(..bytes.len());
+            bytes[index] ^= 1 << rng.u8(..8);
+        }
+        let copies =
+            usize::from(rng.f32() >= faults.loss) + usize::from(rng.f32() < faults.duplication);
+        for _ in 0..copies {
+            let late = if rng.f32() < faults.delay { 1 << rng.u8(..14) } else { 0 };
+            let arrival = self.now + Self::LATENCY + Duration::from_micros(late);
+            self.under_way.push(Reverse((arrival, self.sent, to, position, bytes.clone())));
+        }
+    }
+}
