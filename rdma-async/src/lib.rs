@@ -39,7 +39,7 @@ pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, Re
 pub use queue::{CompletionQueue, QueuePair};
 pub use rdma_core::{
     Access, Buffer, BufferPool, Buffers, Completion, Device, DeviceChoice, Endpoint, Error,
-    ErrorKind, ExposedMemory, Failure, Gid, GidEntry, GidKind, Guid, Lid, Limits, LinkLayer, Mtu,
-    Path, Port, PortState, ProtectionDomain, Provider, QueuePairOptions, RemoteRegion, Request,
-    RequestKind, Result, Status, Tagged, TakeBuffer, Wait, Work,
+    ErrorKind, ExposedMemory, Failure, Gid, GidEntry, GidKind, Guid, Lid, Limits, LinkLayer, Mac,
+    Mtu, Path, Port, PortState, ProtectionDomain, Provider, QueuePairOptions, RemoteRegion,
+    Request, RequestKind, Result, Status, Tagged, TakeBuffer, Wait, Work,
 };

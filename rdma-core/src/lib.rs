@@ -44,7 +44,7 @@ mod sync;
 pub mod wire;
 mod work;
 
-pub use address::{Endpoint, Gid, Guid, Lid, LinkLayer, Mtu, Path};
+pub use address::{Endpoint, Gid, Guid, Lid, LinkLayer, Mac, Mtu, Path};
 pub use device::{Device, DeviceChoice, GidEntry, GidKind, Limits, Port, PortState, Provider};
 pub use error::{Error, ErrorKind, Result};
 pub use memory::{

@@ -3,9 +3,11 @@
 mod endpoint;
 mod identifiers;
 mod link;
+mod mac;
 mod path;
 
 pub use endpoint::Endpoint;
 pub use identifiers::{Gid, Guid, Lid};
 pub use link::{LinkLayer, Mtu};
+pub use mac::Mac;
 pub use path::Path;
