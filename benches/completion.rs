@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use rdma_async::{
-    Access, BufferPool, Device, ExposedMemory, ProtectionDomain, QueuePair, QueuePairOptions,
-    Request, Result, Wait, Work,
+    Access, BufferPool, CompletionQueueOptions, Device, ExposedMemory, ProtectionDomain, QueuePair,
+    QueuePairOptions, Request, Result, Wait, Work,
 };
 
 const SIZE: usize = 64;
@@ -33,8 +33,10 @@ impl Target {
 
     /// Each of `rounds` times, `depth` requests are posted singly, with no future and no runtime.
     fn bare(&self, depth: usize, rounds: u64) -> Result<Duration> {
-        let (queue, _channel) =
-            rdma_core::CompletionQueue::new(self.domain.device(), 256, Wait::Spin)?;
+        let (queue, _channel) = rdma_core::CompletionQueue::new(
+            self.domain.device(),
+            &CompletionQueueOptions::new().capacity(256).wait(Wait::Spin),
+        )?;
         let make = || rdma_core::QueuePair::new(&self.domain, &queue, &QueuePairOptions::new());
         let (pair, peer) = (make()?, make()?);
         join(&pair, &peer)?;

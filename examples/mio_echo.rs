@@ -7,8 +7,8 @@ use std::time::Duration;
 use mio::{Events, Interest, Poll, Token};
 use rdma_core::cm::{Link, LinkEvent, Listener, Route};
 use rdma_core::{
-    BufferPool, CompletionQueue, Device, DeviceChoice, ProtectionDomain, QueuePair,
-    QueuePairOptions, Request, Turn, Wait,
+    BufferPool, CompletionQueue, CompletionQueueOptions, Device, DeviceChoice, ProtectionDomain,
+    QueuePair, QueuePairOptions, Request, Turn, Wait,
 };
 
 const ROUNDS: u32 = 1000;
@@ -24,7 +24,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let choice = DeviceChoice::Device(device.clone());
     let domain = ProtectionDomain::new(&device)?;
     let pool = BufferPool::growing(&domain, 64, 8, 256)?;
-    let (queue, mut channel) = CompletionQueue::new(&device, 256, Wait::Sleep)?;
+    let (queue, mut channel) = CompletionQueue::new(
+        &device,
+        &CompletionQueueOptions::new().capacity(256).wait(Wait::Sleep),
+    )?;
 
     let mut listener = Listener::bind(SocketAddr::new(address, 0), &choice, 8)?;
     let route = Route::to(listener.local_addr(), &choice)?;

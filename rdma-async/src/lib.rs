@@ -32,14 +32,21 @@
 //! enabled, and they stop working when it shuts down.
 
 mod connection;
+mod events;
 mod queue;
 mod reactor;
 
 pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, RequestListener};
-pub use queue::{CompletionQueue, QueuePair};
+pub use events::DeviceEvents;
+pub use queue::{
+    CompletionQueue, DatagramPair, HashingPair, QueuePair, RawPacketPair, ReceiveQueue,
+    SharedReceiveQueue,
+};
 pub use rdma_core::{
-    Access, Buffer, BufferPool, Buffers, Completion, Device, DeviceChoice, Endpoint, Error,
-    ErrorKind, ExposedMemory, Failure, Gid, GidEntry, GidKind, Guid, Lid, Limits, LinkLayer, Mac,
-    Mtu, Path, Port, PortState, ProtectionDomain, Provider, QueuePairOptions, RemoteRegion,
-    Request, RequestKind, Result, Status, Tagged, TakeBuffer, Wait, Work,
+    Access, AddressHandle, Buffer, BufferPool, Buffers, Capabilities, Clock, Completion,
+    CompletionQueueOptions, Datagram, DatagramAddress, DatagramOptions, Device, DeviceChoice,
+    DeviceEvent, Endpoint, Error, ErrorKind, ExposedMemory, Failure, Fields, FrameOptions, Gid,
+    GidEntry, GidKind, Guid, Lid, Limits, LinkLayer, Mac, Mtu, Path, Port, PortState,
+    ProtectionDomain, Provider, QueuePairOptions, RemoteRegion, Request, RequestKind, Result,
+    Status, Tagged, TakeBuffer, Timestamp, VlanTag, Wait, Work,
 };

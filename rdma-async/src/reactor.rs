@@ -14,6 +14,7 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) trait Source: AsRawFd {}
 
 impl Source for CompletionChannel {}
+impl Source for rdma_core::DeviceEvents {}
 impl Source for cm::Link {}
 impl Source for cm::Listener {}
 

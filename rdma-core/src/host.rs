@@ -57,3 +57,10 @@ pub(crate) fn random() -> Result<u64> {
         .map_err(|error| Error::os("draw a random number", error))?;
     Ok(u64::from_ne_bytes(bytes))
 }
+
+/// The index of the network interface called `name`.
+pub(crate) fn interface_index(name: &str) -> Result<u32> {
+    Socket::new(Domain::UNIX, Type::DGRAM, None)
+        .and_then(|socket| Ok(rustix::net::netdevice::name_to_index(socket, name)?))
+        .map_err(|error| Error::os(format_args!("find the network interface {name:?}"), error))
+}

@@ -12,7 +12,7 @@
 //!
 //! let device = Device::open(Device::SOFT)?;
 //! let domain = ProtectionDomain::new(&device)?;
-//! let (queue, _channel) = CompletionQueue::new(&device, 256, Wait::Spin)?;
+//! let (queue, _channel) = CompletionQueue::new(&device, &CompletionQueueOptions::new())?;
 //! let left = QueuePair::new(&domain, &queue, &QueuePairOptions::new())?;
 //! let right = QueuePair::new(&domain, &queue, &QueuePairOptions::new())?;
 //! left.connect(&right.endpoint()?)?;
@@ -33,8 +33,10 @@
 
 mod address;
 pub mod cm;
+mod datagram;
 mod device;
 mod error;
+mod frames;
 mod host;
 mod memory;
 mod provider;
@@ -44,13 +46,19 @@ mod sync;
 pub mod wire;
 mod work;
 
-pub use address::{Endpoint, Gid, Guid, Lid, LinkLayer, Mac, Mtu, Path};
-pub use device::{Device, DeviceChoice, GidEntry, GidKind, Limits, Port, PortState, Provider};
+pub use address::{DatagramAddress, Endpoint, Gid, Guid, Lid, LinkLayer, Mac, Mtu, Path};
+pub use datagram::{AddressHandle, Datagram, DatagramOptions, DatagramPair};
+pub use device::{
+    Capabilities, Clock, Device, DeviceChoice, DeviceEvent, DeviceEvents, GidEntry, GidKind,
+    Limits, Port, PortState, Provider, Timestamp,
+};
 pub use error::{Error, ErrorKind, Result};
+pub use frames::{FrameOptions, HashingPair, RawPacketPair};
 pub use memory::{
     Access, Buffer, BufferPool, Buffers, ExposedMemory, ProtectionDomain, RemoteRegion, TakeBuffer,
 };
 pub use queue::{
-    CompletionChannel, CompletionQueue, Operation, QueuePair, QueuePairOptions, Tagged, Turn, Wait,
+    CompletionChannel, CompletionQueue, CompletionQueueOptions, Operation, QueuePair,
+    QueuePairOptions, ReceiveQueue, SharedReceiveQueue, Tagged, Turn, Wait,
 };
-pub use work::{Completion, Failure, Request, RequestKind, Status, Work};
+pub use work::{Completion, Failure, Fields, Request, RequestKind, Status, VlanTag, Work};

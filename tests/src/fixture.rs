@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rdma_async::{
-    Buffer, CompletionQueue, Connection, ConnectionOptions, Device, DeviceChoice, Error, ErrorKind,
-    Listener, ProtectionDomain, Provider, QueuePair, QueuePairOptions, RemoteRegion, Wait,
+    Buffer, CompletionQueue, CompletionQueueOptions, Connection, ConnectionOptions, Device,
+    DeviceChoice, Error, ErrorKind, Listener, ProtectionDomain, Provider, QueuePair,
+    QueuePairOptions, RemoteRegion, Wait,
 };
 use tokio::runtime::{Builder, Runtime};
 
@@ -84,9 +85,17 @@ pub async fn connections(options: &ConnectionOptions) -> (Connection, Connection
 
 /// Two queue pairs of one new domain and one new completion queue, connected by hand.
 pub fn queue_pairs(options: &QueuePairOptions, wait: Wait) -> (QueuePair, QueuePair) {
-    let domain = ProtectionDomain::new(&device()).unwrap();
-    let queue = CompletionQueue::new(&device(), 2 * options.room(), wait).unwrap();
-    let make = || QueuePair::with_queue(&domain, &queue, options).unwrap();
+    let sizes = CompletionQueueOptions::new().capacity(2 * options.room()).wait(wait);
+    queue_pairs_on(&CompletionQueue::new(&device(), &sizes).unwrap(), options)
+}
+
+/// Two queue pairs of one new domain, connected by hand.
+pub fn queue_pairs_on(
+    queue: &CompletionQueue,
+    options: &QueuePairOptions,
+) -> (QueuePair, QueuePair) {
+    let domain = ProtectionDomain::new(queue.device()).unwrap();
+    let make = || QueuePair::with_queue(&domain, queue, options).unwrap();
     let (left, right) = (make(), make());
     left.connect(&right.endpoint().unwrap()).unwrap();
     right.connect(&left.endpoint().unwrap()).unwrap();

@@ -6,13 +6,14 @@ use futures::Stream;
 use tokio::task::coop::cooperative;
 
 use crate::reactor::{Registered, Task};
-use crate::{Device, Result, Tagged, Wait};
+use crate::{CompletionQueueOptions, Device, Fields, Result, Tagged};
 
 /// Where the operations of any number of queue pairs finish. Clones are the same queue.
 ///
 /// One task for each queue sleeps on its completion channel, and runs only while some future has
 /// to wait. [`QueuePair::new`](crate::QueuePair::new) finds a queue by itself: make one to choose
-/// how it waits, or to read its [`completions`](Self::completions).
+/// how it waits, to ask for optional [`Fields`], or to read its
+/// [`completions`](Self::completions).
 #[derive(Clone, Debug)]
 pub struct CompletionQueue(pub(super) Arc<Driven>);
 
@@ -23,14 +24,14 @@ pub(super) struct Driven {
 }
 
 impl CompletionQueue {
-    /// A queue with room for `capacity` requests. Each queue pair reserves its
-    /// [room](crate::QueuePairOptions::room), so the queue cannot overrun.
+    /// A queue on `device`. Each queue pair reserves its [room](crate::QueuePairOptions::room), so
+    /// the queue cannot overrun.
     ///
     /// # Panics
     ///
     /// Outside a tokio runtime with I/O enabled.
-    pub fn new(device: &Device, capacity: usize, wait: Wait) -> Result<Self> {
-        let (queue, channel) = rdma_core::CompletionQueue::new(device, capacity, wait)?;
+    pub fn new(device: &Device, options: &CompletionQueueOptions) -> Result<Self> {
+        let (queue, channel) = rdma_core::CompletionQueue::new(device, options)?;
         let _driver = Task::spawn(Registered::new(channel)?.drive());
         Ok(Self(Arc::new(Driven { queue, _driver })))
     }
@@ -38,6 +39,12 @@ impl CompletionQueue {
     /// The device that the queue is on.
     pub fn device(&self) -> &Device {
         self.0.queue.device()
+    }
+
+    /// The optional fields that completions carry: the required ones, and the wanted ones that the
+    /// device has.
+    pub fn fields(&self) -> Fields {
+        self.0.queue.fields()
     }
 
     /// The room that no queue pair has reserved.

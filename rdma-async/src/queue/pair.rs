@@ -1,14 +1,15 @@
 //! Queue pairs whose operations are futures.
 
 use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
 
 use futures::FutureExt;
 use tokio::task::coop::cooperative;
 
 use super::{CompletionQueue, shared};
 use crate::{
-    Buffer, Completion, Failure, ProtectionDomain, QueuePairOptions, RemoteRegion, Request, Result,
-    Wait, Work,
+    Buffer, BufferPool, Completion, Failure, ProtectionDomain, QueuePairOptions, RemoteRegion,
+    Request, Result, Wait, Work,
 };
 
 /// A reliable connection's send and receive queues. Clones are the same queue pair, and any number
@@ -44,6 +45,8 @@ use crate::{
 pub struct QueuePair {
     pair: rdma_core::QueuePair,
     queue: CompletionQueue,
+    /// Where atomic operations put what they fetch.
+    words: Arc<OnceLock<BufferPool>>,
 }
 
 impl QueuePair {
@@ -63,7 +66,11 @@ impl QueuePair {
         options: &QueuePairOptions,
     ) -> Result<Self> {
         let pair = rdma_core::QueuePair::new(domain, &queue.0.queue, options)?;
-        Ok(Self { pair, queue: queue.clone() })
+        Ok(Self::wrap(pair, queue))
+    }
+
+    pub(super) fn wrap(pair: rdma_core::QueuePair, queue: &CompletionQueue) -> Self {
+        Self { pair, queue: queue.clone(), words: Arc::default() }
     }
 
     pub(crate) fn on_shared_queue(
@@ -124,6 +131,35 @@ impl QueuePair {
         self.execute(Request::read(buffer, remote)).map(only_buffer)
     }
 
+    /// Adds `addend` to the word at the start of `remote`, and returns what it held before. See
+    /// [`Request::fetch_add`].
+    ///
+    /// Cancelled, the operation either was never posted or takes effect.
+    pub async fn fetch_add(&self, remote: RemoteRegion, addend: u64) -> Result<u64> {
+        self.atomically(|word| Request::fetch_add(word, remote, addend)).await
+    }
+
+    /// Replaces the word at the start of `remote` with `new` if it is `expected`, and returns what
+    /// it held before. See [`Request::compare_swap`].
+    ///
+    /// Cancelled, the operation either was never posted or takes effect.
+    pub async fn compare_swap(&self, remote: RemoteRegion, expected: u64, new: u64) -> Result<u64> {
+        self.atomically(|word| Request::compare_swap(word, remote, expected, new)).await
+    }
+
+    async fn atomically(&self, request: impl FnOnce(Buffer) -> Request) -> Result<u64> {
+        // More than a device has in flight at once, so that the rest lose nothing by waiting.
+        const WORDS: usize = 64;
+        let words = match self.words.get() {
+            Some(words) => words,
+            None => BufferPool::new(self.domain(), 8, WORDS)
+                .map(|new| self.words.get_or_init(|| new))?,
+        };
+        let mut word = words.take().await?;
+        word.copy_from(&[0; 8])?;
+        Ok(self.execute(request(word)).await?.fetched().expect("the request was an atomic one"))
+    }
+
     /// Posts a request or a batch, waiting for room if need be. Its result comes out of
     /// [`CompletionQueue::completions`] with `tag`, and keeps its room until it is taken there.
     /// Use a queue of your own, since a shared one's stream has every user's tags.
@@ -143,10 +179,10 @@ impl QueuePair {
 }
 
 /// How an operation on one buffer ends.
-type Returned = Result<Buffer, Failure<Buffer>>;
+pub(super) type Returned = Result<Buffer, Failure<Buffer>>;
 
 #[inline]
-fn only_buffer(result: Result<Completion, Failure<Work>>) -> Returned {
+pub(super) fn only_buffer(result: Result<Completion, Failure<Work>>) -> Returned {
     match result {
         Ok(completion) => Ok(completion.into_buffer().expect("the request had a buffer")),
         Err(failure) => Err(failure.and_then(Work::into_buffer)),

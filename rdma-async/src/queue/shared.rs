@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use tokio::runtime::{Handle, Id};
 
 use super::completion_queue::{CompletionQueue, Driven};
-use crate::{Device, Result, Wait};
+use crate::{CompletionQueueOptions, Device, Result, Wait};
 
 /// Small, since an adapter locks the queue's memory. Each further queue is four times as large.
 const FIRST_CAPACITY: usize = 1024;
@@ -34,7 +34,8 @@ pub(super) fn with_room<T>(
         capacity = (capacity * 4).min(LARGEST_CAPACITY);
     }
     let capacity = capacity.max(room).min(device.limits().queue_capacity());
-    let queue = CompletionQueue::new(device, capacity, wait)?;
+    let queue =
+        CompletionQueue::new(device, &CompletionQueueOptions::new().capacity(capacity).wait(wait))?;
     queues.push((runtime, wait, Arc::downgrade(&queue.0)));
     reserve(&queue)
 }

@@ -1,14 +1,13 @@
 //! What two queue pairs exchange to connect by hand.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 
+use super::line::{Line, serde_as_text};
 use super::{Gid, Lid, LinkLayer, Mtu, Path};
 use crate::{Error, Result};
 
 const FORMAT: &str = "rdma1";
-const MAX_TEXT_LEN: usize = 1024;
 
 /// Everything that a peer needs to [connect](crate::QueuePair::connect) to a queue pair.
 ///
@@ -113,12 +112,10 @@ impl FromStr for Endpoint {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let fields = Fields::split(text)?;
-        let below = |limit: u32| move |text: &str| text.parse().ok().filter(|&value| value < limit);
-        let link_layers = [LinkLayer::Ethernet, LinkLayer::InfiniBand, LinkLayer::Unspecified];
+        let fields = Line::split(text, FORMAT, "endpoint")?;
         Ok(Self {
-            number: fields.get("qp", below(1 << 24))?,
-            first_psn: fields.get("psn", below(1 << 24))?,
+            number: fields.number("qp")?,
+            first_psn: fields.number("psn")?,
             gid: fields.get("gid", |text| text.parse().ok())?,
             lid: fields.get("lid", |text| text.parse().ok())?,
             mtu: fields.get("mtu", |text| {
@@ -126,62 +123,14 @@ impl FromStr for Endpoint {
                 Mtu::at_most(bytes).filter(|mtu| mtu.bytes() == bytes)
             })?,
             reads: fields.get("reads", |text| text.parse().ok())?,
-            udp_port: (fields.0.contains_key("udp"))
-                .then(|| fields.get("udp", |text| text.parse().ok().filter(|&port| port != 0)))
-                .transpose()?,
-            link_layer: fields.get("link", |text| {
-                link_layers.into_iter().find(|layer| layer.to_string().eq_ignore_ascii_case(text))
-            })?,
+            udp_port: fields.udp_port()?,
+            link_layer: fields.link_layer()?,
             path: Path::default(),
         })
     }
 }
 
-struct Fields<'a>(HashMap<&'a str, &'a str>);
-
-impl<'a> Fields<'a> {
-    fn split(text: &'a str) -> Result<Self> {
-        if text.len() > MAX_TEXT_LEN {
-            return Err(malformed(format!("it is longer than {MAX_TEXT_LEN} bytes")));
-        }
-        let mut parts = text.trim_start_matches('\u{feff}').split(',').map(str::trim);
-        if parts.next() != Some(FORMAT) {
-            return Err(malformed(format!("it does not start with `{FORMAT},`")));
-        }
-        let mut fields = HashMap::new();
-        for part in parts {
-            let (key, value) = (part.split_once('='))
-                .ok_or_else(|| malformed(format!("{part:?} is not of the form key=value")))?;
-            if fields.insert(key.trim(), value.trim()).is_some() {
-                return Err(malformed(format!("{key:?} is given twice")));
-            }
-        }
-        Ok(Self(fields))
-    }
-
-    fn get<T>(&self, key: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
-        let value = self.0.get(key).ok_or_else(|| malformed(format!("`{key}` is missing")))?;
-        parse(value).ok_or_else(|| malformed(format!("{value:?} is not a valid `{key}`")))
-    }
-}
-
-fn malformed(problem: String) -> Error {
-    Error::invalid(format!("malformed endpoint: {problem}"))
-}
-
-#[cfg(feature = "serde")]
-impl serde::Serialize for Endpoint {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-#[cfg(feature = "serde")]
-impl<'de> serde::Deserialize<'de> for Endpoint {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
-    }
-}
+serde_as_text!(Endpoint);
 
 #[cfg(test)]
 mod tests {

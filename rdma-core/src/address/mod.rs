@@ -1,11 +1,14 @@
 //! How ports, queue pairs and paths are named.
 
+mod datagram;
 mod endpoint;
 mod identifiers;
+mod line;
 mod link;
 mod mac;
 mod path;
 
+pub use datagram::DatagramAddress;
 pub use endpoint::Endpoint;
 pub use identifiers::{Gid, Guid, Lid};
 pub use link::{LinkLayer, Mtu};

@@ -1,15 +1,21 @@
 //! Devices: finding, opening and describing them.
 
+mod capabilities;
 mod choice;
+mod clock;
 mod description;
+mod events;
 
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, Weak};
 
+pub use capabilities::Capabilities;
 pub use choice::DeviceChoice;
 pub(crate) use choice::warn_of_fallback;
+pub use clock::{Clock, Timestamp};
 pub use description::{GidEntry, GidKind, Limits, Port, PortState, Provider};
+pub use events::{DeviceEvent, DeviceEvents};
 
 use crate::memory::DomainShared;
 use crate::sync::lock;
@@ -109,6 +115,16 @@ impl Device {
         self.0.provider.limits()
     }
 
+    /// The optional features that the device has.
+    pub fn capabilities(&self) -> Capabilities {
+        self.0.provider.capabilities()
+    }
+
+    /// The clock that stamps completions, if the device has one.
+    pub fn clock(&self) -> Option<Clock> {
+        Clock::new(self, self.0.provider.clock())
+    }
+
     /// The ports, as they are now.
     pub fn ports(&self) -> Result<Vec<Port>> {
         self.0.provider.ports()
@@ -128,6 +144,16 @@ impl Device {
             .collect();
         addresses.sort_by_key(|address| (!address.is_loopback(), address.is_ipv6()));
         Ok(addresses)
+    }
+
+    pub(crate) fn require(&self, capability: Capabilities) -> Result<()> {
+        let Some((lacking, _)) = capability.difference(self.capabilities()).iter_names().next()
+        else {
+            return Ok(());
+        };
+        let message =
+            format!("{} lacks the capability {lacking}; see `rdmactl devices`", self.name());
+        Err(Error::new(ErrorKind::Unsupported, message))
     }
 
     pub(crate) fn is_adapter(&self) -> bool {

@@ -16,6 +16,8 @@ bitflags::bitflags! {
         const READ = 1;
         /// RDMA WRITE.
         const WRITE = 1 << 1;
+        /// Fetch-and-add and compare-and-swap.
+        const ATOMIC = 1 << 2;
     }
 }
 

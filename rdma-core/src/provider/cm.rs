@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
+use super::queues::wrong_kind;
 use super::{QueuePair, either, mixed_providers, soft, verbs};
 use crate::wire::cm::RejectReason;
 use crate::{Error, ErrorKind, Result};
@@ -100,6 +101,7 @@ impl Link {
             QueuePair::Soft(pair) => {
                 soft::Link::connect(peer, pair, private_data).map(Box::new).map(Self::Soft)
             }
+            _ => Err(wrong_kind()),
         }
     }
 

@@ -2,17 +2,22 @@
 //! are dispatched statically, and objects of different providers never meet: the layer above has
 //! checked that they are on one device.
 
+mod bell;
 mod cm;
+mod events;
+mod queues;
 mod resources;
 mod soft;
 mod verbs;
 
 pub(crate) use cm::{Incoming, Link, LinkChange, Listener, RequestDetails};
-pub(crate) use resources::{CompletionQueue, Device, Domain, QueuePair, Registration};
+pub(crate) use events::Subscription;
+pub(crate) use queues::{AddressHandle, QueuePair, Spreader};
+pub(crate) use resources::{CompletionQueue, Device, Domain, Registration};
 pub(crate) use verbs::{adapter_at, adapter_names, kernel_has_adapters, why_no_adapters};
 
 use crate::queue::WorkId;
-use crate::work::Reason;
+use crate::work::{Reason, Report};
 use crate::{Error, Status};
 
 /// The most completions that one poll yields. Fewer means that the queue was empty.
@@ -21,23 +26,23 @@ pub(crate) const POLL_BATCH: usize = 32;
 /// The most buffers in one request.
 pub(crate) const MAX_SEGMENTS: usize = 16;
 
-/// A completion as a device reports it. After a failure only the id, status and reason are set.
+/// A completion as a device reports it. After a failure the report has only its status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RawCompletion {
     pub id: WorkId,
-    pub status: Status,
     pub reason: Reason,
-    /// Of a receive.
-    pub len: u32,
-    pub immediate: Option<u32>,
-    /// The receive was used up by a write with immediate data.
-    pub remote_write: bool,
+    pub report: Report,
 }
 
 impl RawCompletion {
     #[inline]
+    pub fn new(id: WorkId, report: Report) -> Self {
+        Self { id, reason: Reason::Unstated, report }
+    }
+
+    #[inline]
     pub fn of(id: WorkId, status: Status) -> Self {
-        Self { id, status, reason: Reason::Unstated, len: 0, immediate: None, remote_write: false }
+        Self::new(id, Report::new(status))
     }
 }
 

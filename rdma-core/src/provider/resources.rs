@@ -1,15 +1,15 @@
-//! Devices, memory and queues, across providers.
-
-#![allow(unsafe_code)]
+//! Devices, memory and completion queues, across providers.
 
 use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{PostError, Posted, RawCompletion, either, mixed_providers, soft, verbs};
+use super::events::Origin;
+use super::{RawCompletion, Subscription, either, soft, verbs};
 use crate::memory::Span;
-use crate::queue::WorkId;
-use crate::{Access, Endpoint, Guid, Limits, Port, Provider, QueuePairOptions, Request, Result};
+use crate::{
+    Access, Capabilities, DatagramAddress, DatagramOptions, Fields, Guid, Limits, Mtu, Port,
+    Provider, Result,
+};
 
 pub(crate) enum Device {
     Verbs(Arc<verbs::Device>),
@@ -40,6 +40,31 @@ impl Device {
         either!(self, device => device.limits())
     }
 
+    pub fn capabilities(&self) -> Capabilities {
+        either!(self, device => device.capabilities())
+    }
+
+    /// The rate in kilohertz, and the mask. Zeros if there is no clock.
+    pub fn clock(&self) -> (u64, u64) {
+        either!(self, device => device.clock())
+    }
+
+    pub fn read_clock(&self) -> Result<u64> {
+        either!(self, device => device.read_clock())
+    }
+
+    pub fn subscribe(&self) -> Result<Subscription> {
+        Subscription::new(match self {
+            Self::Verbs(device) => Origin::Verbs(device.clone()),
+            Self::Soft(_) => Origin::Soft(soft::HostWatch::new()?),
+        })
+    }
+
+    /// The address, but for the queue pair's own part, and the MTU that `options` lead to.
+    pub fn datagram_port(&self, options: &DatagramOptions) -> Result<(DatagramAddress, Mtu)> {
+        either!(self, device => device.datagram_port(options))
+    }
+
     pub fn ports(&self) -> Result<Vec<Port>> {
         either!(self, device => device.ports())
     }
@@ -51,12 +76,19 @@ impl Device {
         }
     }
 
-    pub fn create_completion_queue(&self, capacity: usize) -> Result<CompletionQueue> {
+    /// A queue with as many of the fields as the device has, the required ones first.
+    pub fn create_completion_queue(
+        &self,
+        capacity: usize,
+        required: Fields,
+        wanted: Fields,
+    ) -> Result<CompletionQueue> {
         match self {
-            Self::Verbs(device) => {
-                verbs::CompletionQueue::new(device, capacity).map(CompletionQueue::Verbs)
+            Self::Verbs(device) => verbs::CompletionQueue::new(device, capacity, required, wanted)
+                .map(CompletionQueue::Verbs),
+            Self::Soft(_) => {
+                soft::CompletionQueue::new(capacity, required | wanted).map(CompletionQueue::Soft)
             }
-            Self::Soft(_) => soft::CompletionQueue::new(capacity).map(CompletionQueue::Soft),
         }
     }
 }
@@ -76,22 +108,6 @@ impl Domain {
             Self::Soft(keys) => {
                 soft::Registration::new(keys, memory, access).map(Registration::Soft)
             }
-        }
-    }
-
-    pub fn create_queue_pair(
-        &self,
-        queue: &CompletionQueue,
-        options: &QueuePairOptions,
-    ) -> Result<QueuePair> {
-        match (self, queue) {
-            (Self::Verbs(domain), CompletionQueue::Verbs(queue)) => {
-                verbs::QueuePair::new(domain, queue, options).map(QueuePair::Verbs)
-            }
-            (Self::Soft(keys), CompletionQueue::Soft(queue)) => {
-                soft::QueuePair::new(keys, queue, options).map(QueuePair::Soft)
-            }
-            _ => Err(mixed_providers()),
         }
     }
 }
@@ -136,6 +152,10 @@ impl CompletionQueue {
         either!(self, queue => queue.poll(each))
     }
 
+    pub fn fields(&self) -> Fields {
+        either!(self, queue => queue.fields())
+    }
+
     /// Takes any event from the descriptor, and asks for one when a completion is next added.
     pub fn arm(&self) -> Result<()> {
         either!(self, queue => queue.arm())
@@ -150,77 +170,5 @@ impl CompletionQueue {
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         either!(self, queue => queue.descriptor())
-    }
-}
-
-pub(crate) enum QueuePair {
-    Verbs(verbs::QueuePair),
-    Soft(soft::QueuePair),
-}
-
-impl QueuePair {
-    pub fn number(&self) -> u32 {
-        either!(self, pair => pair.number())
-    }
-
-    pub fn endpoint(&self) -> Result<Endpoint> {
-        either!(self, pair => pair.endpoint())
-    }
-
-    pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
-        either!(self, pair => pair.connect(local, peer))
-    }
-
-    /// Posts requests in order. The last is signalled and completes as `id`; the others complete
-    /// only if they fail, as `id.followed_by` their distance from the last.
-    ///
-    /// # Safety
-    ///
-    /// The requests must stay valid, and their buffers must not be dereferenced, until `id`
-    /// completes, the call fails wholly, or [`destroy`](Self::destroy) succeeds. That can be before
-    /// this call returns, which is why they come as a pointer. The send queue must have room for
-    /// them, and each at most the queue pair's number of segments.
-    #[inline]
-    pub unsafe fn post_send(
-        &self,
-        requests: NonNull<[Request]>,
-        id: WorkId,
-    ) -> Result<Posted, PostError> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { either!(self, pair => pair.post_send(requests, id)) }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`post_send`](Self::post_send).
-    #[inline]
-    pub unsafe fn post_receive(
-        &self,
-        request: NonNull<Request>,
-        id: WorkId,
-    ) -> Result<(), PostError> {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { either!(self, pair => pair.post_receive(request, id)) }
-    }
-
-    /// Enters the error state, in which requests are flushed.
-    pub fn fail(&self) -> Result<()> {
-        either!(self, pair => pair.fail())
-    }
-
-    /// After success the device touches no buffer that was posted.
-    ///
-    /// # Safety
-    ///
-    /// Nothing but dropping may follow.
-    pub unsafe fn destroy(&mut self) -> Result<()> {
-        match self {
-            // SAFETY: the caller's promise is passed on.
-            Self::Verbs(pair) => unsafe { pair.destroy() },
-            Self::Soft(pair) => {
-                pair.destroy();
-                Ok(())
-            }
-        }
     }
 }

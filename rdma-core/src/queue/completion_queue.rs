@@ -10,9 +10,9 @@ use crossbeam_queue::{ArrayQueue, SegQueue};
 
 use super::drain::{Drained, Drainer, Order};
 use super::ledger::Ledger;
-use super::{CompletionChannel, QueuePairOptions, Wait, WorkId};
+use super::{CompletionChannel, CompletionQueueOptions, QueuePairOptions, Shape, WorkId};
 use crate::sync::{Credits, Demand, DrainLock, Signal, lock};
-use crate::{Completion, Device, Error, ErrorKind, Failure, Result, Work, provider};
+use crate::{Completion, Device, Error, ErrorKind, Failure, Fields, Result, Work, provider};
 
 /// The tag that an operation was submitted with, and how it ended.
 pub type Tagged = (u64, Result<Completion, Failure<Work>>);
@@ -47,10 +47,14 @@ pub(super) struct Members {
 }
 
 impl CompletionQueue {
-    /// A queue with room for `capacity` requests, and the channel that drives it.
+    /// A queue on `device`, and the channel that drives it.
     ///
     /// Keep the channel: dropping it fails every queue pair here with [`ErrorKind::Shutdown`].
-    pub fn new(device: &Device, capacity: usize, wait: Wait) -> Result<(Self, CompletionChannel)> {
+    pub fn new(
+        device: &Device,
+        options: &CompletionQueueOptions,
+    ) -> Result<(Self, CompletionChannel)> {
+        let CompletionQueueOptions { capacity, wait, required, wanted } = *options;
         let limit = device.limits().queue_capacity().min(WorkId::MAX_LEDGERS);
         if !(1..=limit).contains(&capacity) {
             return Err(Error::invalid(format!(
@@ -58,8 +62,17 @@ impl CompletionQueue {
                 device.name()
             )));
         }
+        let provider = device.provider().create_completion_queue(capacity, required, wanted)?;
+        if let Some((field, _)) = required.difference(provider.fields()).iter_names().next() {
+            let message = format!(
+                "{} cannot report the field {field} in completions; ask for it with `want` \
+                 instead of `require`, and it reads `None`",
+                device.name()
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let shared = Arc::new(QueueShared {
-            provider: device.provider().create_completion_queue(capacity)?,
+            provider,
             drainer: DrainLock::new(Drainer::default()),
             orders: SegQueue::new(),
             progress: AtomicU64::new(0),
@@ -78,6 +91,12 @@ impl CompletionQueue {
     /// The device that the queue is on.
     pub fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    /// The optional fields that completions carry: the required ones, and the wanted ones that the
+    /// device has.
+    pub fn fields(&self) -> Fields {
+        self.0.provider.fields()
     }
 
     /// The room that no queue pair has reserved.
@@ -116,7 +135,7 @@ impl CompletionQueue {
     }
 
     /// Reserves room for a queue pair. The ledger must be [retired](Order::Retire) afterwards.
-    pub(super) fn admit(&self, options: &QueuePairOptions) -> Result<Arc<Ledger>> {
+    pub(super) fn admit(&self, shape: Shape, options: &QueuePairOptions) -> Result<Arc<Ledger>> {
         let mut members = lock(&self.0.members);
         if let Some(cause) = self.0.halted.get() {
             return Err(cause.clone());
@@ -135,7 +154,7 @@ impl CompletionQueue {
             members.ledgers.push(Weak::new());
             members.ledgers.len() - 1
         });
-        let ledger = Arc::new(Ledger::new(index, options, self.0.room.clone()));
+        let ledger = Arc::new(Ledger::new(index, shape, options, self.0.room.clone()));
         members.ledgers[index] = Arc::downgrade(&ledger);
         Ok(ledger)
     }

@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 
 use super::WorkId;
 use super::completion_queue::QueueShared;
-use super::ledger::{Ledger, Report};
+use super::ledger::Ledger;
 use crate::provider::{POLL_BATCH, RawCompletion};
 use crate::sync::{Route, lock};
 use crate::{Error, Status};
@@ -113,7 +113,7 @@ impl QueueShared {
         }
         // Some drivers repeat old completions, so an unknown id is ignored.
         let Some(Some(ledger)) = drainer.ledgers.get(index) else { return };
-        if completion.status != Status::SUCCESS {
+        if completion.report.status() != Status::SUCCESS {
             note_failure(ledger, &completion, &mut drainer.unsettled);
         }
         self.deliver(ledger, &completion, aftermath);
@@ -123,13 +123,17 @@ impl QueueShared {
     fn deliver(&self, ledger: &Arc<Ledger>, completion: &RawCompletion, aftermath: &mut Aftermath) {
         let key = completion.id.key();
         let Some(slot) = ledger.slots.in_flight(key) else { return };
-        let failed = completion.status != Status::SUCCESS;
+        let mut report = completion.report;
+        let failed = report.status() != Status::SUCCESS;
         let last = completion.id.followers() == 0;
-        if failed && slot.is_send() {
-            ledger.send_failed.store(true, Ordering::Relaxed);
+        if failed {
+            report.set_followers(completion.id.followers());
+            if slot.is_send() {
+                ledger.send_failed.store(true, Ordering::Relaxed);
+            }
         }
         if failed || last {
-            slot.record(Report::pack(completion));
+            slot.record(report.pack());
         }
         if !last {
             return;
@@ -228,8 +232,12 @@ impl QueueShared {
 #[cold]
 fn note_failure(ledger: &Arc<Ledger>, completion: &RawCompletion, unsettled: &mut Vec<Order>) {
     let Some(slot) = ledger.slots.in_flight(completion.id.key()) else { return };
+    let status = completion.report.status();
+    if !ledger.shape.ends_with(status) {
+        return;
+    }
     if ledger.cause.get().is_none()
-        && let Some(cause) = completion.status.explain(completion.reason, slot.kind())
+        && let Some(cause) = status.explain(completion.reason, slot.kind())
     {
         let _ = ledger.cause.set(cause);
     }

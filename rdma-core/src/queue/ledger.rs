@@ -5,10 +5,9 @@ use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
 
-use super::{QueuePairOptions, Tagged};
-use crate::provider::RawCompletion;
-use crate::sync::{Credits, Outcome, Signal, SlotTable};
-use crate::work::Reason;
+use super::{QueuePairOptions, Shape, Tagged};
+use crate::sync::{Credits, Signal, SlotTable};
+use crate::work::{Reason, Report};
 use crate::{Completion, Error, ErrorKind, Failure, Status, Work};
 
 pub(super) struct Entry {
@@ -19,6 +18,7 @@ pub(super) struct Entry {
 pub(super) struct Ledger {
     /// The place on the completion queue.
     pub index: usize,
+    pub shape: Shape,
     pub slots: SlotTable<Entry>,
     /// One credit for each request, held until its result is taken. There is a slot for each.
     pub send_room: Credits,
@@ -40,13 +40,19 @@ pub(super) struct Ledger {
 
 impl Ledger {
     /// `queue_room` is the completion queue's, of which the caller has taken `options.room()`.
-    pub fn new(index: usize, options: &QueuePairOptions, queue_room: Arc<Credits>) -> Self {
+    pub fn new(
+        index: usize,
+        shape: Shape,
+        options: &QueuePairOptions,
+        queue_room: Arc<Credits>,
+    ) -> Self {
         Self {
             index,
+            shape,
             slots: SlotTable::new(options.room() as u16),
             send_room: Credits::new(options.send_depth),
             receive_room: Credits::new(options.receive_depth),
-            inbox: ArrayQueue::new(options.receive_depth),
+            inbox: ArrayQueue::new(options.receive_depth.max(1)),
             changed: Signal::default(),
             cause: OnceLock::new(),
             send_failed: AtomicBool::new(false),
@@ -68,26 +74,27 @@ impl Ledger {
         self.room_for(&work).give(work.requests().len());
         let report = Report::unpack(outcome);
         if work.is_receive() {
-            let filled = report.status == Status::SUCCESS && !report.remote_write;
+            let filled = report.status() == Status::SUCCESS && !report.is_remote_write();
             let mut remaining = if filled { report.len } else { 0 };
             for buffer in work.requests_mut()[0].buffers_mut() {
                 buffer.fill_from(&mut remaining);
             }
         }
-        if report.status != Status::SUCCESS {
+        if report.status() != Status::SUCCESS {
             return Some((tag, Err(self.failure(work, &report))));
         }
-        let Report { len: received_len, immediate, remote_write, .. } = report;
-        Some((tag, Ok(Completion { work, received_len, immediate, remote_write })))
+        Some((tag, Ok(Completion { work, report })))
     }
 
     #[cold]
     fn failure(&self, work: Work, report: &Report) -> Failure<Work> {
+        let status = report.status();
         let error = (self.cause.get().cloned())
-            .or_else(|| report.status.explain(Reason::Unstated, work.kind()))
+            .or_else(|| self.shape.explain(status, work.is_receive()))
+            .or_else(|| status.explain(Reason::Unstated, work.kind()))
             .unwrap_or_else(unexplained_flush);
-        let completed = (work.requests().len() as u16 - 1).saturating_sub(report.followers);
-        Failure::new(error, work).with_status(report.status, completed)
+        let completed = (work.requests().len() as u16 - 1).saturating_sub(report.followers());
+        Failure::new(error, work).with_status(status, completed)
     }
 
     /// Call once every completion from before the failure has been delivered.
@@ -133,40 +140,4 @@ fn unexplained_flush() -> Error {
         "the queue pair entered the error state and the device gave no reason; a peer that uses \
          a wrong or revoked key causes this",
     )
-}
-
-/// The part of a completion that is kept in its slot.
-pub(super) struct Report {
-    status: Status,
-    followers: u16,
-    len: u32,
-    immediate: Option<u32>,
-    remote_write: bool,
-}
-
-impl Report {
-    const HAS_IMMEDIATE: u64 = 1 << 8;
-    const REMOTE_WRITE: u64 = 1 << 9;
-
-    #[inline]
-    pub fn pack(completion: &RawCompletion) -> Outcome {
-        let flags = completion.immediate.map_or(0, |_| Self::HAS_IMMEDIATE)
-            | if completion.remote_write { Self::REMOTE_WRITE } else { 0 };
-        let first = u64::from(completion.status.code())
-            | flags
-            | u64::from(completion.id.followers()) << 16
-            | u64::from(completion.len) << 32;
-        [first, completion.immediate.unwrap_or(0).into()]
-    }
-
-    #[inline]
-    fn unpack([first, second]: Outcome) -> Self {
-        Self {
-            status: Status::new(first as u8),
-            followers: (first >> 16) as u16,
-            len: (first >> 32) as u32,
-            immediate: (first & Self::HAS_IMMEDIATE != 0).then_some(second as u32),
-            remote_write: first & Self::REMOTE_WRITE != 0,
-        }
-    }
 }

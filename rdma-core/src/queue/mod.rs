@@ -7,6 +7,7 @@
 //! ```
 
 mod channel;
+mod completion_options;
 mod completion_queue;
 mod drain;
 mod ledger;
@@ -14,13 +15,18 @@ mod operations;
 mod options;
 mod pair;
 mod post;
+mod receives;
+mod shape;
 mod wait;
 mod work_id;
 
 pub use channel::{CompletionChannel, Turn};
+pub use completion_options::CompletionQueueOptions;
 pub use completion_queue::{CompletionQueue, Tagged};
 pub use operations::Operation;
 pub use options::QueuePairOptions;
 pub use pair::QueuePair;
+pub use receives::{ReceiveQueue, SharedReceiveQueue};
+pub(crate) use shape::Shape;
 pub use wait::Wait;
 pub(crate) use work_id::WorkId;

@@ -110,6 +110,10 @@ impl QueuePair {
             return Err(Failure::new(error, entry.work));
         }
         if !self.0.ledger.room_for(&entry.work).try_take(entry.work.requests().len()) {
+            if entry.work.is_receive() && self.0.shared_receives.is_some() {
+                let message = "this queue pair's receives are posted on its shared receive queue";
+                return Err(Failure::new(Error::invalid(message), entry.work));
+            }
             let message = "the queue is full; take some of its results first";
             return Err(Failure::new(Error::new(ErrorKind::WouldBlock, message), entry.work));
         }

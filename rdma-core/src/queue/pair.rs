@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::completion_queue::QueueShared;
-use super::drain::Order;
+use super::drain::{Drained, Order};
 use super::ledger::Ledger;
-use super::{CompletionQueue, QueuePairOptions};
+use super::{CompletionQueue, QueuePairOptions, Shape};
 use crate::{Endpoint, Error, ErrorKind, ProtectionDomain, Result, provider};
 
 /// A reliable connection's send and receive queues. Clones are the same queue pair, and any
@@ -31,6 +31,8 @@ pub(super) struct PairShared {
     pub connected: AtomicBool,
     /// A connection has been started. There is never a second.
     claimed: AtomicBool,
+    /// The queue that it takes receives from, which must outlive it.
+    pub shared_receives: Option<QueuePair>,
 }
 
 impl QueuePair {
@@ -40,6 +42,21 @@ impl QueuePair {
         queue: &CompletionQueue,
         options: &QueuePairOptions,
     ) -> Result<Self> {
+        options.check_for(domain.device())?;
+        Self::assemble(domain, queue, (Shape::Connected, options), None, || {
+            domain.provider().create_queue_pair(queue.provider(), options, None)
+        })
+    }
+
+    /// Puts any kind of queue on the completion path. `create` makes the device's part, no deeper
+    /// than `options` says.
+    pub(crate) fn assemble(
+        domain: &ProtectionDomain,
+        queue: &CompletionQueue,
+        (shape, options): (Shape, &QueuePairOptions),
+        shared_receives: Option<Self>,
+        create: impl FnOnce() -> Result<provider::QueuePair>,
+    ) -> Result<Self> {
         let device = domain.device();
         if device != queue.device() {
             return Err(Error::invalid(format!(
@@ -48,19 +65,19 @@ impl QueuePair {
                 queue.device().name()
             )));
         }
-        options.check_for(device)?;
-        let ledger = queue.admit(options)?;
-        let provider = (domain.provider().create_queue_pair(queue.provider(), options))
-            .inspect_err(|_| queue.0.order(Order::Retire(ledger.clone())))?;
-        tracing::debug!(device = device.name(), number = provider.number(), "queue pair created");
+        let ledger = queue.admit(shape, options)?;
+        let provider = create().inspect_err(|_| queue.0.order(Order::Retire(ledger.clone())))?;
+        let number = provider.number();
+        tracing::debug!(device = device.name(), number, ?shape, "queue pair created");
         Ok(Self(Arc::new(PairShared {
             provider,
             ledger,
             queue: queue.clone(),
             domain: domain.clone(),
             options: options.clone(),
-            connected: AtomicBool::new(false),
+            connected: AtomicBool::new(shape != Shape::Connected),
             claimed: AtomicBool::new(false),
+            shared_receives,
         })))
     }
 
@@ -146,6 +163,10 @@ impl Drop for PairShared {
     fn drop(&mut self) {
         let dropped = || Error::new(ErrorKind::Disconnected, "the queue pair was dropped");
         self.ledger.cause.get_or_init(dropped);
+        // Adapters discard a destroyed queue pair's completions, those of shared receives too.
+        if self.shared_receives.is_some() && self.provider.fail().is_ok() {
+            while self.queue.0.drain() == Drained::Partly {}
+        }
         // SAFETY: this is the queue pair's last use.
         #[allow(unsafe_code)]
         let destroyed = unsafe { self.provider.destroy() };
@@ -153,7 +174,7 @@ impl Drop for PairShared {
             Ok(()) => self.queue.0.order(Order::Retire(self.ledger.clone())),
             Err(error) => {
                 tracing::warn!(%error, "leaking the buffers of a queue pair");
-                std::mem::forget(self.ledger.clone());
+                std::mem::forget((self.ledger.clone(), self.shared_receives.take()));
             }
         }
     }

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
 use super::ledger::Entry;
-use super::{QueuePair, WorkId};
+use super::{QueuePair, Shape, WorkId};
 use crate::memory::MAX_LEN;
 use crate::provider::{PostError, Posted};
 use crate::sync::{Kind, Route, SlotKey};
@@ -25,7 +25,7 @@ impl QueuePair {
             return Err(Error::new(ErrorKind::NotConnected, "connect the queue pair first"));
         }
         let depth = self.0.options.send_depth;
-        if !(1..=depth).contains(&requests.len()) {
+        if !receive && !(1..=depth).contains(&requests.len()) {
             return Err(Error::invalid(format!(
                 "a batch holds 1 to {depth} requests, the queue pair's `send_depth`, not {}",
                 requests.len()
@@ -37,6 +37,7 @@ impl QueuePair {
     #[inline]
     fn check_request(&self, request: &Request, receive: bool) -> Result<()> {
         let (segments, len) = (request.buffers.len(), request.buffers.total_len());
+        let shape = self.0.ledger.shape;
         let problem = if segments > self.0.options.max_segments {
             let limit = self.0.options.max_segments;
             format!(
@@ -55,8 +56,13 @@ impl QueuePair {
             format!("{len} bytes do not fit a remote region of {room}; shorten the buffer")
         } else if request.kind == RequestKind::Receive {
             "a receive cannot be part of a batch".to_owned()
-        } else if request.kind == RequestKind::Read && request.immediate.is_some() {
-            "a read cannot carry immediate data".to_owned()
+        } else if request.kind.fetches() && request.immediate.is_some() {
+            "only sends and writes carry immediate data".to_owned()
+        } else if shape != Shape::Connected
+            || request.kind.is_atomic()
+            || request.destination.is_some()
+        {
+            return shape.check(request, &self.0.domain);
         } else {
             return Ok(());
         };

@@ -20,7 +20,7 @@ fn posted() -> (Arc<SlotTable<u8>>, SlotKey) {
 /// What a drainer does with one completion. Returns the value if it had to reclaim it.
 fn deliver(table: &SlotTable<u8>, key: SlotKey) -> Option<u8> {
     let slot = table.in_flight(key).unwrap();
-    slot.record([1, 2]);
+    slot.record([1, 2, 3, 4]);
     let handoff = slot.complete();
     handoff.waker.into_iter().for_each(std::task::Waker::wake);
     handoff.route.is_none().then(|| table.take(key.index).unwrap().0)
@@ -38,7 +38,7 @@ fn a_completion_reaches_its_future() {
             table.register(key.index, cx.waker());
             table.take(key.index).map_or(Poll::Pending, Poll::Ready)
         }));
-        assert_eq!(taken, (7, [1, 2]));
+        assert_eq!(taken, (7, [1, 2, 3, 4]));
         assert_eq!(drainer.join().unwrap(), None);
     });
 }

@@ -58,8 +58,8 @@ impl SlotKey {
     pub const GENERATION_BITS: u32 = 12;
 }
 
-/// Two words that travel from the drainer to whoever takes the slot. Zero until recorded.
-pub(crate) type Outcome = [u64; 2];
+/// What travels from the drainer to whoever takes the slot. The first word is zero until recorded.
+pub(crate) type Outcome = [u64; 4];
 
 /// What the drainer owes for a slot that it completed.
 pub(crate) struct Handoff {
@@ -71,7 +71,7 @@ pub(crate) struct Handoff {
 
 struct Slot<T> {
     state: AtomicU32,
-    outcome: [AtomicU64; 2],
+    outcome: [AtomicU64; 4],
     waker: AtomicWaker,
     value: UnsafeCell<Option<T>>,
 }
@@ -104,7 +104,7 @@ impl<T> SlotTable<T> {
             let _ = free.push(index);
             Slot {
                 state: AtomicU32::new(0),
-                outcome: [AtomicU64::new(0), AtomicU64::new(0)],
+                outcome: std::array::from_fn(|_| AtomicU64::new(0)),
                 waker: AtomicWaker::default(),
                 value: UnsafeCell::new(None),
             }
@@ -121,7 +121,7 @@ impl<T> SlotTable<T> {
         let generation = (previous + 1) % (1 << SlotKey::GENERATION_BITS);
         // SAFETY: popping the index gave this thread the slot; it is not POSTED, so `take` fails.
         let value = slot.value.with_mut(|cell| NonNull::from(unsafe { &mut *cell }.insert(value)));
-        slot.outcome.iter().for_each(|word| word.store(0, Ordering::Relaxed));
+        slot.outcome[0].store(0, Ordering::Relaxed);
         let route = match route {
             Route::Future => 0,
             Route::Inbox => TO_INBOX,

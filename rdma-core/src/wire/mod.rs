@@ -1,6 +1,7 @@
 //! Packet and message formats. Nothing here does I/O, and no input makes it panic.
 
 pub(crate) mod cm;
+pub(crate) mod grh;
 pub(crate) mod icrc;
 pub mod mad;
 pub(crate) mod roce;

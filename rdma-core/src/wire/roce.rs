@@ -17,6 +17,7 @@ pub const MAX_OVERHEAD: usize = BTH_LEN + size_of::<Reth>() + 4 + ICRC_LEN;
 
 const DEFAULT_PKEY: u16 = 0xffff;
 const UD_SEND_ONLY: u8 = 0x64;
+const UD_SEND_ONLY_WITH_IMMEDIATE: u8 = 0x65;
 
 /// Where a packet lies in its message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +33,16 @@ pub struct Reth {
     pub address: U64,
     pub key: U32,
     pub len: U32,
+}
+
+/// The atomic extended transport header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AtomicEth {
+    pub address: U64,
+    pub key: U32,
+    pub swap_or_add: U64,
+    pub compare: U64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,9 +138,19 @@ pub enum Operation {
         aeth: Option<Aeth>,
     },
     Acknowledge(Aeth),
+    /// Compare-and-swap, or else fetch-and-add.
+    Atomic {
+        swaps: bool,
+        operands: AtomicEth,
+    },
+    AtomicAcknowledge {
+        aeth: Aeth,
+        original: u64,
+    },
     Datagram {
         qkey: u32,
         source: u32,
+        immediate: Option<u32>,
     },
     /// A reliable-connected request that is not implemented, which gets a NAK.
     Unsupported(u8),
@@ -187,9 +208,16 @@ impl Header {
             Operation::Read(source) => (Some(source), None),
             Operation::ReadResponse { aeth, .. } => (None, aeth.map(Aeth::word)),
             Operation::Acknowledge(aeth) => (None, Some(aeth.word())),
-            Operation::Datagram { qkey, source } => {
-                bytes.extend_from_slice(&qkey.to_be_bytes());
-                (None, Some(source))
+            Operation::Atomic { operands, .. } => {
+                return bytes.extend_from_slice(operands.as_bytes());
+            }
+            Operation::AtomicAcknowledge { aeth, original } => {
+                bytes.extend_from_slice(&aeth.word().to_be_bytes());
+                return bytes.extend_from_slice(&original.to_be_bytes());
+            }
+            Operation::Datagram { qkey, source, immediate } => {
+                bytes.extend_from_slice([qkey, source].map(U32::new).as_bytes());
+                (None, immediate)
             }
             Operation::Unsupported(_) => (None, None),
         };
@@ -214,6 +242,9 @@ impl Operation {
     const READ: u8 = 12;
     const READ_RESPONSE: u8 = 13;
     const ACKNOWLEDGE: u8 = 17;
+    const ATOMIC_ACKNOWLEDGE: u8 = 18;
+    const COMPARE_SWAP: u8 = 19;
+    const FETCH_ADD: u8 = 20;
 
     #[inline]
     fn parse(opcode: u8, bytes: &mut &[u8]) -> Option<Self> {
@@ -236,10 +267,19 @@ impl Operation {
                 Self::ReadResponse { position, aeth }
             }
             Self::ACKNOWLEDGE => Self::Acknowledge(Aeth::parse(take_word(bytes)?)?),
-            0x13..0x20 => Self::Unsupported(opcode),
-            UD_SEND_ONLY => {
-                Self::Datagram { qkey: take_word(bytes)?, source: take_word(bytes)? & MASK_24 }
+            Self::ATOMIC_ACKNOWLEDGE => Self::AtomicAcknowledge {
+                aeth: Aeth::parse(take_word(bytes)?)?,
+                original: take::<U64>(bytes)?.get(),
+            },
+            Self::COMPARE_SWAP | Self::FETCH_ADD => {
+                Self::Atomic { swaps: opcode == Self::COMPARE_SWAP, operands: take(bytes)? }
             }
+            0x15..0x20 => Self::Unsupported(opcode),
+            UD_SEND_ONLY | UD_SEND_ONLY_WITH_IMMEDIATE => Self::Datagram {
+                qkey: take_word(bytes)?,
+                source: take_word(bytes)? & MASK_24,
+                immediate: if opcode == UD_SEND_ONLY { None } else { Some(take_word(bytes)?) },
+            },
             _ => return None,
         })
     }
@@ -262,7 +302,11 @@ impl Operation {
                 Self::READ_RESPONSE + step(position.first, position.last, None).min(3)
             }
             Self::Acknowledge(_) => Self::ACKNOWLEDGE,
-            Self::Datagram { .. } => UD_SEND_ONLY,
+            Self::Atomic { swaps: true, .. } => Self::COMPARE_SWAP,
+            Self::Atomic { swaps: false, .. } => Self::FETCH_ADD,
+            Self::AtomicAcknowledge { .. } => Self::ATOMIC_ACKNOWLEDGE,
+            Self::Datagram { immediate: None, .. } => UD_SEND_ONLY,
+            Self::Datagram { .. } => UD_SEND_ONLY_WITH_IMMEDIATE,
             Self::Unsupported(opcode) => opcode,
         }
     }
@@ -297,7 +341,7 @@ mod tests {
         let mut parsed = 0;
         for opcode in 0..=u8::MAX {
             let packet =
-                [&[opcode, 0x40, 0xff, 0xff, 0, 0, 0, 9, 0, 0, 0, 7][..], &[0; 20]].concat();
+                [&[opcode, 0x40, 0xff, 0xff, 0, 0, 0, 9, 0, 0, 0, 7][..], &[0; 28]].concat();
             let Some((header, payload)) = Header::parse(&packet) else { continue };
             let mut emitted = Vec::new();
             header.emit(payload.len(), &mut emitted);
@@ -305,7 +349,7 @@ mod tests {
             assert!((0..emitted.len()).all(|len| Header::parse(&packet[..len]).is_none()));
             parsed += 1;
         }
-        assert_eq!(parsed, 32);
+        assert_eq!(parsed, 34);
     }
 
     #[test]

@@ -1,38 +1,68 @@
 //! How an operation ends. Either way its buffers come back.
 
+use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
-use super::{Request, Status, Work};
-use crate::{Buffer, Error, ErrorKind};
+use super::{Report, Request, RequestKind, Status, VlanTag, Work};
+use crate::{Buffer, Error, ErrorKind, Timestamp};
 
 /// An operation that succeeded.
 #[derive(Debug)]
 pub struct Completion {
     pub(crate) work: Work,
-    /// Of a receive only.
-    pub(crate) received_len: u32,
-    pub(crate) immediate: Option<u32>,
-    pub(crate) remote_write: bool,
+    pub(crate) report: Report,
 }
 
 impl Completion {
     /// How many bytes were sent, written, read or received.
     pub fn byte_len(&self) -> usize {
         if self.work.is_receive() {
-            return self.received_len as usize;
+            return self.report.len as usize;
         }
         self.work.requests().iter().map(|request| request.buffers.total_len()).sum()
     }
 
     /// The value that the peer [added](Request::with_immediate) to what this receive took.
     pub fn immediate(&self) -> Option<u32> {
-        self.immediate
+        self.report.immediate()
     }
 
     /// Whether this receive took a write with immediate data rather than a message. Its buffers
     /// are then empty, and [`byte_len`](Self::byte_len) is the length of the write.
     pub fn is_remote_write(&self) -> bool {
-        self.remote_write
+        self.report.is_remote_write()
+    }
+
+    /// The [number](crate::QueuePair::number) of the queue pair that this receive took its message
+    /// from, which tells the users of a [`SharedReceiveQueue`](crate::SharedReceiveQueue) apart.
+    pub fn queue_pair_number(&self) -> Option<u32> {
+        self.work.is_receive().then(|| self.report.number())
+    }
+
+    /// What the peer's memory held before this atomic operation, or the last one of a batch.
+    pub fn fetched(&self) -> Option<u64> {
+        let is_atomic = |request: &&Request| RequestKind::is_atomic(request.kind);
+        let request = self.requests().iter().rfind(is_atomic)?;
+        request.buffers.first()?.first_chunk().copied().map(u64::from_ne_bytes)
+    }
+
+    /// The customer VLAN tag that was stripped from this frame, if the completion queue has
+    /// [`Fields::CVLAN`](crate::Fields::CVLAN). Adapters report a tag of all zeros as none.
+    pub fn cvlan(&self) -> Option<VlanTag> {
+        self.report.cvlan()
+    }
+
+    /// When the operation completed on the device's [`Clock`](crate::Clock), if the completion
+    /// queue has [`Fields::TIMESTAMP`](crate::Fields::TIMESTAMP).
+    pub fn timestamp(&self) -> Option<Timestamp> {
+        self.report.ticks().map(Timestamp::from_ticks)
+    }
+
+    /// When the operation completed, if the completion queue has
+    /// [`Fields::WALL_CLOCK`](crate::Fields::WALL_CLOCK). An adapter's wall clock is the system's
+    /// only while something synchronises the two.
+    pub fn wall_clock(&self) -> Option<SystemTime> {
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_nanos(self.report.wall_clock()?))
     }
 
     /// The requests that completed.

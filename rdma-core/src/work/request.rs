@@ -3,7 +3,7 @@
 use std::slice;
 
 use crate::sync::Kind;
-use crate::{Buffer, Buffers, RemoteRegion};
+use crate::{AddressHandle, Buffer, Buffers, RemoteRegion};
 
 /// What a [`Request`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +17,23 @@ pub enum RequestKind {
     Read,
     /// Takes a message, or the immediate data of a peer's write.
     Receive,
+    /// Adds to a 64-bit word of the peer's exposed memory.
+    FetchAdd,
+    /// Replaces a 64-bit word of the peer's exposed memory if it has an expected value.
+    CompareSwap,
+}
+
+impl RequestKind {
+    #[inline]
+    pub(crate) fn is_atomic(self) -> bool {
+        matches!(self, Self::FetchAdd | Self::CompareSwap)
+    }
+
+    /// Whether the peer answers with data.
+    #[inline]
+    pub(crate) fn fetches(self) -> bool {
+        self == Self::Read || self.is_atomic()
+    }
 }
 
 /// One operation, with the buffers that it owns.
@@ -31,6 +48,9 @@ pub struct Request {
     pub(crate) remote_len: u32,
     pub(crate) immediate: Option<u32>,
     pub(crate) kind: RequestKind,
+    /// Of an atomic operation: what is added or expected, and what is swapped in.
+    pub(crate) operands: [u64; 2],
+    pub(crate) destination: Option<AddressHandle>,
 }
 
 impl Request {
@@ -45,6 +65,8 @@ impl Request {
             remote_len: remote.len().try_into().unwrap_or(u32::MAX),
             immediate: None,
             kind,
+            operands: [0; 2],
+            destination: None,
         }
     }
 
@@ -64,6 +86,32 @@ impl Request {
     #[inline]
     pub fn read(buffers: impl Into<Buffers>, remote: RemoteRegion) -> Self {
         Self::new(RequestKind::Read, buffers.into(), remote)
+    }
+
+    /// Adds `addend`, wrapping, to the word at the start of `remote`, which must be aligned to 8
+    /// bytes and exposed with [`Access::ATOMIC`](crate::Access::ATOMIC). The word's old value goes
+    /// into `result`, which must be 8 bytes long; see [`fetched`](crate::Completion::fetched).
+    ///
+    /// It is atomic among the operations of the peer's device, not with the peer's own accesses.
+    #[inline]
+    pub fn fetch_add(result: Buffer, remote: RemoteRegion, addend: u64) -> Self {
+        Self { operands: [addend, 0], ..Self::new(RequestKind::FetchAdd, result.into(), remote) }
+    }
+
+    /// Replaces the word at the start of `remote` with `new` if it is `expected`. Otherwise as
+    /// [`fetch_add`](Self::fetch_add).
+    #[inline]
+    pub fn compare_swap(result: Buffer, remote: RemoteRegion, expected: u64, new: u64) -> Self {
+        let request = Self::new(RequestKind::CompareSwap, result.into(), remote);
+        Self { operands: [expected, new], ..request }
+    }
+
+    /// Addresses a send on a [`DatagramPair`](crate::DatagramPair). The request keeps the handle
+    /// alive.
+    #[inline]
+    #[must_use]
+    pub fn to(self, destination: &AddressHandle) -> Self {
+        Self { destination: Some(destination.clone()), ..self }
     }
 
     /// A write of no bytes, which needs no key and which the peer's application never sees. It
@@ -159,9 +207,14 @@ impl Work {
     /// The first buffer of the first request. Any others are dropped.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
+        self.into_first()?.buffers.into_first()
+    }
+
+    #[inline]
+    pub(crate) fn into_first(self) -> Option<Request> {
         match self.0 {
-            Requests::One(request) => request.buffers.into_first(),
-            Requests::Batch(requests) => requests.into_iter().next()?.buffers.into_first(),
+            Requests::One(request) => Some(request),
+            Requests::Batch(requests) => requests.into_iter().next(),
         }
     }
 

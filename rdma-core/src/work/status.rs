@@ -18,6 +18,7 @@ pub(crate) enum Reason {
     PacketTooLarge,
     /// The peer asked for an access that was refused.
     AccessRefused,
+    InterfaceDown,
 }
 
 impl Status {
@@ -61,6 +62,10 @@ impl Status {
             (Reason::PortClosed, _) => {
                 (ErrorKind::PeerLost, "the peer's port is closed: its process has ended")
             }
+            (Reason::InterfaceDown, _) => (
+                ErrorKind::DeviceLost,
+                "the network interface was set down or removed; make a new queue once it is up",
+            ),
             (Reason::PacketTooLarge, _) => (
                 ErrorKind::Unreachable,
                 "the path to the peer drops packets of the agreed MTU; give the route the path's \

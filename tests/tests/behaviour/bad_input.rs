@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use rdma_async::{
-    CompletionQueue, Connection, Device, ErrorKind, Listener, ProtectionDomain, QueuePair,
-    QueuePairOptions, RemoteRegion, Request, RequestListener, Wait,
+    CompletionQueue, CompletionQueueOptions, Connection, Device, ErrorKind, Listener,
+    ProtectionDomain, QueuePair, QueuePairOptions, RemoteRegion, Request, RequestListener, Wait,
 };
 use rdma_tests::*;
 
@@ -95,7 +95,11 @@ fn a_completion_queue_admits_only_what_it_has_room_for() {
     run(async {
         let (domain, options) =
             (ProtectionDomain::new(&device()).unwrap(), QueuePairOptions::new());
-        let queue = CompletionQueue::new(&device(), options.room() + 1, Wait::Sleep).unwrap();
+        let queue = CompletionQueue::new(
+            &device(),
+            &CompletionQueueOptions::new().capacity(options.room() + 1).wait(Wait::Sleep),
+        )
+        .unwrap();
         let first = QueuePair::with_queue(&domain, &queue, &options).unwrap();
         let second = QueuePair::with_queue(&domain, &queue, &options);
         assert_fails(second, ErrorKind::ResourcesExhausted, &["larger"]);

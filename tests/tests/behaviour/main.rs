@@ -1,9 +1,13 @@
 //! The one suite that every provider passes, which is what keeps them interchangeable.
 
+mod atomics;
 mod bad_input;
 mod cancellation;
 mod connecting;
+mod datagrams;
 mod endings;
+mod fields;
 mod queue_pairs;
+mod shared_receives;
 mod two_ended;
 mod waiting;

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::channel;
 
 use rdma_async::{
-    Access, CompletionQueue, Connection, Endpoint, ProtectionDomain, QueuePair, QueuePairOptions,
-    Wait,
+    Access, CompletionQueue, CompletionQueueOptions, Connection, Endpoint, ProtectionDomain,
+    QueuePair, QueuePairOptions, Wait,
 };
 use rdma_tests::*;
 
@@ -20,7 +20,11 @@ fn sleeping_at_once_loses_no_wake_up() {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
         runtime.block_on(async {
             let domain = ProtectionDomain::new(&device()).unwrap();
-            let queue = CompletionQueue::new(&device(), 128, Wait::Sleep).unwrap();
+            let queue = CompletionQueue::new(
+                &device(),
+                &CompletionQueueOptions::new().capacity(128).wait(Wait::Sleep),
+            )
+            .unwrap();
             let pair = QueuePair::with_queue(&domain, &queue, &QueuePairOptions::new()).unwrap();
             tell.send(pair.endpoint().unwrap()).unwrap();
             pair.connect(&hear.recv().unwrap()).unwrap();

@@ -7,18 +7,50 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, Weak};
 
+use arrayvec::ArrayVec;
 use crossbeam_queue::ArrayQueue;
 use rustix::event::epoll;
 
+use super::device::{EVENTS, read_clock};
 use super::engine::Sink;
 use super::net::{Adapter, Bell};
+use crate::provider::bell::watch;
 use crate::provider::{POLL_BATCH, RawCompletion};
 use crate::sync::lock;
-use crate::{Error, Result};
+use crate::{DeviceEvent, Error, Fields, Result};
+
+const TIMES: Fields = Fields::TIMESTAMP.union(Fields::WALL_CLOCK);
+
+/// What completes requests only when it is polled.
+pub(super) trait Feed: Send + Sync {
+    /// Returns whether it may have left work undone.
+    fn poll(&self) -> bool;
+
+    /// One of these is readable whenever there is something to poll for.
+    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2>;
+
+    /// From now on, completions carry the kernel's times of arrival.
+    fn stamp_arrivals(&self) -> io::Result<()>;
+}
+
+impl Feed for Adapter {
+    fn poll(&self) -> bool {
+        (**self).poll()
+    }
+
+    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2> {
+        (**self).descriptors().into()
+    }
+
+    fn stamp_arrivals(&self) -> io::Result<()> {
+        (**self).stamp_arrivals()
+    }
+}
 
 /// The side of the queue that engines see.
 pub(crate) struct Entries {
     queue: ArrayQueue<RawCompletion>,
+    fields: Fields,
     is_armed: AtomicBool,
     /// The queue's own poll is running, and will find what is added without being told.
     is_polling: AtomicBool,
@@ -37,7 +69,14 @@ impl Entries {
 
 impl Sink for Arc<Entries> {
     #[inline]
-    fn complete(&self, completion: RawCompletion) {
+    fn complete(&self, mut completion: RawCompletion) {
+        let report = &mut completion.report;
+        if self.fields.intersects(TIMES) {
+            let time = report.ticks().unwrap_or_else(read_clock);
+            report.set_ticks(time);
+            report.set_wall_clock(time);
+        }
+        report.keep_only(self.fields);
         // Each queue pair has reserved room for all that it can have in flight.
         let _ = self.queue.push(completion);
         fence(Ordering::SeqCst);
@@ -45,30 +84,44 @@ impl Sink for Arc<Entries> {
             self.ring_if_armed();
         }
     }
+
+    fn failed_silently(&self, number: u32) {
+        EVENTS.announce(DeviceEvent::QueuePairFailed(number));
+    }
 }
 
 pub(crate) struct CompletionQueue {
     pub(super) entries: Arc<Entries>,
     channel: OwnedFd,
     /// Each with the number of queue pairs here that use it.
-    adapters: Mutex<Vec<(Arc<Adapter>, usize)>>,
-    /// The adapters' descriptors are in the channel. Changed only under their lock.
+    feeds: Mutex<Vec<(Arc<dyn Feed>, usize)>>,
+    /// The feeds' descriptors are in the channel. Changed only under their lock.
     is_watching: AtomicBool,
     /// This queue's outgoing connections share one port for each source address.
     own: Mutex<Vec<(SocketAddr, Weak<Adapter>)>>,
 }
 
 impl CompletionQueue {
-    pub fn new(capacity: usize) -> Result<Arc<Self>> {
+    pub fn new(capacity: usize, fields: Fields) -> Result<Arc<Self>> {
         let bell = Bell::new()?;
         let channel = epoll::create(epoll::CreateFlags::CLOEXEC)
             .and_then(|channel| watch(&channel, bell.as_fd()).map(|()| channel))
             .map_err(channel_error)?;
         let [is_armed, is_polling, has_rung, is_watching] = Default::default();
-        let entries =
-            Entries { queue: ArrayQueue::new(capacity), is_armed, is_polling, has_rung, bell };
-        let (adapters, own) = Default::default();
-        Ok(Arc::new(Self { entries: Arc::new(entries), channel, adapters, is_watching, own }))
+        let entries = Entries {
+            queue: ArrayQueue::new(capacity),
+            fields,
+            is_armed,
+            is_polling,
+            has_rung,
+            bell,
+        };
+        let (feeds, own) = Default::default();
+        Ok(Arc::new(Self { entries: Arc::new(entries), channel, feeds, is_watching, own }))
+    }
+
+    pub fn fields(&self) -> Fields {
+        self.entries.fields
     }
 
     #[inline]
@@ -76,8 +129,7 @@ impl CompletionQueue {
         let entries = &*self.entries;
         if entries.queue.len() < POLL_BATCH {
             entries.is_polling.store(true, Ordering::Relaxed);
-            let more =
-                lock(&self.adapters).iter().fold(false, |more, (adapter, _)| adapter.poll() | more);
+            let more = lock(&self.feeds).iter().fold(false, |more, (feed, _)| feed.poll() | more);
             entries.is_polling.store(false, Ordering::Relaxed);
             fence(Ordering::SeqCst);
             // Packets that were already there raise no new event.
@@ -107,13 +159,13 @@ impl CompletionQueue {
         if self.is_watching.load(Ordering::Relaxed) == watching {
             return Ok(());
         }
-        let adapters = lock(&self.adapters);
+        let feeds = lock(&self.feeds);
         self.is_watching.store(watching, Ordering::Relaxed);
-        adapters.iter().try_for_each(|(adapter, _)| self.watch_adapter(adapter, watching))
+        feeds.iter().try_for_each(|(feed, _)| self.watch_feed(&**feed, watching))
     }
 
-    fn watch_adapter(&self, adapter: &Adapter, watching: bool) -> rustix::io::Result<()> {
-        adapter.descriptors().into_iter().try_for_each(|descriptor| match watching {
+    fn watch_feed(&self, feed: &dyn Feed, watching: bool) -> rustix::io::Result<()> {
+        feed.descriptors().into_iter().try_for_each(|descriptor| match watching {
             true => watch(&self.channel, descriptor),
             false => epoll::delete(&self.channel, descriptor),
         })
@@ -138,33 +190,35 @@ impl CompletionQueue {
         Ok(adapter)
     }
 
-    pub(super) fn attach(&self, adapter: &Arc<Adapter>) -> Result<()> {
-        let mut adapters = lock(&self.adapters);
-        if let Some((_, users)) = adapters.iter_mut().find(|(other, _)| Arc::ptr_eq(other, adapter))
-        {
+    pub(super) fn attach(&self, feed: &Arc<impl Feed + 'static>) -> Result<()> {
+        let mut feeds = lock(&self.feeds);
+        if let Some((_, users)) = feeds.iter_mut().find(|(other, _)| is_same(other, feed)) {
             *users += 1;
             return Ok(());
         }
-        if self.is_watching.load(Ordering::Relaxed) {
-            self.watch_adapter(adapter, true).map_err(channel_error)?;
+        if self.entries.fields.intersects(TIMES) {
+            feed.stamp_arrivals().map_err(|error| Error::os("ask for times of arrival", error))?;
         }
-        adapters.push((adapter.clone(), 1));
+        if self.is_watching.load(Ordering::Relaxed) {
+            self.watch_feed(&**feed, true).map_err(channel_error)?;
+        }
+        feeds.push((feed.clone(), 1));
         Ok(())
     }
 
-    pub(super) fn detach(&self, adapter: &Arc<Adapter>) {
-        lock(&self.adapters).retain_mut(|(other, users)| {
-            *users -= usize::from(Arc::ptr_eq(other, adapter));
+    pub(super) fn detach(&self, feed: &Arc<impl Feed>) {
+        lock(&self.feeds).retain_mut(|(other, users)| {
+            *users -= usize::from(is_same(other, feed));
             if *users == 0 && self.is_watching.load(Ordering::Relaxed) {
-                let _ = self.watch_adapter(adapter, false);
+                let _ = self.watch_feed(&**feed, false);
             }
             *users > 0
         });
     }
 }
 
-fn watch(channel: &OwnedFd, descriptor: BorrowedFd<'_>) -> rustix::io::Result<()> {
-    epoll::add(channel, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
+fn is_same(attached: &Arc<dyn Feed>, feed: &Arc<impl Feed>) -> bool {
+    std::ptr::addr_eq(Arc::as_ptr(attached), Arc::as_ptr(feed))
 }
 
 fn channel_error(error: impl Into<io::Error>) -> Error {

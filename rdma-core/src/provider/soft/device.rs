@@ -1,21 +1,31 @@
 //! The embedded device: one port, whose GIDs are the host's IP addresses.
 
 use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::sync::LazyLock;
+use std::time::SystemTime;
 
 use super::engine::EMBEDDED_GUID_PREFIX;
+use super::net::interface_mtu;
 use crate::provider::MAX_SEGMENTS;
+use crate::provider::events::Subscribers;
 use crate::wire::{icrc, roce};
 use crate::{
-    Error, ErrorKind, GidEntry, GidKind, Guid, Lid, Limits, LinkLayer, Mtu, Port, PortState,
-    Result, host,
+    Capabilities, DatagramAddress, DatagramOptions, Error, ErrorKind, GidEntry, GidKind, Guid, Lid,
+    Limits, LinkLayer, Mtu, Port, PortState, QueuePairOptions, Result, host,
 };
 
 /// New in each process, since peers reject a GUID and queue pair number that they have seen.
 pub(super) static GUID: LazyLock<Guid> = LazyLock::new(|| {
     Guid::new(u64::from(EMBEDDED_GUID_PREFIX) << 32 | RandomState::new().hash_one(()) >> 32)
 });
+
+pub(super) static EVENTS: Subscribers = Subscribers::new();
+
+/// The clock that the kernel stamps packets with.
+pub(super) fn read_clock() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
 
 pub(crate) struct Device;
 
@@ -28,6 +38,23 @@ impl Device {
         Limits { queue_capacity: 1 << 20, queue_depth: (1 << 15) - 1, segments: MAX_SEGMENTS }
     }
 
+    pub fn capabilities(&self) -> Capabilities {
+        Capabilities::all() - Capabilities::NATIVE_VNIC
+    }
+
+    pub fn clock(&self) -> (u64, u64) {
+        (1_000_000, u64::MAX)
+    }
+
+    pub fn read_clock(&self) -> Result<u64> {
+        Ok(read_clock())
+    }
+
+    pub fn datagram_port(&self, options: &DatagramOptions) -> Result<(DatagramAddress, Mtu)> {
+        let (local, mtu) = source(&options.pair)?;
+        Ok((DatagramAddress::roce(local.ip().into(), 0), mtu))
+    }
+
     pub fn ports(&self) -> Result<Vec<Port>> {
         let entry = |(index, interface): (u32, if_addrs::Interface)| GidEntry {
             index,
@@ -35,7 +62,8 @@ impl Device {
             kind: GidKind::ROCE_V2,
             interface_index: interface.index,
         };
-        let gids: Vec<_> = (0..).zip(host::interfaces()?).map(entry).collect();
+        let running = host::interfaces()?.into_iter().filter(if_addrs::Interface::is_oper_up);
+        let gids: Vec<_> = (0..).zip(running).map(entry).collect();
         Ok(vec![Port {
             number: 1,
             state: if gids.is_empty() { PortState::DOWN } else { PortState::ACTIVE },
@@ -44,6 +72,45 @@ impl Device {
             lid: Lid::new(0),
             gids,
         }])
+    }
+}
+
+pub(super) fn check_port(options: &QueuePairOptions) -> Result<()> {
+    match options.port {
+        None | Some(1) => Ok(()),
+        Some(port) => Err(Error::invalid(format!("soft has only port 1, and no port {port}"))),
+    }
+}
+
+/// The address, without a port, that `options` choose to send from, and its interface's path MTU.
+pub(super) fn source(options: &QueuePairOptions) -> Result<(SocketAddr, Mtu)> {
+    check_port(options)?;
+    let ip = options.gid.map_or(Ipv4Addr::LOCALHOST.into(), |gid| gid.to_ip());
+    let owns = |interface: &if_addrs::Interface| {
+        interface.ip() == ip || (interface.is_loopback() && ip.is_loopback())
+    };
+    let interface = host::interfaces()?.into_iter().find(owns).ok_or_else(|| {
+        let message = format!("{ip} is not an address of this host; see `rdmactl devices`");
+        Error::new(ErrorKind::AddressUnavailable, message)
+    })?;
+    let ip_mtu = interface_mtu(&interface.name)
+        .map_err(|error| Error::os(format_args!("read the MTU of {}", interface.name), error))?;
+    Ok((scoped(ip, 0, interface.index.unwrap_or(0)), path_mtu(ip_mtu, ip)?))
+}
+
+/// The address of a peer that is reached from `local`.
+pub(super) fn peer_of(local: SocketAddr, ip: IpAddr, udp_port: Option<u16>) -> SocketAddr {
+    let interface = if let SocketAddr::V6(local) = local { local.scope_id() } else { 0 };
+    scoped(ip, udp_port.unwrap_or(roce::ROCE_PORT), interface)
+}
+
+/// A link-local address means nothing without its interface.
+fn scoped(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
+    match ip {
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+            SocketAddrV6::new(ip, port, 0, interface).into()
+        }
+        _ => SocketAddr::new(ip, port),
     }
 }
 

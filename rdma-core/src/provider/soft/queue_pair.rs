@@ -4,14 +4,14 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::SocketAddr;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::device::path_mtu;
-use super::engine::{Fault, Flow, PairSettings, SendWork, Sink};
-use super::net::{Adapter, interface_mtu};
-use super::{CompletionQueue, KeyTable};
+use super::engine::{Fault, Flow, PairSettings, SendWork, SharedReceives, Sink};
+use super::net::Adapter;
+use super::posting::{each_of, spans_of};
+use super::{CompletionQueue, KeyTable, SharedReceiveQueue, device};
 use crate::memory::Span;
 use crate::provider::{PostError, Posted, RawCompletion};
 use crate::queue::WorkId;
@@ -19,8 +19,8 @@ use crate::sync::lock;
 use crate::wire::roce::{MASK_24, ROCE_PORT};
 use crate::work::Reason;
 use crate::{
-    Endpoint, Error, ErrorKind, Lid, LinkLayer, Mtu, Path, QueuePairOptions, Request, RequestKind,
-    Result, Status, host,
+    Endpoint, Error, ErrorKind, Lid, LinkLayer, Mtu, Path, QueuePairOptions, Request, Result,
+    Status, host,
 };
 
 /// The numbers in use in this process.
@@ -52,21 +52,9 @@ pub(crate) struct QueuePair {
     pub(super) options: QueuePairOptions,
     pub(super) queue: Arc<CompletionQueue>,
     keys: Arc<KeyTable>,
+    shared_receives: Option<Arc<SharedReceives>>,
     home: OnceLock<Arc<Adapter>>,
     unconnected: Mutex<Unconnected>,
-}
-
-/// # Safety
-///
-/// The request's buffers must be lent as [`crate::provider::QueuePair::post_send`] says.
-#[inline]
-unsafe fn spans_of(request: &Request) -> impl Iterator<Item = Span> {
-    // SAFETY: the engine forgets the spans before it completes the request, or when the queue pair
-    // is removed from it, and uses them only under its lock.
-    request
-        .buffers
-        .iter()
-        .map(|buffer| unsafe { buffer.span(request.kind == RequestKind::Receive) })
 }
 
 impl QueuePair {
@@ -74,10 +62,9 @@ impl QueuePair {
         keys: &Arc<KeyTable>,
         queue: &Arc<CompletionQueue>,
         options: &QueuePairOptions,
+        shared: Option<&SharedReceiveQueue>,
     ) -> Result<Self> {
-        if let Some(port @ (0 | 2..)) = options.port {
-            return Err(Error::invalid(format!("soft has only port 1, and no port {port}")));
-        }
+        device::check_port(options)?;
         // Random, so that packets for an earlier queue pair miss, and strangers must guess.
         let (number, first_psn) = loop {
             let random = host::random()?;
@@ -93,6 +80,7 @@ impl QueuePair {
             options,
             queue,
             keys,
+            shared_receives: shared.map(|shared| shared.receives.clone()),
             home: OnceLock::new(),
             unconnected: Mutex::default(),
         })
@@ -103,26 +91,16 @@ impl QueuePair {
     }
 
     pub fn endpoint(&self) -> Result<Endpoint> {
-        let ip = self.options.gid.map_or(Ipv4Addr::LOCALHOST.into(), |gid| gid.to_ip());
-        let owns = |interface: &if_addrs::Interface| {
-            interface.ip() == ip || (interface.is_loopback() && ip.is_loopback())
-        };
-        let interface = host::interfaces()?.into_iter().find(owns).ok_or_else(|| {
-            let message = format!("{ip} is not an address of this host; see `rdmactl devices`");
-            Error::new(ErrorKind::AddressUnavailable, message)
-        })?;
-        let ip_mtu = interface_mtu(&interface.name).map_err(|error| {
-            Error::os(format_args!("read the MTU of {}", interface.name), error)
-        })?;
-        let adapter = self.queue.own_adapter(scoped(ip, 0, interface.index.unwrap_or(0)))?;
+        let (local, mtu) = device::source(&self.options)?;
+        let adapter = self.queue.own_adapter(local)?;
         let udp_port = Some(adapter.address().port());
         lock(&self.unconnected).advertised = Some(adapter);
         Ok(Endpoint {
             number: self.number,
             first_psn: self.first_psn,
-            gid: ip.into(),
+            gid: local.ip().into(),
             lid: Lid::new(0),
-            mtu: path_mtu(ip_mtu, ip)?,
+            mtu,
             reads: QueuePairOptions::MAX_READS,
             udp_port,
             link_layer: LinkLayer::Ethernet,
@@ -137,8 +115,7 @@ impl QueuePair {
         let mut source = own.address();
         let adapter = if peer.udp_port.is_some() { own } else { standard_adapter(source)? };
         source.set_port(adapter.address().port());
-        let scope = if let SocketAddr::V6(source) = source { source.scope_id() } else { 0 };
-        let remote = scoped(peer.gid.to_ip(), peer.udp_port.unwrap_or(ROCE_PORT), scope);
+        let remote = device::peer_of(source, peer.gid.to_ip(), peer.udp_port);
         let agreement = Agreement {
             flow: Flow { local: source, remote },
             remote_number: peer.number,
@@ -161,6 +138,7 @@ impl QueuePair {
         self.queue.attach(adapter)?;
         let Agreement { flow, remote_number, send_psn, receive_psn, mtu, peer_reads } = agreement;
         let settings = PairSettings {
+            number: self.number,
             flow,
             remote_number,
             send_psn,
@@ -172,10 +150,11 @@ impl QueuePair {
             receive_depth: self.options.receive_depth,
             max_segments: self.options.max_segments,
             keys: self.keys.clone(),
+            shared_receives: self.shared_receives.clone(),
         };
         adapter.with(|station, _| {
             let transport = &mut station.engine.transport;
-            transport.add(self.number, settings, self.queue.entries.clone());
+            transport.add(settings, self.queue.entries.clone());
             for (id, spans) in std::mem::take(&mut unconnected.receives) {
                 transport.post_receive(self.number, id, spans);
             }
@@ -197,16 +176,13 @@ impl QueuePair {
             let error = Error::new(ErrorKind::NotConnected, "the queue pair is not connected");
             return Err(PostError { error, partly: false });
         };
-        let works = (0..requests.len()).map(|index| {
-            // SAFETY: the requests are valid until the last completes, which is after it is read.
-            let request = unsafe { requests.cast::<Request>().add(index).as_ref() };
-            let followers = requests.len() - 1 - index;
-            let Request { kind, remote_address, remote_key, immediate, .. } = *request;
-            let (id, signalled) = (id.followed_by(followers), followers == 0);
-            // SAFETY: the caller lends the buffers.
-            (SendWork { id, signalled, kind, remote_address, remote_key, immediate }, unsafe {
-                spans_of(request)
-            })
+        // SAFETY: the caller lends the requests, and the last completes after it has been read.
+        let works = unsafe { each_of(requests, id) }.map(|(request, id, signalled, spans)| {
+            let Request { kind, remote_address, remote_key, immediate, operands, .. } = *request;
+            (
+                SendWork { id, signalled, kind, remote_address, remote_key, immediate, operands },
+                spans,
+            )
         });
         Ok(home.with(|station, _| station.engine.transport.post_send(self.number, works)))
     }
@@ -265,16 +241,6 @@ impl QueuePair {
 
     fn flush(&self, id: WorkId) {
         self.queue.entries.complete(RawCompletion::of(id, Status::FLUSHED));
-    }
-}
-
-/// A link-local address means nothing without its interface.
-fn scoped(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
-    match ip {
-        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-            SocketAddrV6::new(ip, port, 0, interface).into()
-        }
-        _ => SocketAddr::new(ip, port),
     }
 }
 

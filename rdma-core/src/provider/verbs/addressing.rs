@@ -6,7 +6,10 @@ use libc::c_int;
 use zerocopy::FromZeros;
 
 use super::abi::*;
-use crate::{Endpoint, Error, ErrorKind, Gid, GidEntry, GidKind, LinkLayer, Port, Result};
+use crate::{
+    DatagramAddress, Endpoint, Error, ErrorKind, Gid, GidEntry, GidKind, Lid, LinkLayer, Path,
+    Port, Result,
+};
 
 /// The hop limit of routed packets, as for IP.
 const DEFAULT_HOP_LIMIT: u8 = 64;
@@ -22,14 +25,15 @@ pub(super) fn link_layer(reported: u8, transport: c_int) -> LinkLayer {
 
 /// On Ethernet each address is in the table once for each RoCE version, and index 0 is usually a
 /// link-local v1 entry that no router passes.
-pub(super) fn source_gid(port: &Port, wanted: Option<Gid>) -> Result<GidEntry> {
+/// A `peer` that is known beforehand chooses the address family.
+pub(super) fn source_gid(port: &Port, wanted: Option<Gid>, peer: Option<Gid>) -> Result<GidEntry> {
     let drawbacks = |entry: &&GidEntry| {
         let ethernet = port.link_layer == LinkLayer::Ethernet;
-        let (link_local, ipv6) = match entry.gid.to_ip() {
-            IpAddr::V4(address) => (address.is_link_local(), false),
-            IpAddr::V6(address) => (address.is_unicast_link_local(), true),
-        };
-        (ethernet.then_some((entry.kind != GidKind::ROCE_V2, link_local, ipv6)), entry.index)
+        let unlike = peer.is_some_and(|peer| scope(peer) != scope(entry.gid));
+        (
+            ethernet.then_some((unlike, entry.kind != GidKind::ROCE_V2, scope(entry.gid))),
+            entry.index,
+        )
     };
     // An address handle has one byte for the index.
     let usable = |entry: &&GidEntry| entry.index < 256 && wanted.is_none_or(|gid| gid == entry.gid);
@@ -40,25 +44,53 @@ pub(super) fn source_gid(port: &Port, wanted: Option<Gid>) -> Result<GidEntry> {
     })
 }
 
+/// Whether the address is link-local, and whether it is IPv6.
+fn scope(gid: Gid) -> (bool, bool) {
+    match gid.to_ip() {
+        IpAddr::V4(address) => (address.is_link_local(), false),
+        IpAddr::V6(address) => (address.is_unicast_link_local(), true),
+    }
+}
+
+/// What endpoints and datagram addresses have in common.
+pub(super) struct Peer {
+    lid: Option<Lid>,
+    gid: Option<Gid>,
+    path: Path,
+}
+
+impl From<&Endpoint> for Peer {
+    fn from(peer: &Endpoint) -> Self {
+        Self { lid: peer.lid(), gid: Some(peer.gid), path: peer.path }
+    }
+}
+
+impl From<&DatagramAddress> for Peer {
+    fn from(peer: &DatagramAddress) -> Self {
+        Self { lid: peer.lid(), gid: peer.gid(), path: peer.path }
+    }
+}
+
 /// InfiniBand goes by LID, with a global header only across subnets. Ethernet always has one.
 pub(super) fn address_vector(
     port: u8,
     source: &GidEntry,
     grh_required: bool,
-    peer: &Endpoint,
+    peer: impl Into<Peer>,
 ) -> ibv_ah_attr {
-    let path = &peer.path;
+    let Peer { lid, gid, path } = peer.into();
     let mut vector = ibv_ah_attr {
-        dlid: peer.lid().map_or(0, |lid| path.destination_lid.unwrap_or(lid).get()),
+        dlid: lid.map_or(0, |lid| path.destination_lid.unwrap_or(lid).get()),
         sl: path.service_level,
         static_rate: path.rate,
         port_num: port,
         ..FromZeros::new_zeroed()
     };
-    let other_subnet = source.gid.octets()[..8] != peer.gid.octets()[..8];
-    if peer.lid().is_none() || grh_required || other_subnet || path.hop_limit > 1 {
+    let Some(gid) = gid else { return vector };
+    let other_subnet = source.gid.octets()[..8] != gid.octets()[..8];
+    if lid.is_none() || grh_required || other_subnet || path.hop_limit > 1 {
         vector.is_global = 1;
-        vector.grh.dgid = peer.gid.octets();
+        vector.grh.dgid = gid.octets();
         vector.grh.sgid_index = source.index as u8;
         vector.grh.flow_label = path.flow_label;
         vector.grh.traffic_class = path.traffic_class;
@@ -70,7 +102,7 @@ pub(super) fn address_vector(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Lid, Mtu, Path, PortState};
+    use crate::{Mtu, PortState};
 
     fn port(link_layer: LinkLayer, gids: &[(&str, GidKind)]) -> Port {
         let entry = |(index, &(gid, kind)): (u32, &(&str, GidKind))| GidEntry {
@@ -113,10 +145,11 @@ mod tests {
             ("192.0.2.1", v2),
         ];
         let port = port(LinkLayer::Ethernet, &gids);
-        let source = source_gid(&port, None).unwrap();
+        let source = source_gid(&port, None, None).unwrap();
         assert_eq!(source.index, 4);
-        assert_eq!(source_gid(&port, "fe80::1".parse().ok()).unwrap().index, 1);
-        assert!(source_gid(&port, "fd00::9".parse().ok()).is_err());
+        assert_eq!(source_gid(&port, "fe80::1".parse().ok(), None).unwrap().index, 1);
+        assert_eq!(source_gid(&port, None, "fd00::9".parse().ok()).unwrap().index, 2);
+        assert!(source_gid(&port, "fd00::9".parse().ok(), None).is_err());
 
         let peer = peer("192.0.2.9", "ethernet");
         let vector = address_vector(1, &source, false, &peer);
@@ -128,7 +161,7 @@ mod tests {
     #[test]
     fn infiniband_goes_by_lid_and_adds_a_global_header_only_when_needed() {
         let gids = [("fe80::1", GidKind::INFINIBAND), ("fec0::1", GidKind::INFINIBAND)];
-        let source = source_gid(&port(LinkLayer::InfiniBand, &gids), None).unwrap();
+        let source = source_gid(&port(LinkLayer::InfiniBand, &gids), None, None).unwrap();
         assert_eq!(source.index, 0);
         let route = |required, peer: Endpoint| {
             let vector = address_vector(1, &source, required, &peer);

@@ -7,7 +7,6 @@ use std::os::fd::BorrowedFd;
 use super::QueuePair;
 use super::abi::*;
 use super::cm_id::{Event, Id};
-use super::queue_pair::REMOTE_ACCESS;
 use crate::provider::cm::{no_answer, nobody_listens, rejection, unreachable_host};
 use crate::provider::{LinkChange, RequestDetails};
 use crate::wire::cm::RejectReason;
@@ -178,7 +177,7 @@ impl Link {
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (attributes, mask) = self.step("get the path to", self.id.attributes_for(state))?;
             let attributes = ibv_qp_attr {
-                qp_access_flags: REMOTE_ACCESS,
+                qp_access_flags: pair.device().remote_access(),
                 max_dest_rd_atomic: reads.0,
                 max_rd_atomic: reads.1,
                 min_rnr_timer: QueuePairOptions::RNR_TIMER,

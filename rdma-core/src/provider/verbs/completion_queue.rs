@@ -2,22 +2,88 @@
 
 #![allow(unsafe_code)]
 
+use std::cmp::Reverse;
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use zerocopy::FromZeros;
+
 use super::abi::*;
-use super::{Device, created, locking_error, set_nonblocking, status, warn_if_leaked};
-use crate::provider::{POLL_BATCH, RawCompletion};
-use crate::queue::WorkId;
-use crate::{Error, ErrorKind, Result, Status};
+use super::{
+    Device, created, entries, locking_error, offered, set_nonblocking, status, warn_if_leaked,
+};
+use crate::provider::RawCompletion;
+use crate::{Error, ErrorKind, Fields, Result};
 
 struct Channel {
     raw: NonNull<ibv_comp_channel>,
     device: Arc<Device>,
+}
+
+impl Channel {
+    /// No query says which fields a device has, or which go together, so this tries them. With none
+    /// the queue is a plain one, which also keeps clear of Soft-RoCE's phantom completions.
+    fn create_queue(
+        &self,
+        capacity: usize,
+        required: Fields,
+        wanted: Fields,
+    ) -> io::Result<(NonNull<ibv_cq>, Option<Fields>, bool)> {
+        let subsets = (1..=Fields::all().bits()).map(Fields::from_bits_truncate);
+        let mut subsets: Vec<_> =
+            subsets.filter(|&set| (required | wanted).contains(set)).collect();
+        subsets
+            .sort_by_key(|&set| Reverse([set & required, set].map(|set| set.bits().count_ones())));
+        for (fields, names_lids) in subsets.into_iter().flat_map(|set| [(set, true), (set, false)])
+        {
+            match self.create_extended(capacity, fields, names_lids) {
+                Ok(raw) => {
+                    // SAFETY: the queue was just made.
+                    let readable = unsafe { entries::readable_fields(raw.as_ptr()) };
+                    return Ok((raw.cast(), Some(fields & readable), names_lids));
+                }
+                Err(error)
+                    if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let (create, context) = (self.device.verbs.ibv_create_cq, self.device.context.as_ptr());
+        // SAFETY: the context and its channel are live.
+        let raw =
+            unsafe { create(context, capacity as i32, ptr::null_mut(), self.raw.as_ptr(), 0) };
+        created(raw).map(|raw| (raw, None, true))
+    }
+
+    fn create_extended(
+        &self,
+        capacity: usize,
+        fields: Fields,
+        names_lids: bool,
+    ) -> io::Result<NonNull<ibv_cq_ex>> {
+        let flag = |wanted, flag| if wanted { flag } else { 0 };
+        let mut attributes = ibv_cq_init_attr_ex {
+            cqe: capacity as u32,
+            channel: self.raw.as_ptr(),
+            wc_flags: IBV_WC_EX_WITH_BYTE_LEN
+                | IBV_WC_EX_WITH_IMM
+                | IBV_WC_EX_WITH_QP_NUM
+                | IBV_WC_EX_WITH_SRC_QP
+                | flag(names_lids, IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL)
+                | flag(fields.contains(Fields::CVLAN), IBV_WC_EX_WITH_CVLAN)
+                | flag(fields.contains(Fields::TIMESTAMP), IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
+                | flag(
+                    fields.contains(Fields::WALL_CLOCK),
+                    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+                ),
+            ..FromZeros::new_zeroed()
+        };
+        let create = offered(self.device.extensions.create_cq_ex)?;
+        // SAFETY: the context and its channel are live, and the attributes are a whole struct.
+        created(unsafe { create(self.device.context.as_ptr(), &mut attributes) })
+    }
 }
 
 impl Drop for Channel {
@@ -30,6 +96,10 @@ impl Drop for Channel {
 
 pub(crate) struct CompletionQueue {
     pub(super) raw: NonNull<ibv_cq>,
+    /// `None` if the queue is not an extended one.
+    fields: Option<Fields>,
+    /// Its entries have a datagram's source LID and service level.
+    pub(super) names_lids: bool,
     poll: PollCq,
     request_event: ReqNotifyCq,
     /// An event has been asked for and not taken. There is never more than one.
@@ -43,7 +113,12 @@ unsafe impl Send for CompletionQueue {}
 unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
-    pub fn new(device: &Arc<Device>, capacity: usize) -> Result<Arc<Self>> {
+    pub fn new(
+        device: &Arc<Device>,
+        capacity: usize,
+        required: Fields,
+        wanted: Fields,
+    ) -> Result<Arc<Self>> {
         let (verbs, context, name) = (device.verbs, device.context.as_ptr(), &device.name);
         let poll = device.operation(|context| context.poll_cq)?;
         let request_event = device.operation(|context| context.req_notify_cq)?;
@@ -53,32 +128,33 @@ impl CompletionQueue {
                 Error::os(format_args!("make a completion channel on {name}"), error)
             })?;
         let channel = Channel { raw, device: device.clone() };
-        // SAFETY: the context and its channel are live.
-        let raw = created(unsafe {
-            (verbs.ibv_create_cq)(context, capacity as i32, ptr::null_mut(), raw.as_ptr(), 0)
-        })
-        .map_err(|error| {
-            locking_error(format_args!("make a completion queue of {capacity} on {name}"), error)
-        })?;
-        let queue = Self { raw, poll, request_event, armed: AtomicBool::new(false), channel };
+        let (raw, fields, names_lids) =
+            channel.create_queue(capacity, required, wanted).map_err(|error| {
+                locking_error(
+                    format_args!("make a completion queue of {capacity} on {name}"),
+                    error,
+                )
+            })?;
+        let armed = AtomicBool::new(false);
+        let queue = Self { raw, fields, names_lids, poll, request_event, armed, channel };
         set_nonblocking(queue.descriptor())?;
         Ok(Arc::new(queue))
     }
 
+    pub fn fields(&self) -> Fields {
+        self.fields.unwrap_or_default()
+    }
+
     #[inline]
-    pub fn poll(&self, mut each: impl FnMut(RawCompletion)) -> Result<usize> {
-        let mut entries = MaybeUninit::<[ibv_wc; POLL_BATCH]>::uninit();
-        let entries = entries.as_mut_ptr().cast::<ibv_wc>();
-        // SAFETY: the queue is live, and there is room for as many entries as it is told.
-        let count = unsafe { (self.poll)(self.raw.as_ptr(), POLL_BATCH as i32, entries) };
-        let count = usize::try_from(count)
-            .map_err(|_| self.lost("poll", io::Error::other(format!("status {count}"))))?
-            .min(POLL_BATCH);
-        for index in 0..count {
-            // SAFETY: the poll has filled in this entry.
-            each(unsafe { translate(entries.add(index)) });
-        }
-        Ok(count)
+    pub fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
+        // SAFETY: the queue is live and of the kind that `fields` says, and the drainer is alone.
+        let polled = unsafe {
+            match self.fields {
+                None => entries::poll_plain(self.raw.as_ptr(), self.poll, each),
+                Some(fields) => entries::poll_extended(self.raw.as_ptr().cast(), fields, each),
+            }
+        };
+        polled.map_err(|error| self.lost("poll", error))
     }
 
     pub fn arm(&self) -> Result<()> {
@@ -122,26 +198,6 @@ impl CompletionQueue {
             "cannot {action} a completion queue: {error}; {name} has failed or was removed"
         );
         Error::with_source(ErrorKind::DeviceLost, message, error)
-    }
-}
-
-/// # Safety
-///
-/// `ibv_poll_cq` must have filled in the entry.
-#[inline]
-unsafe fn translate(entry: *const ibv_wc) -> RawCompletion {
-    // SAFETY: a field is read only when those before it say that the provider has set it.
-    unsafe {
-        let status = Status::new((*entry).status.try_into().unwrap_or(u8::MAX));
-        let mut completion = RawCompletion::of(WorkId((*entry).wr_id), status);
-        if status == Status::SUCCESS && (*entry).opcode & IBV_WC_RECV != 0 {
-            completion.len = (*entry).byte_len;
-            completion.remote_write = (*entry).opcode == IBV_WC_RECV_RDMA_WITH_IMM;
-            if (*entry).wc_flags & IBV_WC_WITH_IMM != 0 {
-                completion.immediate = Some(u32::from_be((*entry).imm_data));
-            }
-        }
-        completion
     }
 }
 

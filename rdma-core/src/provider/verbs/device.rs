@@ -5,18 +5,19 @@
 use std::ffi::CStr;
 use std::io;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use libc::c_int;
 use zerocopy::FromZeros;
 
 use super::abi::*;
 use super::library::Verbs;
-use super::{addressing, created, status, warn_if_leaked};
+use super::{addressing, created, set_nonblocking, status, warn_if_leaked};
 use crate::provider::MAX_SEGMENTS;
+use crate::provider::events::Subscribers;
 use crate::{
-    Error, ErrorKind, Gid, GidEntry, GidKind, Guid, Lid, Limits, Mtu, Port, PortState,
-    QueuePairOptions, Result,
+    Capabilities, Error, ErrorKind, Gid, GidEntry, GidKind, Guid, Lid, Limits, Mtu, Port,
+    PortState, QueuePairOptions, Result,
 };
 
 struct DeviceList {
@@ -86,8 +87,15 @@ pub(crate) struct Device {
     pub(super) verbs: &'static Verbs,
     pub(super) context: NonNull<ibv_context>,
     pub(super) name: String,
-    transport: c_int,
-    attributes: ibv_device_attr,
+    pub(super) transport: c_int,
+    pub(super) attributes: ibv_device_attr,
+    /// Zeros where the provider has none.
+    pub(super) extensions: verbs_context,
+    pub(super) extended_attributes: ibv_device_attr_ex,
+    pub(super) capabilities: Capabilities,
+    pub(super) subscribers: Subscribers,
+    /// Keeps events in order.
+    pub(super) announcing: Mutex<()>,
 }
 
 // SAFETY: libibverbs' calls are thread-safe, and this type only reads the context.
@@ -108,17 +116,29 @@ impl Device {
         let context = context.map_err(|error| {
             Error::os(format_args!("open {name} through /dev/infiniband"), error)
         })?;
-        let mut device =
-            Self { verbs, context, name, transport, attributes: FromZeros::new_zeroed() };
+        let mut device = Self {
+            verbs,
+            context,
+            name,
+            transport,
+            attributes: FromZeros::new_zeroed(),
+            extensions: FromZeros::new_zeroed(),
+            extended_attributes: FromZeros::new_zeroed(),
+            capabilities: Capabilities::empty(),
+            subscribers: Subscribers::new(),
+            announcing: Mutex::new(()),
+        };
         // SAFETY: the context is open, and the attributes are a whole struct.
         status(unsafe { (verbs.ibv_query_device)(context.as_ptr(), &mut device.attributes) })
             .map_err(|error| Error::os(format_args!("query {}", device.name), error))?;
+        device.learn_features();
+        set_nonblocking(device.event_descriptor())?;
         Ok(Some(Arc::new(device)))
     }
 
     /// One of the provider's fast-path functions, which C reaches through inline wrappers.
     pub(super) fn operation<F>(&self, pick: impl FnOnce(&ibv_context) -> Option<F>) -> Result<F> {
-        // SAFETY: the context is open, and the declared part of it does not change.
+        // SAFETY: the context is open, and nothing declared in it but the mutex changes.
         pick(unsafe { self.context.as_ref() }).ok_or_else(|| {
             Error::new(ErrorKind::Unsupported, format!("{} has no data path", self.name))
         })
@@ -160,6 +180,15 @@ impl Device {
         })
     }
 
+    /// `number` must be one of the device's.
+    pub(super) fn port(&self, number: u8) -> Result<Port> {
+        Ok(self.ports()?.swap_remove(usize::from(number) - 1))
+    }
+
+    pub(super) fn requires_grh(&self, port: u8) -> bool {
+        self.query_port(port).is_ok_and(|port| port.flags & IBV_QPF_GRH_REQUIRED != 0)
+    }
+
     /// The port called `number`, or else the first active one.
     pub(super) fn choose_port(&self, number: Option<u8>) -> Result<u8> {
         let mut numbers = 1..=self.attributes.phys_port_cnt;
@@ -180,7 +209,7 @@ impl Device {
         }
     }
 
-    pub(super) fn query_port(&self, number: u8) -> io::Result<ibv_port_attr> {
+    fn query_port(&self, number: u8) -> io::Result<ibv_port_attr> {
         // Later releases have lengthened the struct, and write all of theirs.
         let mut room = <[ibv_port_attr; 4]>::new_zeroed();
         // SAFETY: the context is open, and `room` is larger than any release's struct.

@@ -58,7 +58,8 @@ impl Registration {
         let flag = |wanted, flag| if access.contains(wanted) { flag } else { 0 };
         let flags = IBV_ACCESS_LOCAL_WRITE
             | flag(Access::READ, IBV_ACCESS_REMOTE_READ)
-            | flag(Access::WRITE, IBV_ACCESS_REMOTE_WRITE);
+            | flag(Access::WRITE, IBV_ACCESS_REMOTE_WRITE)
+            | flag(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC);
         let (device, len) = (&domain.device, memory.len());
         // SAFETY: the domain is live, and a span's owner answers for the accesses made through it.
         let raw = created(unsafe {

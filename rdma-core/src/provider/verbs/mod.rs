@@ -7,19 +7,28 @@ mod addressing;
 mod cm;
 mod cm_id;
 mod completion_queue;
+mod datagrams;
 mod device;
+mod entries;
+mod events;
+mod features;
+mod frames;
 mod library;
 mod memory;
 mod post;
 mod queue_pair;
+mod receive_queue;
 
 pub(crate) use cm::adapter_at;
 pub(super) use cm::{Incoming, Link, Listener};
 pub(super) use completion_queue::CompletionQueue;
+pub(super) use datagrams::AddressHandle;
 pub(super) use device::Device;
 pub(crate) use device::{adapter_names, kernel_has_adapters, why_no_adapters};
+pub(super) use frames::Spreader;
 pub(super) use memory::{Domain, Registration};
 pub(super) use queue_pair::QueuePair;
+pub(super) use receive_queue::ReceiveQueue;
 
 use std::fmt::Display;
 use std::io;
@@ -41,6 +50,11 @@ fn status(code: libc::c_int) -> io::Result<()> {
 /// The result of a call that returns an object, or null with `errno`.
 fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}
+
+/// An extended verb, which a provider need not have.
+fn offered<F>(verb: Option<F>) -> io::Result<F> {
+    verb.ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))
 }
 
 /// The error of a call that locks memory, where `ENOMEM` nearly always means `ulimit -l`.

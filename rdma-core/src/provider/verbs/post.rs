@@ -7,10 +7,11 @@ use std::ptr::{self, NonNull};
 
 use arrayvec::ArrayVec;
 use libc::c_int;
+use zerocopy::FromZeros;
 
 use super::abi::*;
 use super::{QueuePair, status};
-use crate::provider::{MAX_SEGMENTS, PostError, Posted};
+use crate::provider::{AddressHandle, MAX_SEGMENTS, PostError, Posted};
 use crate::queue::WorkId;
 use crate::{Error, Request, RequestKind};
 
@@ -30,6 +31,49 @@ fn segments_of(request: &Request) -> impl Iterator<Item = ibv_sge> {
         let length = span.len() as u32;
         (length > 0).then(|| ibv_sge { addr: span.address(), length, lkey: buffer.local_key() })
     })
+}
+
+/// Has `post` post a receive.
+///
+/// # Safety
+///
+/// The request must be valid until it has been posted.
+#[inline]
+pub(super) unsafe fn receive(
+    request: NonNull<Request>,
+    wr_id: u64,
+    post: impl FnOnce(*mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
+) -> c_int {
+    let mut segments = Segments::new();
+    // SAFETY: the caller's promise.
+    segments.extend(segments_of(unsafe { request.as_ref() }));
+    let (num_sge, sg_list) = (segments.len() as c_int, segments.as_mut_ptr());
+    post(&mut ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge }, &mut ptr::null_mut())
+}
+
+#[inline]
+fn target_of(request: &Request) -> Target {
+    let Request {
+        remote_address: remote_addr,
+        remote_key: rkey,
+        operands: [compare_add, swap],
+        ..
+    } = *request;
+    let mut target = Target::new_zeroed();
+    match request.destination.as_ref().map(|to| (to.provider(), to.address())) {
+        Some((AddressHandle::Verbs(handle), to)) => {
+            target.ud = DatagramTarget {
+                ah: handle.raw.as_ptr(),
+                remote_qpn: to.number,
+                remote_qkey: to.qkey,
+            };
+        }
+        _ if request.kind.is_atomic() => {
+            target.atomic = AtomicTarget { remote_addr, compare_add, swap, rkey }
+        }
+        _ => target.rdma = RdmaTarget { remote_addr, rkey },
+    }
+    target
 }
 
 impl QueuePair {
@@ -116,13 +160,15 @@ impl QueuePair {
     ) -> ibv_send_wr {
         let opcode = match (request.kind, request.immediate) {
             (RequestKind::Read, _) => IBV_WR_RDMA_READ,
+            (RequestKind::FetchAdd, _) => IBV_WR_ATOMIC_FETCH_AND_ADD,
+            (RequestKind::CompareSwap, _) => IBV_WR_ATOMIC_CMP_AND_SWP,
             (RequestKind::Write, None) => IBV_WR_RDMA_WRITE,
             (RequestKind::Write, Some(_)) => IBV_WR_RDMA_WRITE_WITH_IMM,
             (_, None) => IBV_WR_SEND,
             (_, Some(_)) => IBV_WR_SEND_WITH_IMM,
         };
-        let inline = request.kind != RequestKind::Read
-            && (1..=self.max_inline).contains(&request.buffers.total_len());
+        let inline =
+            !request.kind.fetches() && (1..=self.max_inline).contains(&request.buffers.total_len());
         ibv_send_wr {
             wr_id: id.followed_by(followers).0,
             next: ptr::null_mut(),
@@ -132,9 +178,8 @@ impl QueuePair {
             send_flags: if followers == 0 { IBV_SEND_SIGNALED } else { 0 }
                 | if inline { IBV_SEND_INLINE } else { 0 },
             imm_data: request.immediate.unwrap_or(0).to_be(),
-            remote_addr: request.remote_address,
-            rkey: request.remote_key,
-            _other_kinds: [0; 9],
+            wr: target_of(request),
+            _other_kinds: [0; 7],
         }
     }
 
@@ -147,13 +192,13 @@ impl QueuePair {
         request: NonNull<Request>,
         id: WorkId,
     ) -> Result<(), PostError> {
-        let mut segments = Segments::new();
-        // SAFETY: the request is valid until it has been posted.
-        segments.extend(segments_of(unsafe { request.as_ref() }));
-        let (num_sge, sg_list) = (segments.len() as c_int, segments.as_mut_ptr());
-        let mut work = ibv_recv_wr { wr_id: id.0, next: ptr::null_mut(), sg_list, num_sge };
-        // SAFETY: the queue pair is live, and the caller answers for the memory.
-        match unsafe { (self.post_receive)(self.raw.as_ptr(), &mut work, &mut ptr::null_mut()) } {
+        // SAFETY: the queue pair is live, and the caller answers for the request and its memory.
+        let code = unsafe {
+            receive(request, id.0 | self.receive_mark, |work, refused| {
+                (self.post_receive)(self.raw.as_ptr(), work, refused)
+            })
+        };
+        match code {
             0 => Ok(()),
             code => Err(self.refusal("a receive", code, false)),
         }

@@ -1,19 +1,19 @@
-//! A reliable-connected queue pair and its state changes.
+//! A queue pair, and a connection's state changes.
 
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use libc::c_int;
 use zerocopy::FromZeros;
 
 use super::abi::*;
-use super::{CompletionQueue, Device, Domain, addressing, created, locking_error, status};
+use super::entries::FROM_DATAGRAM;
+use super::frames::{self, Flow};
+use super::{CompletionQueue, Device, Domain, ReceiveQueue};
+use super::{addressing, created, locking_error, offered, status};
 use crate::{Endpoint, Error, GidEntry, Path, Port, QueuePairOptions, Result, host};
-
-/// A queue pair allows these; each region decides for itself.
-pub(super) const REMOTE_ACCESS: u32 = (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) as u32;
 
 /// Must be [destroyed](Self::destroy): dropping it leaks the device's queue pair.
 pub(crate) struct QueuePair {
@@ -21,11 +21,14 @@ pub(crate) struct QueuePair {
     pub(super) post_send: PostSend,
     pub(super) post_receive: PostRecv,
     pub(super) max_inline: usize,
+    /// Added to the ids of receives.
+    pub(super) receive_mark: u64,
+    pub(super) flows: Vec<Flow>,
     pub(super) options: QueuePairOptions,
     number: u32,
-    port: u8,
+    pub(super) port: u8,
     first_psn: u32,
-    domain: Arc<Domain>,
+    pub(super) domain: Arc<Domain>,
     queue: Arc<CompletionQueue>,
 }
 
@@ -35,10 +38,25 @@ unsafe impl Send for QueuePair {}
 unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
-    pub fn new(
+    pub fn connectable(
         domain: &Arc<Domain>,
         queue: &Arc<CompletionQueue>,
         options: &QueuePairOptions,
+        shared: Option<&ReceiveQueue>,
+    ) -> Result<Self> {
+        let srq = shared.map_or(ptr::null_mut(), ReceiveQueue::as_shared);
+        let kind = ibv_qp_init_attr_ex { qp_type: IBV_QPT_RC, srq, ..FromZeros::new_zeroed() };
+        Self::create(domain, queue, options, kind, |pair| pair.initialise(0))
+    }
+
+    /// `kind` has the type, the shared receive queue and the creation flags. If `prepare` fails,
+    /// the queue pair is destroyed.
+    pub(super) fn create(
+        domain: &Arc<Domain>,
+        queue: &Arc<CompletionQueue>,
+        options: &QueuePairOptions,
+        kind: ibv_qp_init_attr_ex,
+        prepare: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Self> {
         let device = &domain.device;
         let port = device.choose_port(options.port)?;
@@ -46,7 +64,7 @@ impl QueuePair {
         let post_receive = device.operation(|context| context.post_recv)?;
         let first_psn = host::random()? as u32 >> 8;
         let create = |max_inline: usize| {
-            let mut attributes = ibv_qp_init_attr {
+            let mut attributes = ibv_qp_init_attr_ex {
                 send_cq: queue.raw.as_ptr(),
                 recv_cq: queue.raw.as_ptr(),
                 cap: ibv_qp_cap {
@@ -56,39 +74,63 @@ impl QueuePair {
                     max_recv_sge: options.max_segments as u32,
                     max_inline_data: max_inline.try_into().unwrap_or(u32::MAX),
                 },
-                qp_type: IBV_QPT_RC,
-                ..FromZeros::new_zeroed()
+                comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS,
+                pd: domain.raw.as_ptr(),
+                ..kind
             };
-            // SAFETY: the domain and the completion queue are live, and the new pair holds both.
+            // SAFETY: the domain and the queues are live, and outlive the new pair. The extended
+            // attributes start with the plain ones.
             let raw = created(unsafe {
-                (device.verbs.ibv_create_qp)(domain.raw.as_ptr(), &mut attributes)
+                match attributes.create_flags {
+                    0 => (device.verbs.ibv_create_qp)(attributes.pd, (&raw mut attributes).cast()),
+                    _ => offered(device.extensions.create_qp_ex)?(
+                        device.context.as_ptr(),
+                        &mut attributes,
+                    ),
+                }
             });
             raw.map(|raw| (raw, max_inline.min(attributes.cap.max_inline_data as usize)))
         };
         // No query gives a device's inline limit.
         let (raw, max_inline) =
             create(options.max_inline).or_else(|_| create(0)).map_err(|error| {
-                locking_error(format_args!("make a queue pair on {}", device.name), error)
+                match kind.qp_type {
+                    IBV_QPT_RAW_PACKET => {
+                        frames::raw_error("make a raw packet queue pair", device, error)
+                    }
+                    _ => locking_error(format_args!("make a queue pair on {}", device.name), error),
+                }
             })?;
         let mut pair = Self {
             raw,
             post_send,
             post_receive,
             max_inline,
+            receive_mark: if kind.qp_type == IBV_QPT_UD { FROM_DATAGRAM } else { 0 },
+            flows: Vec::new(),
             options: options.clone(),
             // SAFETY: the queue pair was just made.
-            number: unsafe { raw.as_ref() }.qp_num,
+            number: unsafe { (*raw.as_ptr()).qp_num },
             port,
             first_psn,
             domain: domain.clone(),
             queue: queue.clone(),
         };
-        if let Err(error) = pair.initialise(0) {
+        if let Err(error) = prepare(&mut pair) {
             // SAFETY: the queue pair is dropped next.
             unsafe { pair.destroy() }?;
             return Err(error);
         }
         Ok(pair)
+    }
+
+    /// Takes a queue pair that has no peer from reset to ready. Of `initial`, the port and the
+    /// attributes in `mask` are set first, and `last` names what the last step needs.
+    pub(super) fn start(&self, initial: ibv_qp_attr, mask: c_int, last: c_int) -> Result<()> {
+        let steps = [(IBV_QPS_INIT, mask | IBV_QP_PORT), (IBV_QPS_RTR, 0), (IBV_QPS_RTS, last)];
+        steps.into_iter().try_for_each(|(qp_state, mask)| {
+            self.modify(ibv_qp_attr { qp_state, port_num: self.port, ..initial }, mask)
+        })
     }
 
     pub fn number(&self) -> u32 {
@@ -115,16 +157,15 @@ impl QueuePair {
     }
 
     fn source(&self) -> Result<(Port, GidEntry)> {
-        let port = self.device().ports()?.swap_remove(usize::from(self.port) - 1);
-        addressing::source_gid(&port, self.options.gid).map(|source| (port, source))
+        let port = self.device().port(self.port)?;
+        addressing::source_gid(&port, self.options.gid, None).map(|source| (port, source))
     }
 
     pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
         if let Some(key) = peer.path.partition_key {
             self.initialise(self.device().partition_index(self.port, key)?)?;
         }
-        let flags = self.device().query_port(self.port).map_or(0, |port| port.flags);
-        let grh_required = flags & IBV_QPF_GRH_REQUIRED != 0;
+        let grh_required = self.device().requires_grh(self.port);
         let mut attributes = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
             ah_attr: addressing::address_vector(self.port, &self.source()?.1, grh_required, peer),
@@ -153,7 +194,7 @@ impl QueuePair {
             qp_state: IBV_QPS_INIT,
             port_num: self.port,
             pkey_index,
-            qp_access_flags: REMOTE_ACCESS,
+            qp_access_flags: self.device().remote_access(),
             ..FromZeros::new_zeroed()
         };
         self.modify(attributes, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS)
@@ -183,6 +224,7 @@ impl QueuePair {
     ///
     /// Nothing but dropping may follow.
     pub unsafe fn destroy(&mut self) -> Result<()> {
+        self.flows.clear();
         // SAFETY: the queue pair is live, and the caller does not use it again.
         status(unsafe { (self.device().verbs.ibv_destroy_qp)(self.raw.as_ptr()) }).map_err(
             |error| {

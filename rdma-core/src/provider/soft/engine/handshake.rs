@@ -345,7 +345,7 @@ impl Handshakes {
             self.expire(id, now);
         }
         while let Some((flow, message)) = self.outgoing.pop_front_if(|_| !outbox.is_full()) {
-            let operation = Operation::Datagram { qkey: GSI_QKEY, source: GSI };
+            let operation = Operation::Datagram { qkey: GSI_QKEY, source: GSI, immediate: None };
             self.counter = self.counter.wrapping_add(1);
             let header =
                 Header { destination: GSI, psn: self.counter, ack_request: false, operation };

@@ -1,10 +1,12 @@
 //! The RoCE v2 protocol for one UDP port. Packets and the time go in; packets, completions, events
 //! and the next deadline come out.
 
+mod datagrams;
 mod handshake;
 mod outbox;
 mod pacing;
 mod pair;
+mod receives;
 mod requester;
 mod responder;
 #[cfg(test)]
@@ -16,9 +18,11 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Instant;
 
+pub(super) use datagrams::{DatagramSettings, DatagramWork, Datagrams};
 pub(super) use handshake::{EMBEDDED_GUID_PREFIX, Handshakes, LinkNews, News};
 pub(super) use outbox::{Batch, Outbox};
 pub(super) use pair::{Fault, PairSettings};
+pub(super) use receives::{Receives, SharedReceives};
 pub(super) use requester::SendWork;
 pub(super) use transport::Transport;
 
@@ -38,25 +42,53 @@ pub(super) struct Flow {
     pub remote: SocketAddr,
 }
 
+/// How a packet came in.
+#[derive(Clone, Copy)]
+pub(super) struct Arrival<'a> {
+    pub flow: &'a Flow,
+    /// Its place among the packets that arrived as one.
+    pub position: u16,
+    /// The kernel's time of arrival, if it was asked for.
+    pub stamp: Option<u64>,
+}
+
 /// Takes a queue pair's completions.
 pub(super) trait Sink {
     fn complete(&self, completion: RawCompletion);
+
+    /// The queue pair has failed, and may have had no request to say so.
+    fn failed_silently(&self, _number: u32) {}
+}
+
+/// Dates the completions that one packet causes.
+struct Stamped<'a, S>(&'a S, Option<u64>);
+
+impl<S: Sink> Sink for Stamped<'_, S> {
+    #[inline]
+    fn complete(&self, mut completion: RawCompletion) {
+        if let Some(stamp) = self.1 {
+            completion.report.set_ticks(stamp);
+        }
+        self.0.complete(completion);
+    }
 }
 
 pub(super) struct Engine<S> {
     pub transport: Transport<S>,
+    pub datagrams: Datagrams<S>,
     pub handshakes: Handshakes,
 }
 
 impl<S: Sink> Engine<S> {
     /// `local_buffer` is the size of the socket's receive buffer.
     pub fn new(local_buffer: usize) -> Self {
-        Self { transport: Transport::new(local_buffer), handshakes: Handshakes::default() }
+        let (datagrams, handshakes) = (Datagrams::new(), Handshakes::default());
+        Self { transport: Transport::new(local_buffer), datagrams, handshakes }
     }
 
-    /// Takes in the datagram that was number `position` of those that arrived as one.
     #[inline]
-    pub fn receive(&mut self, flow: &Flow, position: u16, datagram: &[u8], now: Instant) {
+    pub fn receive(&mut self, arrival: Arrival<'_>, datagram: &[u8], now: Instant) {
+        let Arrival { flow, position, .. } = arrival;
         let packet = icrc::verify(flow.remote, flow.local, position, datagram);
         let Some((header, payload)) = packet.and_then(Header::parse) else {
             tracing::trace!(from = %flow.remote, len = datagram.len(), "not a valid RoCE packet");
@@ -70,8 +102,8 @@ impl<S: Sink> Engine<S> {
                     self.transport.fail(number, Fault::flush(Reason::PeerDisconnected));
                 }
             }
-            Operation::Datagram { .. } => {}
-            _ => self.transport.receive(flow.remote, &header, payload, now),
+            Operation::Datagram { .. } => self.datagrams.receive(arrival, &header, payload),
+            _ => self.transport.receive(arrival, &header, payload, now),
         }
     }
 
@@ -100,7 +132,9 @@ impl<S: Sink> Engine<S> {
     #[inline]
     pub fn transmit(&mut self, outbox: &mut Outbox, now: Instant) -> bool {
         // Acknowledgements first: a disconnect must not overtake them.
-        self.transport.transmit(outbox, now) || self.handshakes.transmit(outbox, now)
+        self.transport.transmit(outbox, now)
+            || self.handshakes.transmit(outbox, now)
+            || self.datagrams.transmit(outbox)
     }
 
     /// When [`transmit`](Self::transmit) next has a timer to act on.

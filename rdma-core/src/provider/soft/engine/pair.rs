@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::requester::{Requester, SendWork};
 use super::responder::Responder;
-use super::{Flow, Sink};
+use super::{Flow, SharedReceives, Sink, Stamped};
 use crate::Status;
 use crate::memory::Span;
 use crate::provider::RawCompletion;
@@ -15,6 +15,7 @@ use crate::wire::roce::{Header, Operation, ROCE_PORT};
 use crate::work::Reason;
 
 pub(crate) struct PairSettings {
+    pub number: u32,
     pub flow: Flow,
     pub remote_number: u32,
     pub send_psn: u32,
@@ -27,6 +28,7 @@ pub(crate) struct PairSettings {
     pub receive_depth: usize,
     pub max_segments: usize,
     pub keys: Arc<KeyTable>,
+    pub shared_receives: Option<Arc<SharedReceives>>,
 }
 
 /// Why a queue pair fails, as the statuses of its oldest send and receive.
@@ -102,16 +104,26 @@ impl<S: Sink> Pair<S> {
     }
 
     #[inline]
-    pub fn receive(&mut self, header: &Header, payload: &[u8], now: Instant) {
+    pub fn receive(&mut self, header: &Header, payload: &[u8], stamp: Option<u64>, now: Instant) {
         let Self { settings, requester, responder, sink, fault } = self;
+        let sink = &Stamped(sink, stamp);
         let result = match (header.operation, fault) {
             (Operation::Acknowledge(aeth), None) => {
                 requester.on_acknowledge(settings, (header.psn, aeth.syndrome), sink, now)
             }
             (Operation::ReadResponse { .. }, None) => {
-                requester.on_read_response(settings, (header.psn, payload), sink, now)
+                requester.on_response(settings, (header.psn, payload, false), sink, now)
             }
-            (Operation::Acknowledge(_) | Operation::ReadResponse { .. }, Some(_)) => Ok(()),
+            (Operation::AtomicAcknowledge { original, .. }, None) => {
+                let response = (header.psn, &original.to_ne_bytes()[..], true);
+                requester.on_response(settings, response, sink, now)
+            }
+            (
+                Operation::Acknowledge(_)
+                | Operation::ReadResponse { .. }
+                | Operation::AtomicAcknowledge { .. },
+                Some(_),
+            ) => Ok(()),
             (_, None) => return responder.on_request(settings, header, payload, sink),
             (_, Some(_)) => return responder.repeat_verdict(),
         };
@@ -138,5 +150,9 @@ impl<S: Sink> Pair<S> {
         }
         self.requester.flush(fault.send, fault.reason, &self.sink);
         self.responder.flush(fault.receive, fault.reason, &self.sink);
+        let refused = self.responder.has_refused() || fault.reason == Reason::AccessRefused;
+        if refused || self.settings.shared_receives.is_some() {
+            self.sink.failed_silently(self.settings.number);
+        }
     }
 }

@@ -12,7 +12,9 @@ use super::{Outbox, Sink};
 use crate::memory::Span;
 use crate::provider::RawCompletion;
 use crate::queue::WorkId;
-use crate::wire::roce::{Header, MASK_24, Nak, Operation, Position, Reth, Syndrome, rnr_delay};
+use crate::wire::roce::{
+    AtomicEth, Header, MASK_24, Nak, Operation, Position, Reth, Syndrome, rnr_delay,
+};
 use crate::work::Reason;
 use crate::{RequestKind, Status};
 
@@ -31,6 +33,8 @@ pub(crate) struct SendWork {
     pub remote_address: u64,
     pub remote_key: u32,
     pub immediate: Option<u32>,
+    /// Of an atomic operation: what is added or expected, and what is swapped in.
+    pub operands: [u64; 2],
 }
 
 struct Job {
@@ -52,6 +56,20 @@ impl Job {
     fn bytes(&self, from: u64, to: u64, mtu: usize) -> (usize, usize) {
         let offset = |packet| ((packet - self.first) as usize * mtu).min(self.data.len);
         (offset(from), offset(to) - offset(from))
+    }
+
+    fn atomic(&self) -> Operation {
+        let SendWork { kind, remote_address, remote_key, operands: [first, second], .. } =
+            self.work;
+        let swaps = kind == RequestKind::CompareSwap;
+        let (swap_or_add, compare) = if swaps { (second, first) } else { (first, 0) };
+        let operands = AtomicEth {
+            address: remote_address.into(),
+            key: remote_key.into(),
+            swap_or_add: swap_or_add.into(),
+            compare: compare.into(),
+        };
+        Operation::Atomic { swaps, operands }
     }
 
     fn reth(&self, (offset, len): (usize, usize)) -> Reth {
@@ -83,7 +101,7 @@ pub(super) struct Requester {
     next: u64,
     fresh: u64,
     end: u64,
-    /// Where each READ request in flight ends.
+    /// Where each READ or atomic request in flight ends.
     reads: VecDeque<u64>,
     ranks: u64,
     /// Jobs ranked below this will find a receive, by the peer's credits (9.7.7.2).
@@ -158,7 +176,7 @@ impl Requester {
         let (mtu, window) = (settings.mtu, if self.is_probing() { 1 } else { self.window.size() });
         while let Some(job) = self.jobs.get(self.cursor).filter(|_| !self.paused) {
             let (in_flight, first) = (self.in_flight(), self.next == job.first);
-            let read = job.work.kind == RequestKind::Read;
+            let read = job.work.kind.fetches();
             // Pieces keep their bounds when asked for again, so the peer sees duplicates.
             let piece = if read { READ_PIECE - (self.next - job.first) % READ_PIECE } else { 1 };
             let end = job.end.min(self.next + piece);
@@ -181,6 +199,7 @@ impl Requester {
             let immediate = job.work.immediate.filter(|_| last);
             let (operation, len) = match job.work.kind {
                 RequestKind::Read => (Operation::Read(job.reth((offset, len))), 0),
+                RequestKind::FetchAdd | RequestKind::CompareSwap => (job.atomic(), 0),
                 RequestKind::Write => {
                     let target = first.then(|| job.reth((0, job.data.len)));
                     (Operation::Write { target, last, immediate }, len)
@@ -247,10 +266,11 @@ impl Requester {
         Ok(())
     }
 
-    pub fn on_read_response(
+    /// Takes a packet of a READ's response, or the word that an atomic operation found.
+    pub fn on_response(
         &mut self,
         settings: &PairSettings,
-        (psn, payload): (u32, &[u8]),
+        (psn, payload, is_atomic): (u32, &[u8], bool),
         sink: &impl Sink,
         now: Instant,
     ) -> Result<(), Fault> {
@@ -262,7 +282,8 @@ impl Requester {
         }
         let Some(job) = self.jobs.front() else { return Ok(()) };
         let (offset, len) = job.bytes(end - 1, end, settings.mtu);
-        if job.work.kind != RequestKind::Read || payload.len() != len {
+        let kind = job.work.kind;
+        if !kind.fetches() || kind.is_atomic() != is_atomic || payload.len() != len {
             return Err(Fault::send(Status::BAD_RESPONSE));
         }
         self.spans.scatter(job.data, offset, payload);
@@ -277,7 +298,7 @@ impl Requester {
             return true;
         }
         let mut covered = self.jobs.iter().take_while(|job| job.first < end);
-        let read = covered.find(|job| job.work.kind == RequestKind::Read);
+        let read = covered.find(|job| job.work.kind.fetches());
         let reached = read.map_or(end, |read| read.first.max(self.oldest));
         self.advance(reached, sink, now);
         if reached < end && !self.rewound {

@@ -3,15 +3,14 @@
 use std::collections::VecDeque;
 
 use super::pair::{Fault, PairSettings, distance};
-use super::spans::{Extent, SpanQueue};
-use super::{Outbox, Sink};
+use super::{Outbox, Receives, Sink};
 use crate::memory::{MAX_LEN, Span};
 use crate::provider::RawCompletion;
 use crate::queue::WorkId;
 use crate::wire::roce::{
-    Aeth, Header, MASK_24, Nak, Operation, Position, Reth, Syndrome, statable_credits,
+    Aeth, AtomicEth, Header, MASK_24, Nak, Operation, Position, Reth, Syndrome, statable_credits,
 };
-use crate::work::Reason;
+use crate::work::{Reason, Report};
 use crate::{Access, QueuePairOptions, Status};
 
 /// A key, an address and a length.
@@ -36,12 +35,31 @@ enum Arriving {
     Write { rest: Range, len: u32 },
 }
 
-/// What remains to be sent of one READ's response.
+/// What remains to be sent of one READ's response, or an atomic operation's.
 struct Reply {
     psn: u32,
     rest: Range,
     started: bool,
     duplicate: bool,
+    original: Option<u64>,
+}
+
+impl Reply {
+    fn of_read(psn: u32, source: Reth) -> Self {
+        Self { psn, rest: range_of(source), started: false, duplicate: false, original: None }
+    }
+
+    fn of_atomic(psn: u32, original: u64) -> Self {
+        Self { psn, rest: (0, 0, 0), started: false, duplicate: false, original: Some(original) }
+    }
+}
+
+/// Keeps as many as a requester may have in flight: one within its limit has had the oldest.
+fn remember<T>(latest: &mut VecDeque<T>, item: T) {
+    if latest.len() == QueuePairOptions::MAX_READS.into() {
+        latest.pop_front();
+    }
+    latest.push_back(item);
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,12 +80,13 @@ const INVALID: Problem = Problem::Fatal(Nak::INVALID_REQUEST, Fault::flush(Reaso
 const REFUSED: Fault = Fault::flush(Reason::AccessRefused);
 
 pub(super) struct Responder {
-    receives: VecDeque<(WorkId, Extent)>,
-    spans: SpanQueue,
+    receives: Receives,
     expected: u32,
     msn: u32,
     arriving: Arriving,
     replies: VecDeque<Reply>,
+    /// What the latest atomic operations found, by sequence number, for their duplicates.
+    originals: VecDeque<(u32, u64)>,
     pub owed: Owed,
     /// The latest packet seen beyond a gap. One NAK answers each pass of the requester over it.
     beyond_gap: Option<u32>,
@@ -80,12 +99,12 @@ pub(super) struct Responder {
 impl Responder {
     pub fn new(settings: &PairSettings) -> Self {
         Self {
-            receives: VecDeque::with_capacity(settings.receive_depth),
-            spans: SpanQueue::new(settings.receive_depth * settings.max_segments),
+            receives: Receives::new(settings.receive_depth.max(1), settings.max_segments),
             expected: settings.receive_psn,
             msn: 0,
             arriving: Arriving::Nothing,
             replies: VecDeque::with_capacity(QueuePairOptions::MAX_READS.into()),
+            originals: VecDeque::with_capacity(QueuePairOptions::MAX_READS.into()),
             owed: Owed::Nothing,
             beyond_gap: None,
             credits: u16::MAX,
@@ -95,7 +114,7 @@ impl Responder {
 
     #[inline]
     pub fn post(&mut self, id: WorkId, spans: impl IntoIterator<Item = Span>) {
-        self.receives.push_back((id, self.spans.push(spans)));
+        self.receives.push(id, spans);
         if self.credits == 0 && self.owed == Owed::Nothing {
             self.owed = Owed::Later;
         }
@@ -149,6 +168,10 @@ impl Responder {
         }
     }
 
+    pub fn has_refused(&self) -> bool {
+        self.verdict.is_some()
+    }
+
     /// A requester that goes on sending has not had the NAK.
     pub fn repeat_verdict(&mut self) {
         if let Some((nak, _)) = self.verdict {
@@ -156,27 +179,24 @@ impl Responder {
         }
     }
 
-    /// A duplicate READ is executed again. Anything else is only acknowledged again.
+    /// A duplicate READ is executed again, and an atomic operation gets its first answer. Anything
+    /// else is only acknowledged again.
     fn on_duplicate(&mut self, settings: &PairSettings, header: &Header, behind: u32) {
-        match header.operation {
-            Operation::Read(source) if packets_of(source, settings) <= behind => {
-                // The requester has gone back, and will ask for everything after this too.
-                let packets = |reply: &Reply| reply.rest.2.div_ceil(settings.mtu as u32).max(1);
-                self.replies.retain(|reply| distance(reply.psn + packets(reply), header.psn) >= 0);
-                self.queue_reply(header.psn, source, true);
+        let psn = header.psn;
+        let reply = match header.operation {
+            Operation::Read(source) => {
+                (packets_of(source, settings) <= behind).then(|| Reply::of_read(psn, source))
             }
-            Operation::Read(_) => {}
-            _ if matches!(self.owed, Owed::Refusal(_)) => {}
-            _ => self.owed = Owed::Now,
-        }
-    }
-
-    fn queue_reply(&mut self, psn: u32, source: Reth, duplicate: bool) {
-        // A requester within its limit has already had the oldest.
-        if self.replies.len() == QueuePairOptions::MAX_READS.into() {
-            self.replies.pop_front();
-        }
-        self.replies.push_back(Reply { psn, rest: range_of(source), started: false, duplicate });
+            Operation::Atomic { .. } => (self.originals.iter().rfind(|done| done.0 == psn))
+                .map(|&(_, original)| Reply::of_atomic(psn, original)),
+            _ if matches!(self.owed, Owed::Refusal(_)) => return,
+            _ => return self.owed = Owed::Now,
+        };
+        let Some(reply) = reply else { return };
+        // The requester has gone back, and will ask for everything after this too.
+        let packets = |reply: &Reply| reply.rest.2.div_ceil(settings.mtu as u32).max(1);
+        self.replies.retain(|reply| distance(reply.psn + packets(reply), psn) >= 0);
+        remember(&mut self.replies, Reply { duplicate: true, ..reply });
     }
 
     /// Carries out the expected packet, and returns how many sequence numbers it takes.
@@ -199,6 +219,7 @@ impl Responder {
                     (false, Arriving::Send { filled }) => filled,
                     _ => return Err(INVALID),
                 };
+                self.find_receive(settings)?;
                 let filled = self.fill_receive(filled, payload)?;
                 self.arriving = Arriving::Send { filled };
                 (last, last.then_some((filled as u32, immediate, false)))
@@ -209,8 +230,8 @@ impl Responder {
                     (None, Arriving::Write { rest, len }) => (rest, len),
                     _ => return Err(INVALID),
                 };
-                if immediate.is_some() && self.receives.is_empty() {
-                    return Err(Problem::NotReady);
+                if immediate.is_some() {
+                    self.find_receive(settings)?;
                 }
                 self.arriving =
                     Arriving::Write { rest: write(settings, rest, payload, last)?, len };
@@ -221,9 +242,16 @@ impl Responder {
             {
                 let granted = settings.keys.with_range(range_of(source), Access::READ, |_| ());
                 granted.ok_or(Problem::Fatal(Nak::ACCESS, REFUSED))?;
-                self.queue_reply(header.psn, source, false);
+                remember(&mut self.replies, Reply::of_read(header.psn, source));
                 self.msn = self.msn.wrapping_add(1);
                 return Ok(packets_of(source, settings));
+            }
+            (Operation::Atomic { swaps, operands }, Arriving::Nothing) => {
+                let original = atomic(settings, swaps, operands)?;
+                remember(&mut self.originals, (header.psn, original));
+                remember(&mut self.replies, Reply::of_atomic(header.psn, original));
+                self.msn = self.msn.wrapping_add(1);
+                return Ok(1);
             }
             _ => return Err(INVALID),
         };
@@ -231,13 +259,12 @@ impl Responder {
             (self.arriving, self.msn) = (Arriving::Nothing, self.msn.wrapping_add(1));
         }
         if let Some((len, immediate, remote_write)) = received
-            && let Some((id, extent)) = self.receives.pop_front()
+            && let Some(id) = self.receives.pop()
         {
-            self.spans.release(extent);
             self.credits = self.credits.saturating_sub(1);
             self.owed = Owed::Later;
-            let completion = RawCompletion::of(id, Status::SUCCESS);
-            sink.complete(RawCompletion { len, immediate, remote_write, ..completion });
+            let report = Report::received(settings.number, len, immediate, remote_write);
+            sink.complete(RawCompletion::new(id, report));
         } else if header.ack_request {
             self.owed = Owed::Now;
         }
@@ -245,15 +272,22 @@ impl Responder {
     }
 
     #[inline]
+    fn find_receive(&mut self, settings: &PairSettings) -> Result<(), Problem> {
+        if let Some(shared) = settings.shared_receives.as_ref().filter(|_| self.receives.is_empty())
+        {
+            shared.lend(&mut self.receives);
+        }
+        if self.receives.is_empty() { Err(Problem::NotReady) } else { Ok(()) }
+    }
+
+    #[inline]
     fn fill_receive(&mut self, filled: usize, payload: &[u8]) -> Result<usize, Problem> {
-        let &(_, extent) = self.receives.front().ok_or(Problem::NotReady)?;
-        if filled + payload.len() > extent.len.min(MAX_LEN) {
+        if filled + payload.len() > MAX_LEN || !self.receives.fill(filled, payload) {
             return Err(Problem::Fatal(
                 Nak::INVALID_REQUEST,
                 Fault::receive(Status::LOCAL_LENGTH_ERROR),
             ));
         }
-        self.spans.scatter(extent, filled, payload);
         Ok(filled + payload.len())
     }
 
@@ -276,7 +310,9 @@ impl Responder {
             Owed::Refusal(syndrome) => self.answer(settings, self.expected, syndrome, outbox),
             Owed::Later | Owed::Now => {
                 self.credits = statable_credits(self.receives.len());
-                let syndrome = Syndrome::Ack { credits: Some(self.credits) };
+                // Shared receives are promised to nobody.
+                let credits = settings.shared_receives.is_none().then_some(self.credits);
+                let syndrome = Syndrome::Ack { credits };
                 self.answer(settings, self.expected.wrapping_sub(1), syndrome, outbox);
             }
         }
@@ -300,9 +336,14 @@ impl Responder {
         let source = take_front(&mut reply.rest, len);
         let position = Position { first: !reply.started, last: reply.rest.2 == 0 };
         let aeth = Aeth { syndrome: Syndrome::Ack { credits: None }, msn: self.msn };
-        let aeth = (position.first || position.last).then_some(aeth);
         let (psn, duplicate) = (reply.psn, reply.duplicate);
-        let operation = Operation::ReadResponse { position, aeth };
+        let operation = match reply.original {
+            Some(original) => Operation::AtomicAcknowledge { aeth, original },
+            None => {
+                let aeth = (position.first || position.last).then_some(aeth);
+                Operation::ReadResponse { position, aeth }
+            }
+        };
         let header =
             Header { destination: settings.remote_number, psn, ack_request: false, operation };
         (reply.psn, reply.started) = ((psn + 1) & MASK_24, true);
@@ -323,12 +364,8 @@ impl Responder {
     }
 
     /// Fails every receive, the oldest with `status`. An owed acknowledgement stays owed.
-    pub fn flush(&mut self, mut status: Status, reason: Reason, sink: &impl Sink) {
-        for (id, extent) in self.receives.drain(..) {
-            self.spans.release(extent);
-            sink.complete(RawCompletion { reason, ..RawCompletion::of(id, status) });
-            status = Status::FLUSHED;
-        }
+    pub fn flush(&mut self, status: Status, reason: Reason, sink: &impl Sink) {
+        self.receives.flush(status, reason, sink);
         self.replies.clear();
     }
 }
@@ -354,4 +391,23 @@ fn write(
     written.ok_or(Problem::Fatal(Nak::ACCESS, REFUSED))?;
     take_front(&mut rest, len);
     Ok(rest)
+}
+
+/// Carries out an atomic operation on a word in this host's byte order, and returns what it held.
+fn atomic(settings: &PairSettings, swaps: bool, operands: AtomicEth) -> Result<u64, Problem> {
+    let AtomicEth { address, key, swap_or_add, compare } = operands;
+    if address.get() % 8 != 0 {
+        return Err(INVALID);
+    }
+    let mut original = [0; 8];
+    let done = settings.keys.with_range((key.get(), address.get(), 8), Access::ATOMIC, |word| {
+        word.read_volatile(&mut original);
+        let new = match u64::from_ne_bytes(original) {
+            old if !swaps => old.wrapping_add(swap_or_add.get()),
+            old if old == compare.get() => swap_or_add.get(),
+            old => old,
+        };
+        word.write(&new.to_ne_bytes());
+    });
+    done.map(|()| u64::from_ne_bytes(original)).ok_or(Problem::Fatal(Nak::ACCESS, REFUSED))
 }

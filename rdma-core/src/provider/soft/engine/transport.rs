@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::pair::{Fault, Pair, PairSettings};
 use super::requester::{READ_PIECE, SendWork, Stop};
 use super::responder::Owed;
-use super::{Outbox, Sink};
+use super::{Arrival, Outbox, Sink};
 use crate::memory::Span;
 use crate::provider::Posted;
 use crate::queue::WorkId;
@@ -98,8 +98,8 @@ impl<S: Sink> Transport<S> {
         Self { members, peers, schedule: Schedule::default(), local_buffer }
     }
 
-    pub fn add(&mut self, number: u32, settings: PairSettings, sink: S) {
-        let remote = settings.flow.remote;
+    pub fn add(&mut self, settings: PairSettings, sink: S) {
+        let (number, remote) = (settings.number, settings.flow.remote);
         // On this host the peer got what this socket did. READ responses fill this one.
         let buffer = if remote.ip().is_loopback() { self.local_buffer } else { DEFAULT_BUFFER };
         let budget = buffer.min(self.local_buffer) as u64 * 3 / 4;
@@ -185,19 +185,19 @@ impl<S: Sink> Transport<S> {
     #[inline]
     pub(super) fn receive(
         &mut self,
-        source: SocketAddr,
+        arrival: Arrival<'_>,
         header: &Header,
         payload: &[u8],
         now: Instant,
     ) {
-        let number = header.destination;
+        let (number, source) = (header.destination, arrival.flow.remote);
         let Some(member) =
             self.members.get_mut(&number).filter(|member| member.pair.is_peer(source))
         else {
             tracing::trace!(%source, number, "packet for no queue pair of that peer");
             return;
         };
-        member.pair.receive(header, payload, now);
+        member.pair.receive(header, payload, arrival.stamp, now);
         self.schedule.ready(number, member);
     }
 

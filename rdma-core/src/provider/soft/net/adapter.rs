@@ -84,6 +84,10 @@ impl Core {
         self.socket.address
     }
 
+    pub fn stamp_arrivals(&self) -> io::Result<()> {
+        self.socket.stamp_arrivals()
+    }
+
     /// One of these is readable whenever [`poll`](Self::poll) has something to do.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.socket.as_fd(), self.timer.as_fd()]
@@ -128,8 +132,8 @@ impl Core {
         let is_due = || self.epoch.elapsed().as_nanos() as u64 >= self.alarm.load(Relaxed);
         if has_errors || !inlet.is_empty() || is_due() {
             self.with(|station, now| {
-                for (flow, position, datagram) in inlet.datagrams() {
-                    station.engine.receive(flow, position, datagram, now);
+                for (arrival, datagram) in inlet.datagrams() {
+                    station.engine.receive(arrival, datagram, now);
                 }
                 if has_errors {
                     self.take_errors(station);

@@ -1,11 +1,15 @@
 //! What connects an engine to the world: a socket, a timer and a standby thread.
 
 mod adapter;
+mod control;
 mod mailbox;
+mod packet_socket;
 mod registry;
 mod socket;
 mod standby;
 
-pub(super) use mailbox::{Bell, Mailbox};
+pub(super) use crate::provider::bell::Bell;
+pub(super) use mailbox::Mailbox;
+pub(super) use packet_socket::{Frame, PacketSocket};
 pub(super) use registry::Adapter;
 pub(super) use socket::interface_mtu;

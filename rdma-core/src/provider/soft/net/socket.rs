@@ -14,17 +14,15 @@ use libc::{
 };
 use socket2::{Domain, Type};
 
+use super::control::{self, Control, append, counted, find};
 use crate::host::canonical;
-use crate::provider::soft::engine::{Batch, Flow, Outbox};
+use crate::provider::soft::engine::{Arrival, Batch, Flow, Outbox};
 
 /// Asked for in both directions; the kernel caps it at `net.core.rmem_max` and `wmem_max`.
 const BUFFER_WANTED: usize = 4 << 20;
 /// Each place takes one datagram, or up to 64 KiB of them that arrived as one.
 const PLACES: usize = 16;
 const PLACE_LEN: usize = 64 * 1024;
-
-/// Room for a packet's control messages, aligned as they must be.
-type Control = [u64; 16];
 
 pub(super) struct Socket {
     socket: socket2::Socket,
@@ -34,8 +32,14 @@ pub(super) struct Socket {
 /// Where received datagrams lie until the engine has taken them in.
 pub(super) struct Inlet {
     bytes: Vec<u8>,
-    /// The flow, the length and the segment length of each filled place.
-    arrivals: ArrayVec<(Flow, usize, usize), PLACES>,
+    arrivals: ArrayVec<Filled, PLACES>,
+}
+
+struct Filled {
+    flow: Flow,
+    len: usize,
+    segment_len: usize,
+    stamp: Option<u64>,
 }
 
 impl Inlet {
@@ -51,14 +55,12 @@ impl Inlet {
         self.arrivals.is_full()
     }
 
-    /// Each datagram, with its position among those that arrived as one.
-    pub fn datagrams(&self) -> impl Iterator<Item = (&Flow, u16, &[u8])> {
-        self.arrivals.iter().zip(self.bytes.chunks(PLACE_LEN)).flat_map(
-            |((flow, len, segment), place)| {
-                let datagrams = place[..*len].chunks((*segment).max(1)).enumerate();
-                datagrams.map(move |(position, datagram)| (flow, position as u16, datagram))
-            },
-        )
+    pub fn datagrams(&self) -> impl Iterator<Item = (Arrival<'_>, &[u8])> {
+        self.arrivals.iter().zip(self.bytes.chunks(PLACE_LEN)).flat_map(|(filled, place)| {
+            let arrival = |position| Arrival { flow: &filled.flow, position, stamp: filled.stamp };
+            let datagrams = place[..filled.len].chunks(filled.segment_len).enumerate();
+            datagrams.map(move |(position, datagram)| (arrival(position as u16), datagram))
+        })
     }
 }
 
@@ -91,10 +93,11 @@ impl Socket {
     }
 
     fn set(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-        let (socket, len) = (self.socket.as_raw_fd(), size_of::<c_int>() as libc::socklen_t);
-        // SAFETY: the value is as long as it is said to be, and outlives the call.
-        counted(unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), len) })
-            .map(drop)
+        control::set(&self.socket, level, name, value)
+    }
+
+    pub fn stamp_arrivals(&self) -> io::Result<()> {
+        self.set(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 1)
     }
 
     pub fn can_segment(&self) -> bool {
@@ -191,11 +194,10 @@ impl Socket {
             };
             let local =
                 destination.map_or(self.address, |ip| SocketAddr::new(ip, self.address.port()));
-            inlet.arrivals.push((
-                Flow { local, remote },
-                len,
-                segment.map_or(len, |len| len as usize),
-            ));
+            let segment_len = segment.map_or(len, |len| len as usize).max(1);
+            // SAFETY: the kernel has filled the message in.
+            let stamp = unsafe { control::arrival_time(message) };
+            inlet.arrivals.push(Filled { flow: Flow { local, remote }, len, segment_len, stamp });
         }
         Ok(())
     }
@@ -263,10 +265,6 @@ pub(crate) fn interface_mtu(interface: &str) -> io::Result<usize> {
     }
 }
 
-fn counted(result: c_int) -> io::Result<usize> {
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
 fn message(name: &mut sockaddr_in6, data: &mut iovec, control: &mut Control) -> mmsghdr {
     // SAFETY: all zeros is a valid, empty message.
     let mut message: mmsghdr = unsafe { zeroed() };
@@ -290,36 +288,4 @@ unsafe fn sender(message: &msghdr) -> SocketAddr {
         return (Ipv4Addr::from(u32::from_be(name.sin6_flowinfo)), port).into();
     }
     canonical(SocketAddrV6::new(name.sin6_addr.s6_addr.into(), port, 0, name.sin6_scope_id).into())
-}
-
-/// # Safety
-///
-/// The message's control buffer must be aligned, and have room for `value` after what it holds.
-unsafe fn append<T>(message: &mut msghdr, level: c_int, kind: c_int, value: T) {
-    // SAFETY: the caller's promise; each message's space keeps the next one aligned.
-    unsafe {
-        let header =
-            message.msg_control.byte_add(message.msg_controllen as _).cast::<libc::cmsghdr>();
-        ((*header).cmsg_level, (*header).cmsg_type) = (level, kind);
-        (*header).cmsg_len = libc::CMSG_LEN(size_of::<T>() as u32) as _;
-        libc::CMSG_DATA(header).cast::<T>().write_unaligned(value);
-        message.msg_controllen += libc::CMSG_SPACE(size_of::<T>() as u32) as usize;
-    }
-}
-
-/// # Safety
-///
-/// The kernel must have filled the message in, and any bytes must be a valid `T`.
-unsafe fn find<T>(message: &msghdr, level: c_int, kind: c_int) -> Option<T> {
-    // SAFETY: the macros stay within what the kernel wrote, and the length is checked.
-    unsafe {
-        let first = libc::CMSG_FIRSTHDR(message);
-        let next = |&header: &*mut libc::cmsghdr| {
-            Some(libc::CMSG_NXTHDR(message, header)).filter(|next| !next.is_null())
-        };
-        std::iter::successors(Some(first).filter(|first| !first.is_null()), next)
-            .find(|&header| ((*header).cmsg_level, (*header).cmsg_type) == (level, kind))
-            .filter(|&header| (*header).cmsg_len >= libc::CMSG_LEN(size_of::<T>() as u32) as _)
-            .map(|header| libc::CMSG_DATA(header).cast::<T>().read_unaligned())
-    }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use crate::provider::RawCompletion;
-use crate::provider::soft::engine::{Engine, Flow, Outbox, Sink};
+use crate::provider::soft::engine::{Arrival, Engine, Flow, Outbox, Sink};
 
 pub type Completions = Rc<RefCell<VecDeque<RawCompletion>>>;
 
@@ -87,7 +87,8 @@ impl Network {
         self.now = self.now.max(next);
         while self.under_way.peek().is_some_and(|Reverse(packet)| packet.0 <= self.now) {
             let Reverse((.., end, position, bytes)) = self.under_way.pop().unwrap();
-            self.engines[end].receive(&self.flows[end], position, &bytes, self.now);
+            let arrival = Arrival { flow: &self.flows[end], position, stamp: None };
+            self.engines[end].receive(arrival, &bytes, self.now);
         }
         true
     }

@@ -52,6 +52,7 @@ fn connect(network: &mut Network, number: u32, rng: &mut Rng) -> [End; 2] {
     [0, 1].map(|end| {
         let (completions, keys) = (Completions::default(), Arc::<KeyTable>::default());
         let settings = PairSettings {
+            number,
             flow: network.flows[end],
             remote_number: number,
             send_psn: psns[end],
@@ -63,15 +64,24 @@ fn connect(network: &mut Network, number: u32, rng: &mut Rng) -> [End; 2] {
             receive_depth: DEPTH,
             max_segments: 2,
             keys: keys.clone(),
+            shared_receives: None,
         };
-        network.engines[end].transport.add(number, settings, completions.clone());
+        network.engines[end].transport.add(settings, completions.clone());
         End { number, completions, keys, memory: Vec::new() }
     })
 }
 
 fn work(id: u64, kind: RequestKind, (memory, remote_key): (Span, u32)) -> SendWork {
     let remote_address = memory.address();
-    SendWork { id: WorkId(id), signalled: true, kind, remote_address, remote_key, immediate: None }
+    SendWork {
+        id: WorkId(id),
+        signalled: true,
+        kind,
+        remote_address,
+        remote_key,
+        immediate: None,
+        operands: [0; 2],
+    }
 }
 
 /// A request, and the bytes that must be at `destination` once it has completed.
@@ -94,7 +104,23 @@ struct Direction {
 
 impl Direction {
     fn new(from: &mut End, to: &mut End, rng: &mut Rng) -> Self {
+        // Each atomic operation must find what the one before it left.
+        let (word, mut value) = (to.expose(vec![0; 8]), 0u64);
         let planned = |id| {
+            if rng.u8(..4) == 0 {
+                let (operand, guess) = (rng.u64(..), value ^ rng.u64(..2));
+                let (kind, operands, new) = match rng.bool() {
+                    true => (RequestKind::FetchAdd, [operand, 0], value.wrapping_add(operand)),
+                    false if guess == value => {
+                        (RequestKind::CompareSwap, [guess, operand], operand)
+                    }
+                    false => (RequestKind::CompareSwap, [guess, operand], value),
+                };
+                let bytes = std::mem::replace(&mut value, new).to_ne_bytes().to_vec();
+                let (work, local) =
+                    (SendWork { operands, ..work(id, kind, word) }, from.lend(vec![0; 8]));
+                return Planned { work, local, destination: local, bytes };
+            }
             let mut bytes = vec![0; rng.usize(..1 << 15) >> rng.u8(..16)];
             rng.fill(&mut bytes);
             let kind = [RequestKind::Send, RequestKind::Write, RequestKind::Read][rng.usize(..3)];
@@ -141,7 +167,8 @@ impl Direction {
     }
 
     fn check(&mut self, completion: RawCompletion) {
-        assert_eq!(completion.status, Status::SUCCESS);
+        let report = completion.report;
+        assert_eq!(report.status(), Status::SUCCESS);
         let id = (completion.id.0 % RECEIVE) as usize;
         let Planned { work, destination, bytes, .. } = &self.plan[id];
         assert!(destination.to_vec() == *bytes, "request {id} has the wrong bytes");
@@ -150,9 +177,8 @@ impl Direction {
             self.completed += 1;
         } else {
             assert_eq!(Some(id), self.awaited.pop_front());
-            let RawCompletion { len, immediate, remote_write, .. } = completion;
             let expected = (bytes.len() as u32, work.immediate, work.kind == RequestKind::Write);
-            assert_eq!((len, immediate, remote_write), expected);
+            assert_eq!((report.len, report.immediate(), report.is_remote_write()), expected);
         }
     }
 
@@ -215,7 +241,7 @@ fn every_request_takes_effect_once_and_in_order() {
 }
 
 fn statuses(end: &End) -> Vec<Status> {
-    std::iter::from_fn(|| end.next()).map(|completion| completion.status).collect()
+    std::iter::from_fn(|| end.next()).map(|completion| completion.report.status()).collect()
 }
 
 #[test]

@@ -1,0 +1,9 @@
+//! Whole Ethernet frames.
+
+mod hashing;
+mod options;
+mod pair;
+
+pub use hashing::HashingPair;
+pub use options::FrameOptions;
+pub use pair::RawPacketPair;

@@ -1,0 +1,50 @@
+//! The raw packet queue pair.
+
+use std::ops::Deref;
+
+use super::FrameOptions;
+use crate::queue::Shape;
+use crate::{
+    CompletionQueue, Failure, Operation, ProtectionDomain, QueuePair, ReceiveQueue, Result, Work,
+};
+
+/// A queue pair that sends and receives Ethernet frames, from the destination address up to but
+/// without the checksum. Clones are the same queue pair. It needs `CAP_NET_RAW`.
+#[derive(Clone, Debug)]
+pub struct RawPacketPair(ReceiveQueue);
+
+impl RawPacketPair {
+    /// A queue pair in `domain` whose operations finish on `queue`.
+    pub fn new(
+        domain: &ProtectionDomain,
+        queue: &CompletionQueue,
+        options: &FrameOptions,
+    ) -> Result<Self> {
+        options.check_for(domain.device())?;
+        let create = || domain.provider().create_raw_packet_pair(queue.provider(), options);
+        QueuePair::assemble(domain, queue, (Shape::Frames, &options.pair), None, create)
+            .map(|pair| Self(ReceiveQueue(pair)))
+    }
+
+    /// Sends the frame of a [`Request::send`](crate::Request::send), or a batch of them. See
+    /// [`QueuePair::execute`], also for what cancelling does.
+    #[inline]
+    pub fn execute(&self, work: impl Into<Work>) -> Operation<'_> {
+        self.0.0.execute(work)
+    }
+
+    /// See [`QueuePair::try_submit`].
+    #[inline]
+    pub fn try_submit(&self, tag: u64, work: impl Into<Work>) -> Result<(), Failure<Work>> {
+        self.0.0.try_submit(tag, work)
+    }
+}
+
+impl Deref for RawPacketPair {
+    type Target = ReceiveQueue;
+
+    #[inline]
+    fn deref(&self) -> &ReceiveQueue {
+        &self.0
+    }
+}

@@ -1,0 +1,95 @@
+//! Datagram queue pairs and address handles.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use zerocopy::FromZeros;
+
+use super::abi::*;
+use super::{CompletionQueue, Device, Domain, QueuePair, addressing, created, warn_if_leaked};
+use crate::wire::roce::ROCE_PORT;
+use crate::{DatagramAddress, DatagramOptions, Error, ErrorKind, LinkLayer, Mtu, Result};
+
+pub(crate) struct AddressHandle {
+    pub(super) raw: NonNull<ibv_ah>,
+    domain: Arc<Domain>,
+}
+
+// SAFETY: libibverbs' calls are thread-safe.
+unsafe impl Send for AddressHandle {}
+// SAFETY: as above.
+unsafe impl Sync for AddressHandle {}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        // SAFETY: the handle is live. Requests that name it held it, and so are gone.
+        let destroyed = unsafe { (self.domain.device.verbs.ibv_destroy_ah)(self.raw.as_ptr()) };
+        warn_if_leaked("an address handle", destroyed);
+    }
+}
+
+impl Device {
+    pub fn datagram_port(&self, options: &DatagramOptions) -> Result<(DatagramAddress, Mtu)> {
+        self.check_udp_port(options.udp_port)?;
+        let port = self.port(self.choose_port(options.pair.port)?)?;
+        let source = addressing::source_gid(&port, options.pair.gid, None)?;
+        let (lid, link_layer) = (port.lid, port.link_layer);
+        Ok((DatagramAddress { lid, link_layer, ..DatagramAddress::roce(source.gid, 0) }, port.mtu))
+    }
+
+    fn check_udp_port(&self, port: Option<u16>) -> Result<()> {
+        let Some(port) = port.filter(|&port| port != ROCE_PORT) else { return Ok(()) };
+        let message = format!(
+            "{} uses UDP port {ROCE_PORT} alone, not {port}; give an embedded peer that `udp_port`",
+            self.name
+        );
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}
+
+impl QueuePair {
+    pub fn datagram(
+        domain: &Arc<Domain>,
+        queue: &Arc<CompletionQueue>,
+        options: &DatagramOptions,
+    ) -> Result<Self> {
+        let kind = ibv_qp_init_attr_ex { qp_type: IBV_QPT_UD, ..FromZeros::new_zeroed() };
+        Self::create(domain, queue, &options.pair, kind, |pair| {
+            let device = pair.device();
+            if !queue.names_lids && device.port(pair.port)?.link_layer == LinkLayer::InfiniBand {
+                let message = format!(
+                    "{} cannot report a datagram's sender together with this completion queue's \
+                     fields; use a queue without them",
+                    device.name
+                );
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+            let initial = ibv_qp_attr { qkey: options.qkey, ..FromZeros::new_zeroed() };
+            pair.start(initial, IBV_QP_PKEY_INDEX | IBV_QP_QKEY, IBV_QP_SQ_PSN)
+        })
+    }
+
+    pub fn address_handle(&self, address: &DatagramAddress) -> Result<AddressHandle> {
+        let device = self.device();
+        device.check_udp_port(address.udp_port)?;
+        let grh_required = device.requires_grh(self.port);
+        if address.gid().is_none() && (grh_required || address.lid().is_none()) {
+            return Err(Error::invalid(format!(
+                "{} needs a GID to send to {address}",
+                device.name
+            )));
+        }
+        let source =
+            addressing::source_gid(&device.port(self.port)?, self.options.gid, address.gid())?;
+        let mut vector = addressing::address_vector(self.port, &source, grh_required, address);
+        // SAFETY: the domain is live, and the new handle holds it.
+        let raw =
+            created(unsafe { (device.verbs.ibv_create_ah)(self.domain.raw.as_ptr(), &mut vector) })
+                .map_err(|error| {
+                    Error::os(format_args!("find {address} from {}", device.name), error)
+                })?;
+        Ok(AddressHandle { raw, domain: self.domain.clone() })
+    }
+}

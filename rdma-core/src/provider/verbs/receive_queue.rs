@@ -1,0 +1,165 @@
+//! Shared receive queues and work queues.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use zerocopy::FromZeros;
+
+use super::abi::*;
+use super::{CompletionQueue, Domain, created, frames, locking_error, offered, post, status};
+use crate::provider::PostError;
+use crate::queue::WorkId;
+use crate::{Error, FrameOptions, QueuePairOptions, Request, Result};
+
+#[derive(Clone, Copy)]
+enum Raw {
+    Shared(NonNull<ibv_srq>, PostSrqRecv),
+    Work(NonNull<ibv_wq>),
+}
+
+/// Must be [destroyed](Self::destroy): dropping it leaks the device's queue.
+pub(crate) struct ReceiveQueue {
+    raw: Raw,
+    domain: Arc<Domain>,
+    queue: Arc<CompletionQueue>,
+}
+
+// SAFETY: libibverbs' calls are thread-safe.
+unsafe impl Send for ReceiveQueue {}
+// SAFETY: as above.
+unsafe impl Sync for ReceiveQueue {}
+
+impl ReceiveQueue {
+    pub fn shared(
+        domain: &Arc<Domain>,
+        queue: &Arc<CompletionQueue>,
+        options: &QueuePairOptions,
+    ) -> Result<Self> {
+        let device = &domain.device;
+        let post = device.operation(|context| context.post_srq_recv)?;
+        let (max_wr, max_sge) = (options.receive_depth as u32, options.max_segments as u32);
+        let mut attributes = ibv_srq_init_attr { max_wr, max_sge, ..FromZeros::new_zeroed() };
+        // SAFETY: the domain is live, and the new queue holds it.
+        let raw =
+            created(unsafe { (device.verbs.ibv_create_srq)(domain.raw.as_ptr(), &mut attributes) })
+                .map_err(|error| {
+                    locking_error(
+                        format_args!("make a shared receive queue of {max_wr} on {}", device.name),
+                        error,
+                    )
+                })?;
+        Ok(Self { raw: Raw::Shared(raw, post), domain: domain.clone(), queue: queue.clone() })
+    }
+
+    pub fn work(
+        domain: &Arc<Domain>,
+        queue: &Arc<CompletionQueue>,
+        options: &FrameOptions,
+    ) -> Result<Self> {
+        let device = &domain.device;
+        let failed = |error| frames::raw_error("make a work queue", device, error);
+        let mut attributes = ibv_wq_init_attr {
+            wq_type: IBV_WQT_RQ,
+            max_wr: options.pair.receive_depth as u32,
+            max_sge: options.pair.max_segments as u32,
+            pd: domain.raw.as_ptr(),
+            cq: queue.raw.as_ptr(),
+            comp_mask: IBV_WQ_INIT_ATTR_FLAGS,
+            create_flags: if options.strip_cvlan { IBV_WQ_FLAGS_CVLAN_STRIPPING } else { 0 },
+            ..FromZeros::new_zeroed()
+        };
+        let create = offered(device.extensions.create_wq).map_err(failed)?;
+        // SAFETY: the domain and the completion queue are live, and the new queue holds both.
+        // Setting up what counts its events is left to the caller, which in C is an inline function.
+        let raw = unsafe {
+            let raw = created(create(device.context.as_ptr(), &mut attributes)).map_err(failed)?;
+            let work = raw.as_ptr();
+            ((*work).mutex, (*work).cond) =
+                (libc::PTHREAD_MUTEX_INITIALIZER, libc::PTHREAD_COND_INITIALIZER);
+            (*work).events_completed = 0;
+            raw
+        };
+        let mut this = Self { raw: Raw::Work(raw), domain: domain.clone(), queue: queue.clone() };
+        if let Err(error) = this.move_to(IBV_WQS_RDY) {
+            // SAFETY: the queue is dropped next.
+            unsafe { this.destroy() }?;
+            return Err(failed(error));
+        }
+        Ok(this)
+    }
+
+    /// Null for the other kind, which devices refuse.
+    pub(super) fn as_shared(&self) -> *mut ibv_srq {
+        if let Raw::Shared(raw, _) = self.raw { raw.as_ptr() } else { ptr::null_mut() }
+    }
+
+    pub(super) fn as_work(&self) -> *mut ibv_wq {
+        if let Raw::Work(raw) = self.raw { raw.as_ptr() } else { ptr::null_mut() }
+    }
+
+    /// A shared receive queue has no states.
+    fn move_to(&self, wq_state: u32) -> io::Result<()> {
+        let Raw::Work(raw) = self.raw else { return Ok(()) };
+        let mut attributes =
+            ibv_wq_attr { attr_mask: IBV_WQ_ATTR_STATE, wq_state, ..FromZeros::new_zeroed() };
+        // SAFETY: the queue is live, and the attributes are a whole struct.
+        status(unsafe {
+            offered(self.domain.device.extensions.modify_wq)?(raw.as_ptr(), &mut attributes)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// See [`crate::provider::QueuePair::post_send`].
+    #[inline]
+    pub unsafe fn post_receive(
+        &self,
+        request: NonNull<Request>,
+        id: WorkId,
+    ) -> Result<(), PostError> {
+        // SAFETY: the queue is live, and the caller answers for the request and its memory.
+        let code = unsafe {
+            post::receive(request, id.0, |work, refused| match self.raw {
+                Raw::Shared(raw, post) => post(raw.as_ptr(), work, refused),
+                Raw::Work(raw) => (*raw.as_ptr())
+                    .post_recv
+                    .map_or(libc::EOPNOTSUPP, |post| post(raw.as_ptr(), work, refused)),
+            })
+        };
+        status(code)
+            .map_err(|error| PostError { error: self.error("post to", error), partly: false })
+    }
+
+    pub fn fail(&self) -> Result<()> {
+        self.move_to(IBV_WQS_ERR).map_err(|error| self.error("stop", error))
+    }
+
+    /// # Safety
+    ///
+    /// Nothing but dropping may follow.
+    pub unsafe fn destroy(&mut self) -> Result<()> {
+        let device = &self.domain.device;
+        // SAFETY: the queue is live, and the caller does not use it again.
+        let code = unsafe {
+            match self.raw {
+                Raw::Shared(raw, _) => (device.verbs.ibv_destroy_srq)(raw.as_ptr()),
+                Raw::Work(raw) => device
+                    .extensions
+                    .destroy_wq
+                    .map_or(libc::EOPNOTSUPP, |destroy| destroy(raw.as_ptr())),
+            }
+        };
+        status(code).map_err(|error| {
+            std::mem::forget((self.domain.clone(), self.queue.clone()));
+            self.error("destroy", error)
+        })
+    }
+
+    #[cold]
+    fn error(&self, action: &str, error: io::Error) -> Error {
+        Error::os(format_args!("{action} a receive queue of {}", self.domain.device.name), error)
+    }
+}

@@ -1,0 +1,95 @@
+//! Queues that only receive.
+
+use std::ops::Deref;
+
+use super::{CompletionQueue, QueuePair, QueuePairOptions, Shape};
+use crate::{Buffers, Capabilities, Completion, Error, Failure, ProtectionDomain, Result, Work};
+
+/// Posted receives that belong to no single connection. Clones are the same queue.
+///
+/// One receive can fail while the queue goes on. [`error`](Self::error) tells the two apart.
+#[derive(Clone, Debug)]
+pub struct ReceiveQueue(pub(crate) QueuePair);
+
+impl ReceiveQueue {
+    /// See [`QueuePair::post_recv`].
+    #[inline]
+    pub fn post_recv(&self, buffers: impl Into<Buffers>) -> Result<(), Failure<Work>> {
+        self.0.post_recv(buffers)
+    }
+
+    /// See [`QueuePair::submit_recv`].
+    #[inline]
+    pub fn submit_recv(&self, tag: u64, buffers: impl Into<Buffers>) -> Result<(), Failure<Work>> {
+        self.0.submit_recv(tag, buffers)
+    }
+
+    /// How many more receives can be posted now.
+    #[inline]
+    pub fn receive_room(&self) -> usize {
+        self.0.receive_room()
+    }
+
+    /// Takes the oldest finished receive from [`post_recv`](Self::post_recv).
+    ///
+    /// Cancelling loses nothing: the receives belong to the queue.
+    pub async fn recv(&self) -> Result<Completion, Failure<Work>> {
+        self.0.recv().await
+    }
+
+    /// The domain whose buffers can be posted here.
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.0.domain()
+    }
+
+    /// Why the whole queue has stopped, if it has.
+    pub fn error(&self) -> Option<Error> {
+        self.0.error()
+    }
+}
+
+/// Receives for many queue pairs, so that memory grows with the traffic and not with the number
+/// of connections. Clones are the same queue, and it lives as long as its queue pairs.
+///
+/// [`Completion::queue_pair_number`] says which of them a message came from.
+#[derive(Clone, Debug)]
+pub struct SharedReceiveQueue(ReceiveQueue);
+
+impl SharedReceiveQueue {
+    /// A queue with the `receive_depth` and `max_segments` of `options`. Its receives, and the
+    /// operations of its queue pairs, finish on `queue`.
+    pub fn new(
+        domain: &ProtectionDomain,
+        queue: &CompletionQueue,
+        options: &QueuePairOptions,
+    ) -> Result<Self> {
+        domain.device().require(Capabilities::SHARED_RECEIVES)?;
+        options.check_for(domain.device())?;
+        let options = options.clone().send_depth(0);
+        let create = || domain.provider().create_shared_receives(queue.provider(), &options);
+        QueuePair::assemble(domain, queue, (Shape::SharedReceives, &options), None, create)
+            .map(|pair| Self(ReceiveQueue(pair)))
+    }
+
+    /// A queue pair that takes its receives from here. The `receive_depth` is ignored.
+    pub fn queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
+        let receives = &self.0.0;
+        let (domain, queue) = (receives.domain(), &receives.0.queue);
+        options.check_for(domain.device())?;
+        let options = options.clone().receive_depth(0);
+        let shape = (Shape::Connected, &options);
+        QueuePair::assemble(domain, queue, shape, Some(receives.clone()), || {
+            let shared = Some(receives.provider());
+            domain.provider().create_queue_pair(queue.provider(), &options, shared)
+        })
+    }
+}
+
+impl Deref for SharedReceiveQueue {
+    type Target = ReceiveQueue;
+
+    #[inline]
+    fn deref(&self) -> &ReceiveQueue {
+        &self.0
+    }
+}
