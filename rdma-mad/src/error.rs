@@ -1,0 +1,140 @@
+//! The error type.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// The result of a fallible management call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs. The [`Error`]'s text gives people the cause and the remedy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument is malformed, or past a limit that the text names.
+    InvalidInput,
+    /// There is no such device, port or simulator.
+    NoDevice,
+    /// The device was removed, or the simulator exited.
+    DeviceLost,
+    /// The process may not open the device, or the subnet administrator denied the request.
+    PermissionDenied,
+    /// The port is on Ethernet: RoCE has no subnet administrator, SMPs or LIDs.
+    EthernetPort,
+    /// The port knows of no subnet manager.
+    NoSubnetManager,
+    /// No record matches the query.
+    NoRecord,
+    /// Several records match a query for one, or a table is more than the responder will send.
+    TooManyRecords,
+    /// No attempt was answered.
+    TimedOut,
+    /// The responder was still busy at the last attempt.
+    Busy,
+    /// The transport cut the reply short.
+    Truncated,
+    /// The reply makes no sense.
+    Malformed,
+    /// The responder or the transport cannot do what was asked.
+    Unsupported,
+    /// The responder refused the request for another reason; see [`Error::status`].
+    Rejected,
+    /// Something else holds what was asked for: the port's reports, or the simulator's slots.
+    InUse,
+    /// Notices were dropped because nobody read them. The subscription goes on.
+    Lagged,
+    /// The client was closed, or its runtime is gone.
+    Shutdown,
+    /// Any other failure; the source is the operating system's error.
+    Other,
+}
+
+/// A failure, with its cause and remedy in the text. Cheap to clone, since one cause may answer
+/// many waiters.
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Arc<Details>);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    source: Option<io::Error>,
+    status: Option<u16>,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), source: None, status: None }))
+    }
+
+    /// A failed system call. `action` completes "cannot ...", and `remedy` may be empty.
+    #[cold]
+    pub(crate) fn os(
+        kind: ErrorKind,
+        action: impl fmt::Display,
+        source: io::Error,
+        remedy: &str,
+    ) -> Self {
+        let separator = if remedy.is_empty() { "" } else { "; " };
+        let message = format!("cannot {action}: {source}{separator}{remedy}");
+        Self(Arc::new(Details { kind, message, source: Some(source), status: None }))
+    }
+
+    pub(crate) fn with_status(kind: ErrorKind, message: String, status: u16) -> Self {
+        Self(Arc::new(Details { kind, message, source: None, status: Some(status) }))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn malformed(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Malformed, message)
+    }
+
+    pub(crate) fn shutdown() -> Self {
+        Self::new(ErrorKind::Shutdown, "the client was closed, or its runtime has shut down")
+    }
+
+    /// Whether every later call on the same client fails too.
+    pub(crate) fn is_fatal(&self) -> bool {
+        matches!(self.kind(), ErrorKind::DeviceLost | ErrorKind::Shutdown)
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The status field of the reply, if the responder reported the failure.
+    pub fn status(&self) -> Option<u16> {
+        self.0.status
+    }
+}
+
+// `main` and `unwrap` print this, so it has to read as well as `Display` does.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use ErrorKind as Mad;
+        let kind = match error.kind() {
+            Mad::InvalidInput | Mad::TooManyRecords => io::ErrorKind::InvalidInput,
+            Mad::NoDevice | Mad::NoRecord => io::ErrorKind::NotFound,
+            Mad::DeviceLost | Mad::NoSubnetManager => io::ErrorKind::NetworkDown,
+            Mad::PermissionDenied => io::ErrorKind::PermissionDenied,
+            Mad::EthernetPort | Mad::Unsupported => io::ErrorKind::Unsupported,
+            Mad::TimedOut => io::ErrorKind::TimedOut,
+            Mad::Busy | Mad::InUse => io::ErrorKind::ResourceBusy,
+            Mad::Truncated | Mad::Malformed => io::ErrorKind::InvalidData,
+            Mad::Rejected | Mad::Lagged | Mad::Shutdown | Mad::Other => io::ErrorKind::Other,
+        };
+        io::Error::new(kind, error)
+    }
+}
