@@ -40,7 +40,7 @@ pub enum ErrorKind {
     Rejected,
     /// Something else holds what was asked for: the port's reports, or the simulator's slots.
     InUse,
-    /// Notices were dropped because nobody read them. The subscription goes on.
+    /// Notices were missed. The subscription goes on.
     Lagged,
     /// The client was closed, or its runtime is gone.
     Shutdown,
@@ -59,7 +59,7 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    source: Option<io::Error>,
+    source: Option<Arc<io::Error>>,
     status: Option<u16>,
 }
 
@@ -79,7 +79,7 @@ impl Error {
     ) -> Self {
         let separator = if remedy.is_empty() { "" } else { "; " };
         let message = format!("cannot {action}: {source}{separator}{remedy}");
-        Self(Arc::new(Details { kind, message, source: Some(source), status: None }))
+        Self(Arc::new(Details { kind, message, source: Some(Arc::new(source)), status: None }))
     }
 
     pub(crate) fn with_status(kind: ErrorKind, message: String, status: u16) -> Self {
@@ -92,6 +92,21 @@ impl Error {
 
     pub(crate) fn malformed(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Malformed, message)
+    }
+
+    pub(crate) fn ethernet(port: impl fmt::Display) -> Self {
+        let message = format!(
+            "{port} is on Ethernet, and RoCE has no subnet administrator, SMPs or LIDs; use an \
+             InfiniBand port"
+        );
+        Self::new(ErrorKind::EthernetPort, message)
+    }
+
+    /// Says what was being done. `action` completes "cannot ...".
+    #[cold]
+    pub(crate) fn during(self, action: impl fmt::Display) -> Self {
+        let message = format!("cannot {action}: {self}");
+        Self(Arc::new(Details { message, source: self.0.source.clone(), ..*self.0 }))
     }
 
     pub(crate) fn shutdown() -> Self {

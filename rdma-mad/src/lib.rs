@@ -27,8 +27,8 @@ mod error;
 mod message;
 mod transport;
 
-pub use client::{Client, ClientBuilder, Subscription};
+pub use client::{Agent, Client, ClientBuilder, Subscription};
 pub use error::{Error, ErrorKind, Result};
-pub use message::{Address, Class, Destination, DirectedRoute, Method, Request, Response};
+pub use message::{Address, Class, Destination, DirectedRoute, Message, Method, Reply, Request};
 pub use rdma_core::{Gid, Guid, Lid, LinkLayer, Mtu};
 pub use transport::LocalPort;

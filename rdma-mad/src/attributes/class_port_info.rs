@@ -10,9 +10,9 @@ record! {
         /// The newest version of the class that the responder supports.
         class_version: u8 = 1, 8;
         /// What the responder supports; the class defines the upper byte.
-        capability_mask: u16 = 2, 16;
+        capability_mask: u16 = 2, 16 hex;
         /// More of what the responder supports.
-        capability_mask_2: u32 = 4, 27;
+        capability_mask_2: u32 = 4, 27 hex;
         /// The longest that the responder takes to answer: 4.096 µs times 2 to this power.
         response_time: u8 = 7 + 3, 5;
         /// The GID that requests should go to; zero if they need none.
@@ -26,11 +26,11 @@ record! {
         /// The LID that requests should go to.
         redirect_lid: Lid = 28, 16;
         /// The partition of redirected requests.
-        redirect_p_key: u16 = 30, 16;
+        redirect_p_key: u16 = 30, 16 hex;
         /// The queue pair that requests should go to.
         redirect_queue_pair: u32 = 33, 24;
         /// The Q_Key of redirected requests.
-        redirect_q_key: u32 = 36, 32;
+        redirect_q_key: u32 = 36, 32 hex;
         /// The GID that traps go to.
         trap_gid: Gid = 40, 128;
         /// The traffic class of traps.
@@ -42,12 +42,12 @@ record! {
         /// The LID that traps go to.
         trap_lid: Lid = 60, 16;
         /// The partition of traps.
-        trap_p_key: u16 = 62, 16;
+        trap_p_key: u16 = 62, 16 hex;
         /// The hop limit of traps.
         trap_hop_limit: u8 = 64, 8;
         /// The queue pair that traps go to.
         trap_queue_pair: u32 = 65, 24;
         /// The Q_Key of traps.
-        trap_q_key: u32 = 68, 32;
+        trap_q_key: u32 = 68, 32 hex;
     }
 }

@@ -46,11 +46,31 @@ pub enum Value {
     Absent,
     Flag(bool),
     Number(u64),
+    Hex(u64),
     /// An identifier or a name of ours.
     Word(String),
     /// Somebody else's text.
     Text(String),
     List(Vec<Value>),
+}
+
+impl Value {
+    /// For keys and masks: still a number in JSON.
+    pub(super) fn hex(self) -> Self {
+        match self {
+            Self::Number(number) => Self::Hex(number),
+            other => other,
+        }
+    }
+
+    /// For 64-bit identifiers, which readers of JSON would round as numbers.
+    pub(super) fn id(self) -> Self {
+        match self {
+            Self::Number(number) => Self::Word(format!("{number:#018x}")),
+            Self::List(values) => Self::List(values.into_iter().map(Self::id).collect()),
+            other => other,
+        }
+    }
 }
 
 impl fmt::Debug for Value {
@@ -59,6 +79,7 @@ impl fmt::Debug for Value {
             Self::Absent => f.write_str("None"),
             Self::Flag(flag) => flag.fmt(f),
             Self::Number(number) => number.fmt(f),
+            Self::Hex(number) => write!(f, "{number:#x}"),
             Self::Word(word) => f.write_str(word),
             Self::Text(text) => text.fmt(f),
             Self::List(values) => values.fmt(f),

@@ -2,8 +2,10 @@
 //!
 //! A row reads `name: Type = BYTE, WIDTH`, or `BYTE + BIT` for a field that starts inside a byte.
 //! `=> COMPONENT` (or a range of them) adds a setter to the record's query, which takes the type
-//! after `as` where that differs from the getter's.
+//! after `as` where that differs from the getter's. `hex` or `id` after the width names the method
+//! of `Value` that changes how the field is shown.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 
 use super::field::Value;
@@ -26,6 +28,14 @@ pub(super) fn leading<const N: usize>(name: &str, bytes: &[u8]) -> Result<[u8; N
     })
 }
 
+pub(super) fn tabulate(attribute: &impl Attribute, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let fields = attribute.fields();
+    let width = fields.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    let lines: Vec<_> =
+        fields.iter().map(|(name, value)| format!("{name:width$}  {value:?}")).collect();
+    f.write_str(&lines.join("\n"))
+}
+
 pub(super) const fn mask(components: RangeInclusive<u32>) -> u64 {
     (2 << *components.end()) - (1 << *components.start())
 }
@@ -39,7 +49,7 @@ macro_rules! bits {
 macro_rules! getters {
     ($name:ident, $base:literal, $list:ident, {$(
         $(#[$doc:meta])*
-        $field:ident: $type:ty = $byte:literal $(+ $bit:literal)?, $width:literal
+        $field:ident: $type:ty = $byte:literal $(+ $bit:literal)?, $width:literal $($style:ident)?
         $(=> $first:literal $(..= $last:literal)? $(as $input:ty)?)?;
     )*}) => {
         impl $name {
@@ -53,7 +63,7 @@ macro_rules! getters {
 
             fn $list(&self) -> Vec<(&'static str, $crate::attributes::field::Value)> {
                 use $crate::attributes::field::Decode;
-                vec![$((stringify!($field), self.$field().to_value())),*]
+                vec![$((stringify!($field), self.$field().to_value()$(.$style())?)),*]
             }
         }
     };
@@ -62,7 +72,7 @@ macro_rules! getters {
 macro_rules! setters {
     ($name:ident, $base:literal, {$(
         $(#[$doc:meta])*
-        $field:ident: $type:ty = $byte:literal $(+ $bit:literal)?, $width:literal
+        $field:ident: $type:ty = $byte:literal $(+ $bit:literal)?, $width:literal $($style:ident)?
         $(=> $first:literal $(..= $last:literal)? $(as $input:ty)?)?;
     )*}) => {
         impl $crate::attributes::Query<$name> {$(
@@ -94,7 +104,7 @@ macro_rules! attribute {
     (
         $(#[$doc:meta])*
         $name:ident, id $id:literal, $len:literal bytes $(+ $embedded:ident)?
-        $(, within $record:ident at $base:literal)?, $fields:tt
+        $(within $record:ident at $base:literal)?, $fields:tt
     ) => {
         $(#[$doc])*
         #[derive(Clone, PartialEq, Eq, Hash)]
@@ -136,6 +146,19 @@ macro_rules! attribute {
                     output.field(name, &value);
                 }
                 output.finish()
+            }
+        }
+
+        /// A line for each field, safe for a terminal.
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                $crate::attributes::layout::tabulate(self, f)
+            }
+        }
+
+        impl AsRef<[u8]> for $name {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
             }
         }
 

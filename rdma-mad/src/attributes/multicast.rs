@@ -12,7 +12,7 @@ record! {
         /// The member's GID.
         port_gid: Gid = 16, 128 => 1;
         /// The Q_Key that the group's datagrams carry.
-        q_key: u32 = 32, 32 => 2;
+        q_key: u32 = 32, 32 hex => 2;
         /// The group's LID.
         group_lid: Lid = 36, 16 => 3;
         /// The group's MTU.
@@ -20,7 +20,7 @@ record! {
         /// The global route header's traffic class.
         traffic_class: u8 = 39, 8 => 6;
         /// The partition.
-        p_key: u16 = 40, 16 => 7;
+        p_key: u16 = 40, 16 hex => 7;
         /// The group's rate.
         rate: Rate = 42, 8 => 8..=9 as Select<Rate>;
         /// The longest that a packet takes to reach every member.

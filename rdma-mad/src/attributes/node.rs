@@ -7,7 +7,7 @@ use super::{NodeType, Query, Text};
 
 attribute! {
     /// What a node says of itself and of the port that the SMP came in by (14.2.5.3).
-    NodeInfo, id 0x11, 40 bytes, within NodeRecord at 4, {
+    NodeInfo, id 0x11, 40 bytes within NodeRecord at 4, {
         /// The newest datagram format that the node supports.
         base_version: u8 = 0, 8 => 2;
         /// The newest version of subnet management that the node supports.
@@ -25,13 +25,13 @@ attribute! {
         /// The number of entries in the port's P_Key table.
         partition_capacity: u16 = 28, 16 => 9;
         /// The manufacturer's number for the model.
-        device_id: u16 = 30, 16 => 10;
+        device_id: u16 = 30, 16 hex => 10;
         /// The manufacturer's revision of the model.
-        revision: u32 = 32, 32 => 11;
+        revision: u32 = 32, 32 hex => 11;
         /// The port that the SMP came in by.
         local_port: u8 = 36, 8 => 12;
         /// The manufacturer's 24-bit IEEE OUI.
-        vendor_id: u32 = 37, 24 => 13;
+        vendor_id: u32 = 37, 24 hex => 13;
     }
 }
 

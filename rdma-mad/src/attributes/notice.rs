@@ -1,9 +1,11 @@
 //! Events, and subscriptions to them.
 
+use std::collections::HashSet;
+
 use rdma_core::{Gid, Lid};
 
-use super::field::{Bits, Decode, Encode};
 use super::TrapNumber;
+use super::field::{Bits, Decode, Encode};
 use crate::message::{Method, Request};
 
 attribute! {
@@ -32,8 +34,7 @@ impl Notice {
 
     /// The port or multicast group that came or went, for traps 64 to 67.
     pub fn subject_gid(&self) -> Option<Gid> {
-        matches!(self.generic_trap()?, 64..=67)
-            .then(|| Gid::decode(self.details(), bits!(6, 128)))
+        matches!(self.generic_trap()?, 64..=67).then(|| Gid::decode(self.details(), bits!(6, 128)))
     }
 
     /// The switch or port that the event is about, for traps 128 to 131, 144 and 145.
@@ -79,16 +80,22 @@ impl InformInfo {
         Self { gid, ..self }
     }
 
-    pub(crate) fn to_request(self, subscribe: bool, sm_key: u64) -> Request {
+    /// The traps to ask for so that each notice of these interests comes once.
+    pub(crate) fn covering(interests: impl Iterator<Item = Self>) -> HashSet<TrapNumber> {
+        let traps: HashSet<_> = interests.map(|interest| interest.trap).collect();
+        if traps.contains(&Self::all().trap) { [Self::all().trap].into() } else { traps }
+    }
+
+    /// Names no GID: OpenSM would compare it with a notice's issuer, never with its subject.
+    pub(crate) fn request(trap: TrapNumber, subscribe: bool, sm_key: u64) -> Request {
         let mut data = [0; 36];
         let any = |bits: Bits| (bits, bits.max());
         let fields = [
-            (bits!(0, 128), self.gid.encode()),
             any(bits!(16, 16)), // LID
             (bits!(22, 8), 1),  // generic
             (bits!(23, 8), subscribe.encode()),
             any(bits!(24, 16)), // severity
-            (bits!(26, 16), self.trap.encode()),
+            (bits!(26, 16), trap.encode()),
             (bits!(28, 24), 1), // the queue pair, which unsubscribing must name
             (bits!(31 + 3, 5), Self::RESPONSE_TIME),
             any(bits!(33, 24)), // producer

@@ -1,14 +1,27 @@
 //! Paths between ports.
 
-use rdma_core::{Gid, Lid, Mtu};
+use rdma_core::{Gid, Lid, Mtu, Path};
 
 use super::{PacketLifetime, Rate, Select};
 
 record! {
     /// What packets from one port to another must carry (15.2.5.16).
+    ///
+    /// It converts to the [`Path`] along which a queue pair connects:
+    ///
+    /// ```no_run
+    /// # use rdma_mad::attributes::PathRecord;
+    /// # async fn run(
+    /// #     client: rdma_mad::Client, pair: rdma_core::QueuePair, peer: rdma_core::Endpoint,
+    /// # ) -> Result<(), Box<dyn std::error::Error>> {
+    /// let query = PathRecord::query().source_gid(pair.endpoint()?.gid()).reversible(true);
+    /// let path = client.get(query.destination_gid(peer.gid())).await?;
+    /// pair.connect(&peer.with_path(path.into()))?;
+    /// # Ok(()) }
+    /// ```
     PathRecord, id 0x35, 64 bytes, {
         /// The service that the path is for, which quality-of-service rules may look at.
-        service_id: u64 = 0, 64 => 0..=1;
+        service_id: u64 = 0, 64 id => 0..=1;
         /// The GID at the far end.
         destination_gid: Gid = 8, 128 => 2;
         /// The GID at the near end.
@@ -30,7 +43,7 @@ record! {
         /// In a query, the most paths to return for each pair of ports.
         path_count: u8 = 49 + 1, 7 => 12;
         /// The partition.
-        p_key: u16 = 50, 16 => 13;
+        p_key: u16 = 50, 16 hex => 13;
         /// The quality-of-service class.
         qos_class: u16 = 52, 12 => 14;
         /// The service level.
@@ -43,5 +56,25 @@ record! {
         packet_lifetime: PacketLifetime = 56, 8 => 20..=21 as Select<PacketLifetime>;
         /// The rank among the paths between the same ports; lower is better.
         preference: u8 = 57, 8 => 22;
+    }
+}
+
+impl From<&PathRecord> for Path {
+    fn from(record: &PathRecord) -> Self {
+        let path = Self::new()
+            .destination_lid(record.destination_lid())
+            .partition_key(record.p_key())
+            .service_level(record.service_level())
+            .rate(record.rate().code())
+            .traffic_class(record.traffic_class())
+            .flow_label(record.flow_label())
+            .hop_limit(record.hop_limit());
+        record.mtu().map_or(path, |mtu| path.mtu(mtu))
+    }
+}
+
+impl From<PathRecord> for Path {
+    fn from(record: PathRecord) -> Self {
+        Self::from(&record)
     }
 }

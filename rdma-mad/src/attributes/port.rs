@@ -7,17 +7,17 @@ use super::{LinkState, LinkWidth, PhysicalState, Query};
 
 attribute! {
     /// A port's addresses, state and settings (14.2.5.6). On a switch, only port 0 has addresses.
-    PortInfo, id 0x15, 64 bytes, within PortInfoRecord at 4, {
+    PortInfo, id 0x15, 64 bytes within PortInfoRecord at 4, {
         /// The key that guards the port's settings; zero if the reader may not see it.
-        m_key: u64 = 0, 64 => 3;
+        m_key: u64 = 0, 64 id => 3;
         /// The subnet's half of the port's GIDs.
-        gid_prefix: u64 = 8, 64 => 4;
+        gid_prefix: u64 = 8, 64 id => 4;
         /// The port's base LID.
         lid: Lid = 16, 16 => 5;
         /// The master subnet manager's LID.
         sm_lid: Lid = 18, 16 => 6;
         /// What the port supports, a bit each. Bit 1 marks a subnet manager.
-        capability_mask: u32 = 20, 32 => 7;
+        capability_mask: u32 = 20, 32 hex => 7;
         /// Zero if the port is healthy.
         diagnostic_code: u16 = 24, 16 => 8;
         /// The seconds for which a wrong M_Key stays refused without word from the manager.
@@ -103,7 +103,7 @@ attribute! {
         /// The link's round trip, in units of 4 ns.
         link_round_trip_latency: u32 = 57, 24 => 52;
         /// More of what the port supports.
-        capability_mask_2: u16 = 60, 16 => 53;
+        capability_mask_2: u16 = 60, 16 hex => 53;
         /// The extended speed in use: 0 none, 1 FDR, 2 EDR, 4 HDR, 8 NDR.
         link_speed_extended_active: u8 = 62, 4 => 54;
         /// The extended speeds that the port can use, ORed together.

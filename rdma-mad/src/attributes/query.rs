@@ -5,13 +5,11 @@ use std::marker::PhantomData;
 
 use super::Attribute;
 use super::field::{Bits, Encode};
-use crate::message::{Class, Method, Request, Response};
+use crate::message::{Message, Method, Request};
 use crate::{Error, Result};
 
 /// The room for attributes in one SA datagram.
 const DATA_LEN: usize = 200;
-/// Where the distance between records lies in a datagram.
-const ATTRIBUTE_OFFSET_AT: usize = 44;
 
 /// A record that the subnet administrator keeps. Only this crate's types implement it; for others
 /// there is [`Client::call`](crate::Client::call).
@@ -111,19 +109,15 @@ impl<R: Record> Query<R> {
     }
 
     /// Splits the reply to a GetTable into its records.
-    pub(crate) fn parse_table(response: &Response) -> Result<Vec<R>> {
-        let header = response.as_bytes().get(..Class::SUBNET_ADMINISTRATION.data_offset());
-        let header = header.ok_or_else(|| Error::malformed("the table's header is cut short"))?;
-        let stride = 8 * usize::from(u16::from_be_bytes([
-            header[ATTRIBUTE_OFFSET_AT],
-            header[ATTRIBUTE_OFFSET_AT + 1],
-        ]));
-        let data = response.data();
+    pub(crate) fn parse_table(reply: &Message) -> Result<Vec<R>> {
+        let stride =
+            reply.stride().ok_or_else(|| Error::malformed("the table's header is cut short"))?;
+        let data = reply.data();
         // Without RMPP a datagram is padded to its full length, which says nothing of the count.
-        if data.is_empty() || (stride == 0 && !response.is_rmpp()) {
+        if data.is_empty() || (stride == 0 && !reply.is_rmpp()) {
             return Ok(Vec::new());
         }
-        if !response.is_rmpp() {
+        if !reply.is_rmpp() {
             return Err(Error::malformed("the table came without RMPP, so its length is unknown"));
         }
         if stride < R::LEN {
@@ -144,6 +138,9 @@ impl<R: Record> fmt::Display for Query<R> {
         let fields = R::parse(&self.template).map(|record| record.fields()).unwrap_or_default();
         let mut separator = " with";
         for (name, value) in fields.iter().filter(|(name, _)| self.has(name)) {
+            // Errors quote queries, and end up in logs.
+            let value: &dyn fmt::Debug =
+                if ["key", "m_key"].contains(name) { &format_args!("(hidden)") } else { value };
             write!(f, "{separator} {name} {value:?}")?;
             separator = ",";
         }

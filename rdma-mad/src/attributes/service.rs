@@ -9,11 +9,11 @@ record! {
     /// A service that a port offers (15.2.5.14). Its id, GID and P_Key identify it.
     ServiceRecord, id 0x31, 176 bytes, {
         /// The id that clients connect to.
-        service_id: u64 = 0, 64 => 0;
+        service_id: u64 = 0, 64 id => 0;
         /// The port that offers the service.
         gid: Gid = 8, 128 => 1;
         /// The partition in which it is offered.
-        p_key: u16 = 24, 16 => 2;
+        p_key: u16 = 24, 16 hex => 2;
         /// The seconds until the record expires; `u32::MAX` is never.
         lease: u32 = 28, 32 => 4;
         /// Proves the right to use the name. Replies to untrusted askers hold zeros.
@@ -27,7 +27,7 @@ record! {
         /// 32-bit words for the service's own use.
         data_32: [u32; 4] = 144, 128 => 31..=34;
         /// 64-bit words for the service's own use.
-        data_64: [u64; 2] = 160, 128 => 35..=36;
+        data_64: [u64; 2] = 160, 128 id => 35..=36;
     }
 }
 

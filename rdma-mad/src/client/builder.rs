@@ -1,0 +1,140 @@
+//! Choosing a port, and how to use it.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::driver::Handle;
+use super::{Client, Keys, reports};
+use crate::engine::Policy;
+use crate::message::Address;
+use crate::transport::{Socket, simulator, umad, unblock};
+use crate::{Error, Result};
+
+const MAX_OUTSTANDING: usize = 1024;
+const MAX_RETRIES: u32 = 100;
+const MIN_TIMEOUT: Duration = Duration::from_millis(1);
+const MAX_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Options for a [`Client`]. One that is out of range fails [`open`](Self::open).
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ClientBuilder {
+    device: Option<String>,
+    port: Option<u8>,
+    simulator: Option<String>,
+    simulated_node: Option<String>,
+    subnet_manager: Option<Address>,
+    policy: Policy,
+    keys: Keys,
+}
+
+impl ClientBuilder {
+    /// The RDMA device, such as `mlx5_0`. By default the one in `RDMA_DEVICE`, or else the first
+    /// with an active InfiniBand port.
+    pub fn device(self, name: impl Into<String>) -> Self {
+        Self { device: Some(name.into()), ..self }
+    }
+
+    /// The device's port. By default its first active InfiniBand port.
+    pub fn port(self, number: u8) -> Self {
+        Self { port: Some(number), ..self }
+    }
+
+    /// Uses no device, but the ibsim that was started with this name in `IBSIM_SOCKNAME` (`sim`
+    /// if that was unset).
+    ///
+    /// The client takes one of ibsim's ten slots, until it is closed or it or its runtime is
+    /// dropped. A process that a signal kills keeps the slot, so handle Ctrl-C.
+    pub fn simulator(self, socket_name: impl Into<String>) -> Self {
+        Self { simulator: Some(socket_name.into()), ..self }
+    }
+
+    /// The simulated node to attach to. By default the first in ibsim's topology.
+    pub fn simulated_node(self, name: impl Into<String>) -> Self {
+        Self { simulated_node: Some(name.into()), ..self }
+    }
+
+    /// Where the subnet administrator is. By default the port is asked, and asked again whenever a
+    /// request there goes unanswered.
+    pub fn subnet_manager(self, address: impl Into<Address>) -> Self {
+        Self { subnet_manager: Some(address.into()), ..self }
+    }
+
+    /// How long a request's first attempt waits: 1 ms to 10 minutes, and 1 s by default. Each retry
+    /// waits twice as long as the last, up to 8 times this, and a table gets 4 times as long.
+    pub fn timeout(self, first_timeout: Duration) -> Self {
+        Self { policy: Policy { first_timeout, ..self.policy }, ..self }
+    }
+
+    /// How often to send again after a timeout or a BUSY reply: at most 100, and 2 by default.
+    pub fn retries(self, retries: u32) -> Self {
+        Self { policy: Policy { retries, ..self.policy }, ..self }
+    }
+
+    /// How many requests may be in flight, over all clones of the client: 1 to 1024 (128 on ibsim),
+    /// and 32 by default. The rest wait in turn, and their timeouts have not begun.
+    pub fn max_outstanding(self, window: usize) -> Self {
+        Self { policy: Policy { window, ..self.policy }, ..self }
+    }
+
+    /// The key that makes the subnet administrator trust this client. By default zero, for none.
+    pub fn sm_key(self, sm_key: u64) -> Self {
+        Self { keys: Keys { sm_key, ..self.keys }, ..self }
+    }
+
+    /// The key that SMPs carry, for ports that are protected by one. By default zero.
+    pub fn m_key(self, m_key: u64) -> Self {
+        Self { keys: Keys { m_key, ..self.keys }, ..self }
+    }
+
+    /// Opens the port, and spawns the client's tasks on the current runtime, which needs its I/O
+    /// and time drivers. Nothing is sent on the fabric, so there need be no subnet manager.
+    ///
+    /// If cancelled, it closes whatever it opened.
+    pub async fn open(self) -> Result<Client> {
+        self.check()?;
+        let Self { device, port, simulator, simulated_node, subnet_manager, policy, keys } = self;
+        let (port, transport) = unblock(move || match simulator {
+            Some(name) => simulator::open(&name, &simulated_node.unwrap_or_default()),
+            None => umad::open(device.as_deref(), port),
+        })
+        .await?;
+        let driver = Handle::spawn(port, Socket::new(transport)?, policy, subnet_manager);
+        let reports = reports::spawn(driver.clone(), keys.sm_key);
+        Ok(Client { driver, reports, keys })
+    }
+
+    fn check(&self) -> Result<()> {
+        let Policy { window, first_timeout, retries } = self.policy;
+        let is_simulated = self.simulator.is_some();
+        let max_window = if is_simulated { simulator::MAX_OUTSTANDING } else { MAX_OUTSTANDING };
+        let problem = if is_simulated && (self.device.is_some() || self.port.is_some()) {
+            "choose either a simulator, or a device and its port".to_owned()
+        } else if !is_simulated && self.simulated_node.is_some() {
+            "a simulated node needs a simulator".to_owned()
+        } else if !(1..=max_window).contains(&window) {
+            format!("1 to {max_window} requests can be outstanding, not {window}")
+        } else if !(MIN_TIMEOUT..=MAX_TIMEOUT).contains(&first_timeout) {
+            format!("the timeout is {MIN_TIMEOUT:?} to {MAX_TIMEOUT:?}, not {first_timeout:?}")
+        } else if retries > MAX_RETRIES {
+            format!("there can be at most {MAX_RETRIES} retries, not {retries}")
+        } else {
+            return self.subnet_manager.as_ref().map_or(Ok(()), Address::check);
+        };
+        Err(Error::invalid(problem))
+    }
+}
+
+/// Leaves out the keys.
+impl fmt::Debug for ClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientBuilder")
+            .field("device", &self.device)
+            .field("port", &self.port)
+            .field("simulator", &self.simulator)
+            .field("simulated_node", &self.simulated_node)
+            .field("subnet_manager", &self.subnet_manager)
+            .field("policy", &self.policy)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,76 @@
+//! Requests to a node's own agents, which answer whether or not a subnet manager runs.
+
+use super::Client;
+use crate::Result;
+use crate::attributes::{
+    Attribute, ClassPortInfo, ExtendedPortCounters, NodeInfo, PortCounters, PortInfo, SwitchInfo,
+    Text,
+};
+use crate::message::{Address, Class, Destination, Method, Request};
+
+/// # SMPs and counters
+///
+/// An SMP goes to a [`Lid`](crate::Lid) or along a [`DirectedRoute`](crate::DirectedRoute).
+impl Client {
+    /// Reads a node's NodeInfo. Cancelling has no effect.
+    pub async fn node_info(&self, node: impl Into<Destination>) -> Result<NodeInfo> {
+        self.smp(node.into(), 0).await
+    }
+
+    /// Reads the name that a node gives itself. Cancelling has no effect.
+    pub async fn node_description(&self, node: impl Into<Destination>) -> Result<Text> {
+        self.smp(node.into(), 0).await
+    }
+
+    /// Reads the PortInfo of one of a node's ports. Port 0 is a switch's own, and on an adapter the
+    /// one that the SMP came in by. Cancelling has no effect.
+    pub async fn port_info(&self, node: impl Into<Destination>, port: u8) -> Result<PortInfo> {
+        self.smp(node.into(), port).await
+    }
+
+    /// Reads a switch's SwitchInfo. Cancelling has no effect.
+    pub async fn switch_info(&self, switch: impl Into<Destination>) -> Result<SwitchInfo> {
+        self.smp(switch.into(), 0).await
+    }
+
+    /// Reads the counters of one of a node's ports. Cancelling has no effect.
+    pub async fn port_counters(&self, node: impl Into<Address>, port: u8) -> Result<PortCounters> {
+        self.counters(node.into(), port).await
+    }
+
+    /// Reads the 64-bit counters of one of a node's ports. Cancelling has no effect.
+    pub async fn extended_port_counters(
+        &self,
+        node: impl Into<Address>,
+        port: u8,
+    ) -> Result<ExtendedPortCounters> {
+        self.counters(node.into(), port).await
+    }
+
+    /// Asks a node what it supports of a class. Cancelling has no effect.
+    pub async fn class_port_info(
+        &self,
+        node: impl Into<Destination>,
+        class: Class,
+    ) -> Result<ClassPortInfo> {
+        self.read(node.into(), Request::new(class, Method::GET, ClassPortInfo::ID)).await
+    }
+
+    async fn smp<A: Attribute>(&self, node: Destination, port: u8) -> Result<A> {
+        let request = Request::new(Class::SUBNET_MANAGEMENT, Method::GET, A::ID)
+            .modifier(port.into())
+            .class_header(self.keys.m_key.to_be_bytes());
+        self.read(node, request).await
+    }
+
+    async fn counters<A: Attribute>(&self, node: Address, port: u8) -> Result<A> {
+        let request = Request::new(Class::PERFORMANCE, Method::GET, A::ID).data([0, port]);
+        self.read(node.into(), request).await
+    }
+
+    async fn read<A: Attribute>(&self, node: Destination, request: Request) -> Result<A> {
+        let reply = self.driver.call(node.clone(), &request).await;
+        (reply.and_then(|reply| A::parse(reply.data())))
+            .map_err(|error| error.during(format_args!("get the {} of {node}", A::NAME)))
+    }
+}

@@ -1,0 +1,155 @@
+use std::collections::BTreeMap;
+
+use rdma_core::Guid;
+
+use super::*;
+use crate::attributes::{Attribute, NodeInfo, PortInfo, Text};
+use crate::{Error, ErrorKind};
+
+/// A node's index and a port. Node 0 is the local one, and those from 100 up are switches.
+type Plug = (u64, u8);
+
+const PORTS: u8 = 8;
+
+struct Model {
+    cables: Vec<[Plug; 2]>,
+    silent: Option<u64>,
+    guid_of: fn(u64) -> u64,
+}
+
+impl Model {
+    fn new(cables: &[[Plug; 2]]) -> Self {
+        Self { cables: cables.to_vec(), silent: None, guid_of: |node| node }
+    }
+
+    fn peer(&self, plug: Plug) -> Option<Plug> {
+        let both_ways = self.cables.iter().flat_map(|&[a, b]| [(a, b), (b, a)]);
+        both_ways.collect::<BTreeMap<_, _>>().get(&plug).copied()
+    }
+
+    fn answer(&self, probe: &Probe) -> Result<Finding> {
+        let mut at = (0, 1);
+        for (hop, &port) in probe.route.ports().iter().enumerate() {
+            assert!(hop == 0 || at.0 >= 100, "{} passes through an adapter", probe.route);
+            at = self.peer((at.0, port)).expect("only cabled ports are followed");
+        }
+        if self.silent == Some(at.0) {
+            return Err(Error::new(ErrorKind::TimedOut, "silence"));
+        }
+        let mut bytes = [0; 64];
+        Ok(match probe.question {
+            Question::Node { .. } => node_info((self.guid_of)(at.0), at.0 >= 100, at.1),
+            Question::Description(_) => {
+                bytes[0] = at.0 as u8;
+                Finding::Description(Text::parse(&bytes)?)
+            }
+            Question::Port(end) => {
+                (bytes[16], bytes[17]) = (end.port, at.0 as u8);
+                bytes[32] = if self.peer((at.0, end.port)).is_some() { 2 } else { 1 };
+                Finding::Port(PortInfo::parse(&bytes)?)
+            }
+        })
+    }
+
+    /// Answers up to 16 probes at a time, in random order.
+    fn walk(&self, seed: u64) -> Result<Fabric> {
+        let (mut random, mut walk) = (fastrand::Rng::with_seed(seed), Walk::new());
+        let mut in_flight = Vec::new();
+        loop {
+            let room = MAX_PROBES - in_flight.len();
+            in_flight.extend(std::iter::from_fn(|| walk.next()).take(room));
+            if in_flight.is_empty() {
+                return Ok(walk.finish());
+            }
+            let probe = in_flight.swap_remove(random.usize(..in_flight.len()));
+            let finding = self.answer(&probe);
+            walk.learn(probe, finding)?;
+        }
+    }
+}
+
+fn node_info(guid: u64, is_switch: bool, entrance: u8) -> Finding {
+    let mut bytes = [0; 40];
+    (bytes[2], bytes[3], bytes[36]) = (1 + u8::from(is_switch), PORTS, entrance);
+    bytes[12..20].copy_from_slice(&guid.to_be_bytes());
+    Finding::Node(NodeInfo::parse(&bytes).unwrap())
+}
+
+fn cables(fabric: &Fabric) -> Vec<[Plug; 2]> {
+    let plug = |end: End| (end.node().get(), end.port());
+    fabric.links().iter().map(|link| link.ends().map(plug)).collect()
+}
+
+/// A ring, parallel cables, a cable from a switch to itself, and adapters with two ports.
+const TANGLE: [[Plug; 2]; 10] = [
+    [(0, 1), (100, 1)],
+    [(0, 2), (102, 5)],
+    [(1, 1), (102, 3)],
+    [(1, 2), (100, 5)],
+    [(2, 1), (101, 8)],
+    [(100, 2), (101, 1)],
+    [(100, 3), (101, 2)],
+    [(100, 4), (102, 2)],
+    [(101, 3), (102, 1)],
+    [(101, 5), (101, 6)],
+];
+
+#[test]
+fn every_cable_is_found_once_whatever_the_order_of_replies() {
+    for seed in 0..100 {
+        let fabric = Model::new(&TANGLE).walk(seed).unwrap();
+        assert_eq!(cables(&fabric), TANGLE);
+        assert!(fabric.failures().is_empty());
+        let lids: Vec<_> = fabric.nodes().iter().map(|node| node.lid().unwrap().get()).collect();
+        assert_eq!(lids, [0x100, 0x101, 0x102, 100, 101, 102]);
+        let description = fabric.node(Guid::new(101)).unwrap().description().unwrap();
+        assert_eq!(description.as_bytes(), [101]);
+    }
+}
+
+#[test]
+fn two_adapters_back_to_back_or_one_alone_are_a_fabric() {
+    let pair = [[(0, 1), (1, 2)]];
+    assert_eq!(cables(&Model::new(&pair).walk(0).unwrap()), pair);
+    let alone = Model::new(&[]).walk(0).unwrap();
+    assert_eq!((alone.nodes().len(), alone.links().len()), (1, 0));
+}
+
+#[test]
+fn a_silent_node_is_a_listed_failure_unless_it_is_the_local_one() {
+    let fabric = Model { silent: Some(2), ..Model::new(&TANGLE) }.walk(0).unwrap();
+    assert_eq!((fabric.nodes().len(), fabric.links().len(), fabric.failures().len()), (5, 9, 1));
+    assert!(Model { silent: Some(0), ..Model::new(&TANGLE) }.walk(0).is_err());
+}
+
+#[test]
+fn a_guid_that_is_used_twice_is_reported() {
+    let twins = Model { guid_of: |node| if node == 2 { 1 } else { node }, ..Model::new(&TANGLE) };
+    let fabric = twins.walk(0).unwrap();
+    assert_eq!(fabric.failures().len(), 1);
+    assert!(fabric.failures()[0].to_string().contains("used twice"));
+}
+
+#[test]
+fn a_chain_is_followed_for_63_hops() {
+    let mut chain = vec![[(0, 1), (100, 1)]];
+    chain.extend((100..170).map(|switch| [(switch, 2), (switch + 1, 1)]));
+    let fabric = Model::new(&chain).walk(0).unwrap();
+    assert_eq!((fabric.nodes().len(), fabric.failures().len()), (64, 1));
+}
+
+#[test]
+fn a_node_that_invents_neighbours_cannot_keep_the_walk_going() {
+    let mut walk = Walk::new();
+    let outcome = (0..).try_for_each(|guid| {
+        let probe = walk.next().unwrap();
+        let finding = match probe.question {
+            Question::Node { .. } => node_info(guid, true, 1),
+            Question::Description(_) => Finding::Description(Text::parse(&[0; 64])?),
+            Question::Port(_) => Finding::Port(PortInfo::parse(&[4; 64])?),
+        };
+        walk.learn(probe, Ok(finding))
+    });
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Malformed);
+    assert_eq!(walk.progress().nodes(), walk::MAX_NODES);
+}

@@ -1,0 +1,75 @@
+//! What is known of the port that a client uses.
+
+use rdma_core::{Gid, Guid, Lid, LinkLayer};
+
+use crate::attributes::LinkState;
+use crate::message::Address;
+use crate::{Error, ErrorKind, Result};
+
+/// The port that a client sends from, as it was when asked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LocalPort {
+    pub(crate) device: String,
+    pub(crate) number: u8,
+    pub(crate) link_layer: LinkLayer,
+    pub(crate) state: LinkState,
+    pub(crate) lid: Lid,
+    pub(crate) gid_prefix: u64,
+    /// Zero if only an SMP can tell.
+    pub(crate) guid: Guid,
+    pub(crate) sm_lid: Lid,
+    pub(crate) sm_service_level: u8,
+}
+
+impl LocalPort {
+    /// The device's name, or the simulated node's.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    /// The port's number on its device.
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    /// The kind of network that the port is on.
+    pub fn link_layer(&self) -> LinkLayer {
+        self.link_layer
+    }
+
+    /// The link's logical state.
+    pub fn state(&self) -> LinkState {
+        self.state
+    }
+
+    /// The port's base LID, once a subnet manager has given it one.
+    pub fn lid(&self) -> Option<Lid> {
+        Some(self.lid).filter(|&lid| Address::from(lid).check().is_ok())
+    }
+
+    /// The port's GUID.
+    pub fn guid(&self) -> Guid {
+        self.guid
+    }
+
+    /// The port's first GID.
+    pub fn gid(&self) -> Gid {
+        Gid::new((u128::from(self.gid_prefix) << 64 | u128::from(self.guid.get())).to_be_bytes())
+    }
+
+    /// Where the port says that the master subnet manager is, or why there is none.
+    pub fn subnet_manager(&self) -> Result<Address> {
+        let Self { device, number, state, .. } = self;
+        if self.link_layer == LinkLayer::Ethernet {
+            return Err(Error::ethernet(format_args!("port {number} of {device}")));
+        }
+        let address = Address::from(self.sm_lid).with_service_level(self.sm_service_level);
+        let reason = match *state {
+            LinkState::DOWN => "its link is down; check the cable",
+            LinkState::ARMED | LinkState::ACTIVE if address.check().is_ok() => return Ok(address),
+            _ => "none has brought it up; start one, such as opensm",
+        };
+        let message = format!("no subnet manager on port {number} of {device}: {reason}");
+        Err(Error::new(ErrorKind::NoSubnetManager, message))
+    }
+}

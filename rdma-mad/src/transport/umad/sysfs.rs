@@ -1,0 +1,165 @@
+//! Finding umad devices, and reading their ports' attributes.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use rdma_core::{Gid, Guid, Lid, LinkLayer};
+
+use super::abi;
+use crate::attributes::LinkState;
+use crate::transport::LocalPort;
+use crate::{Error, ErrorKind, Result};
+
+const MEMBERSHIP_BIT: u16 = 0x8000;
+
+#[derive(Clone, Debug)]
+pub(super) struct SysfsPort {
+    /// The name of its file in `/dev/infiniband`.
+    pub node: String,
+    device: String,
+    number: u8,
+    folder: PathBuf,
+}
+
+impl SysfsPort {
+    /// The most useful of the ports that fit. `classes` is `/sys/class`.
+    pub fn choose(classes: &Path, device: Option<&str>, number: Option<u8>) -> Result<Self> {
+        let ports = Self::list(classes);
+        if ports.is_empty() {
+            return Err(Error::new(
+                ErrorKind::NoDevice,
+                "no RDMA port has a umad device; run `modprobe ib_umad` if there is an adapter, \
+                 or use the ibsim simulator",
+            ));
+        }
+        let version = read(&classes.join("infiniband_mad/abi_version")).unwrap_or_default();
+        if version != abi::VERSION {
+            let message = format!("the kernel's umad is version {version:?}, not {}", abi::VERSION);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let fits = |port: &&Self| {
+            device.is_none_or(|device| device == port.device)
+                && number.is_none_or(|number| number == port.number)
+        };
+        let drawbacks = |port: &&Self| {
+            let state = port.describe().map_or(LinkState::DOWN, |port| port.state);
+            (port.is_ethernet(), state != LinkState::ACTIVE, state == LinkState::DOWN)
+        };
+        ports.iter().filter(fits).min_by_key(drawbacks).cloned().ok_or_else(|| {
+            let port = number.map_or("port".into(), |number| format!("port {number}"));
+            let device = device.map_or("any device".into(), |name| format!("a device {name:?}"));
+            let known = ports.iter().map(Self::to_string).collect::<Vec<_>>().join(", ");
+            let message = format!("there is no {port} on {device}; the choices are {known}");
+            Error::new(ErrorKind::NoDevice, message)
+        })
+    }
+
+    fn list(classes: &Path) -> Vec<Self> {
+        let entries = fs::read_dir(classes.join("infiniband_mad")).into_iter().flatten().flatten();
+        let to_port = |entry: fs::DirEntry| {
+            let node = entry.file_name().into_string().ok().filter(|n| n.starts_with("umad"))?;
+            let device = read(&entry.path().join("ibdev"))?;
+            let number = read(&entry.path().join("port"))?.parse().ok()?;
+            let folder = classes.join(format!("infiniband/{device}/ports/{number}"));
+            Some(Self { node, device, number, folder })
+        };
+        let mut ports: Vec<_> = entries.filter_map(to_port).collect();
+        ports.sort_by(|left, right| left.folder.cmp(&right.folder));
+        ports
+    }
+
+    pub fn describe(&self) -> Result<LocalPort> {
+        // The state reads like "4: ACTIVE".
+        let state = self.read("state").and_then(|text| text.split(':').next()?.parse().ok());
+        let state = state.ok_or_else(|| self.removed())?;
+        let lid = |name| self.read(name).and_then(|text| text.parse::<Lid>().ok());
+        let gid = u128::from_be_bytes(self.gid(0).unwrap_or_default().octets());
+        Ok(LocalPort {
+            device: self.device.clone(),
+            number: self.number,
+            link_layer: self.link_layer(),
+            state: LinkState::from_code(state),
+            lid: lid("lid").unwrap_or_default(),
+            gid_prefix: (gid >> 64) as u64,
+            guid: Guid::new(gid as u64),
+            sm_lid: lid("sm_lid").unwrap_or_default(),
+            sm_service_level: self.read("sm_sl").and_then(|text| text.parse().ok()).unwrap_or(0),
+        })
+    }
+
+    pub fn removed(&self) -> Error {
+        Error::new(ErrorKind::DeviceLost, format!("{self} was removed"))
+    }
+
+    pub fn is_ethernet(&self) -> bool {
+        self.link_layer() == LinkLayer::Ethernet
+    }
+
+    fn link_layer(&self) -> LinkLayer {
+        match self.read("link_layer").as_deref() {
+            Some("InfiniBand") => LinkLayer::InfiniBand,
+            Some("Ethernet") => LinkLayer::Ethernet,
+            _ => LinkLayer::Unspecified,
+        }
+    }
+
+    /// The entry for a partition, preferring full membership.
+    pub fn p_key_index(&self, p_key: u16) -> Option<u16> {
+        let mut limited = None;
+        for index in 0..=u16::MAX {
+            let Some(text) = self.read(&format!("pkeys/{index}")) else { break };
+            let entry = u16::from_str_radix(text.trim_start_matches("0x"), 16).unwrap_or(0);
+            if entry == p_key | MEMBERSHIP_BIT {
+                return Some(index);
+            } else if entry == p_key & !MEMBERSHIP_BIT {
+                limited.get_or_insert(index);
+            }
+        }
+        limited
+    }
+
+    /// The first RoCE v2 GID of this scope.
+    pub fn roce_gid_index(&self, scope: Scope) -> Option<u8> {
+        (0..=u8::MAX).find(|&index| {
+            self.gid(index).is_some_and(|gid| Scope::of(gid) == scope)
+                && self.read(&format!("gid_attrs/types/{index}")).as_deref() == Some("RoCE v2")
+        })
+    }
+
+    fn gid(&self, index: u8) -> Option<Gid> {
+        self.read(&format!("gids/{index}"))?.parse().ok().filter(|&gid| gid != Gid::default())
+    }
+
+    fn read(&self, name: &str) -> Option<String> {
+        read(&self.folder.join(name))
+    }
+}
+
+impl fmt::Display for SysfsPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "port {} of {}", self.number, self.device)
+    }
+}
+
+/// On RoCE, a GID reaches only those of its own scope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Scope {
+    Ipv4,
+    LinkLocal,
+    Global,
+}
+
+impl Scope {
+    pub fn of(gid: Gid) -> Self {
+        match gid.to_ip() {
+            IpAddr::V4(_) => Self::Ipv4,
+            IpAddr::V6(address) if address.is_unicast_link_local() => Self::LinkLocal,
+            IpAddr::V6(_) => Self::Global,
+        }
+    }
+}
+
+fn read(path: &Path) -> Option<String> {
+    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}

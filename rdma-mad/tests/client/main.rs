@@ -1,0 +1,12 @@
+//! The client as a whole, with its tasks and sockets.
+
+mod lifetime;
+mod queries;
+mod simulator;
+mod subscriptions;
+
+use rdma_mad::ErrorKind;
+
+fn kind<T: std::fmt::Debug>(result: rdma_mad::Result<T>) -> ErrorKind {
+    result.unwrap_err().kind()
+}
