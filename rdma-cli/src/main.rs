@@ -1,9 +1,10 @@
 //! `rdmactl`: a thin shell over the public API.
 
 mod commands;
+mod management;
 mod output;
 
-use std::io::{self, Write};
+use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -16,6 +17,13 @@ use tracing_subscriber::filter::LevelFilter;
 enum Command {
     /// List the devices of both providers, with their ports and GIDs
     Devices(commands::devices::Arguments),
+    /// Ask an InfiniBand subnet's administrator
+    #[command(subcommand)]
+    Sa(commands::sa::Command),
+    /// Read an InfiniBand port's error and traffic counters
+    Counters(commands::counters::Arguments),
+    /// Find every node and cable of an InfiniBand fabric
+    Discover(commands::discover::Arguments),
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
@@ -24,6 +32,9 @@ impl Command {
     async fn run(self) -> Outcome {
         match self {
             Self::Devices(arguments) => commands::devices::run(&arguments),
+            Self::Sa(command) => commands::sa::run(&command).await,
+            Self::Counters(arguments) => commands::counters::run(&arguments).await,
+            Self::Discover(arguments) => commands::discover::run(&arguments).await,
         }
     }
 }
@@ -39,7 +50,7 @@ async fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "rdmactl: {error}");
+            output::remark(error);
             ExitCode::FAILURE
         }
     }

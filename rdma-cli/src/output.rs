@@ -18,8 +18,22 @@ pub struct Format {
 impl Format {
     /// Prints `report` and a newline.
     pub fn print(self, report: &(impl Display + Serialize)) -> Outcome {
-        if self.json { line(serde_json::to_string(report)?) } else { line(report) }
+        if self.json { line(to_ascii(&serde_json::to_string(report)?)) } else { line(report) }
     }
+}
+
+/// JSON lets through characters that a terminal obeys, such as U+009B.
+fn to_ascii(json: &str) -> String {
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte @ ..0x7f) => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    json.encode_utf16().map(escape).collect()
+}
+
+/// A line on standard error.
+pub fn remark(text: impl Display) {
+    let _ = writeln!(io::stderr(), "rdmactl: {text}");
 }
 
 /// `println!`, without its panic when the reader has gone.

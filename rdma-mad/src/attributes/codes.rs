@@ -102,6 +102,19 @@ code! {
 }
 
 code! {
+    /// The speed of each of a link's lanes: an extended speed's code times 16, or a basic one's.
+    LinkSpeed(u8) {
+        SDR = 0x01, "SDR";
+        DDR = 0x02, "DDR";
+        QDR = 0x04, "QDR";
+        FDR = 0x10, "FDR";
+        EDR = 0x20, "EDR";
+        HDR = 0x40, "HDR";
+        NDR = 0x80, "NDR";
+    }
+}
+
+code! {
     /// What a notice reports (14.2.5.1).
     TrapNumber(u16) {
         /// A port can now be reached.

@@ -24,7 +24,7 @@ mod text;
 
 pub use class_port_info::ClassPortInfo;
 pub use codes::{
-    JoinState, LinkState, LinkWidth, NodeType, PacketLifetime, PhysicalState, Rate, Select,
+    JoinState, LinkSpeed, LinkState, LinkWidth, NodeType, PacketLifetime, PhysicalState, Rate, Select,
     TrapNumber,
 };
 pub use counters::{ExtendedPortCounters, PortCounters};

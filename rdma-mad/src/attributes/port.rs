@@ -3,7 +3,7 @@
 use rdma_core::{Guid, Lid, Mtu};
 
 use super::field::Bits;
-use super::{LinkState, LinkWidth, PhysicalState, Query};
+use super::{LinkSpeed, LinkState, LinkWidth, PhysicalState, Query};
 
 attribute! {
     /// A port's addresses, state and settings (14.2.5.6). On a switch, only port 0 has addresses.
@@ -110,6 +110,16 @@ attribute! {
         link_speed_extended_supported: u8 = 62 + 4, 4 => 55;
         /// The extended speeds that the port may use.
         link_speed_extended_enabled: u8 = 63 + 3, 5 => 57;
+    }
+}
+
+impl PortInfo {
+    /// The speed in use, basic or extended.
+    pub fn link_speed(&self) -> LinkSpeed {
+        LinkSpeed::from_code(match self.link_speed_extended_active() {
+            0 => self.link_speed_active(),
+            extended => extended << 4,
+        })
     }
 }
 

@@ -1,0 +1,83 @@
+//! What the commands that send management datagrams share: their flags, and their client's life.
+
+use std::error::Error;
+use std::fmt;
+use std::time::Duration;
+
+use rdma_mad::{Client, ClientBuilder, Lid};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::output::Format;
+
+/// How long a silent subnet manager may hold up the exit.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(2);
+
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+#[derive(clap::Args)]
+pub struct Management {
+    #[command(flatten)]
+    pub format: Format,
+    /// The local device [default: $RDMA_DEVICE, or the first with an active InfiniBand port]
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// The local port [default: the first active InfiniBand port]
+    #[arg(long, value_name = "NUMBER")]
+    port: Option<u8>,
+    /// Use the ibsim simulator that has this IBSIM_SOCKNAME, and no device
+    #[arg(long, value_name = "SOCKET-NAME", conflicts_with_all = ["device", "port"])]
+    sim: Option<String>,
+    /// The simulated node to attach to [default: the first]
+    #[arg(long, value_name = "NAME", requires = "sim")]
+    sim_node: Option<String>,
+    /// The subnet manager's LID [default: the one that the local port knows]
+    #[arg(long, value_name = "LID")]
+    sm_lid: Option<Lid>,
+    /// How long the first attempt waits; each retry waits longer
+    #[arg(long, value_name = "MILLISECONDS", default_value_t = 1000)]
+    timeout: u64,
+    /// How often to try again
+    #[arg(long, value_name = "COUNT", default_value_t = 2)]
+    retries: u32,
+}
+
+impl Management {
+    /// Runs `work` with a client, which is closed however that ends: a simulator would otherwise
+    /// keep its slot, and a subnet manager its subscriptions.
+    pub async fn with_client<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+        let [interrupt, terminate, hang_up] =
+            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
+        let (mut interrupt, mut terminate, mut hang_up) = (interrupt?, terminate?, hang_up?);
+        let client = self.builder().open().await?;
+        let outcome = tokio::select! {
+            outcome = work(&client) => outcome,
+            _ = interrupt.recv() => Err(Interrupted.into()),
+            _ = terminate.recv() => Err(Interrupted.into()),
+            _ = hang_up.recv() => Err(Interrupted.into()),
+        };
+        _ = tokio::time::timeout(CLOSING_PATIENCE, client.close()).await;
+        outcome
+    }
+
+    fn builder(&self) -> ClientBuilder {
+        let builder =
+            Client::builder().timeout(Duration::from_millis(self.timeout)).retries(self.retries);
+        let builder = self.device.iter().fold(builder, ClientBuilder::device);
+        let builder = self.port.into_iter().fold(builder, ClientBuilder::port);
+        let builder = self.sim.iter().fold(builder, ClientBuilder::simulator);
+        let builder = self.sim_node.iter().fold(builder, ClientBuilder::simulated_node);
+        self.sm_lid.into_iter().fold(builder, ClientBuilder::subnet_manager)
+    }
+}
+
+/// A signal asked the command to stop.
+#[derive(Debug)]
+pub struct Interrupted;
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("interrupted")
+    }
+}
+
+impl Error for Interrupted {}
