@@ -3,6 +3,8 @@
 
 mod ends;
 mod fixture;
+mod subnet;
 
 pub use ends::two_ended;
 pub use fixture::*;
+pub use subnet::{Subnet, Wiring};

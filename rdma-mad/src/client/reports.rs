@@ -39,6 +39,7 @@ pub(super) fn spawn(driver: Handle, sm_key: u64) -> mpsc::Sender<Command> {
         driver,
         sm_key,
         manager: None,
+        has_moved: false,
         requested: HashSet::new(),
         confirmed: HashSet::new(),
         renewed: Instant::now(),
@@ -100,18 +101,20 @@ impl Reports {
         let wanted = InformInfo::covering(inbox.feeds.iter().map(|feed| feed.interest));
         if wanted.is_empty() {
             inbox.serve_during(registrar.withdraw_all_but(&wanted)).await;
-            registrar.manager = None;
+            (registrar.manager, registrar.has_moved) = (None, false);
             if let Some(agent) = inbox.agent.take() {
                 agent.close().await;
             }
             return Ok(());
         }
-        if inbox.serve_during(registrar.follow_manager()).await? {
+        inbox.serve_during(registrar.follow_manager()).await?;
+        // In this order, a change of cover repeats a notice sooner than it misses one.
+        inbox.serve_during(registrar.register(&wanted)).await?;
+        // Only now, so that whoever then reads the subnet afresh misses nothing more.
+        if std::mem::take(&mut registrar.has_moved) {
             let message = "the subnet manager changed, so notices may have been missed";
             inbox.tell_all(&Error::new(ErrorKind::Lagged, message));
         }
-        // In this order, a change of cover repeats a notice sooner than it misses one.
-        inbox.serve_during(registrar.register(&wanted)).await?;
         inbox.serve_during(registrar.withdraw_all_but(&wanted)).await;
         Ok(())
     }
@@ -122,6 +125,8 @@ struct Registrar {
     driver: Handle,
     sm_key: u64,
     manager: Option<Address>,
+    /// Whether the subscribers have yet to hear that the manager changed.
+    has_moved: bool,
     /// Those that it may have on its books, even if no reply said so.
     requested: HashSet<TrapNumber>,
     confirmed: HashSet<TrapNumber>,
@@ -129,15 +134,15 @@ struct Registrar {
 }
 
 impl Registrar {
-    /// Returns whether the subnet manager has changed.
-    async fn follow_manager(&mut self) -> Result<bool> {
+    async fn follow_manager(&mut self) -> Result<()> {
         let manager = self.driver.subnet_manager().await?;
         let has_changed = self.manager.replace(manager).is_some_and(|last| last != manager);
         if has_changed || self.renewed.elapsed() >= RENEWAL_PERIOD {
             self.confirmed.clear();
             self.renewed = Instant::now();
         }
-        Ok(has_changed)
+        self.has_moved |= has_changed;
+        Ok(())
     }
 
     async fn register(&mut self, wanted: &HashSet<TrapNumber>) -> Result<()> {

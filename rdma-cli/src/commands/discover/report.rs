@@ -112,8 +112,7 @@ impl Display for Graph<'_> {
         writeln!(f, "graph fabric {{")?;
         for NodeReport { node_guid, node_type, name, .. } in &self.0.nodes {
             let shape = if *node_type == NodeType::SWITCH { "box" } else { "ellipse" };
-            // A label has backslash escapes of its own, and HTML's entities.
-            let label = name.replace('\\', r"\\").replace('"', "\\\"").replace('&', "&amp;");
+            let label = label(name);
             writeln!(f, r#"  "{node_guid}" [shape={shape}, label="{label}\n{node_guid}"];"#)?;
         }
         for LinkReport { from, to, .. } in &self.0.links {
@@ -122,4 +121,14 @@ impl Display for Graph<'_> {
         }
         write!(f, "}}")
     }
+}
+
+/// A label has backslash escapes of its own, and HTML's entities.
+fn label(text: &str) -> String {
+    text.replace('\\', r"\\").replace('"', "\\\"").replace('&', "&amp;")
+}
+
+#[test]
+fn a_label_cannot_end_its_string() {
+    assert_eq!(label(r#"a\"]; b [label="&lt;\N"#), r#"a\\\"]; b [label=\"&amp;lt;\\N"#);
 }

@@ -51,7 +51,8 @@ enum Kind {
 
 pub async fn all(All { kind, description, management }: &All) -> Outcome {
     let query = description.iter().fold(NodeRecord::query(), Query::description);
-    let query = kind.iter().fold(query, |query, &kind| query.node_type(NodeType::from_code(kind as u8)));
+    let query =
+        kind.iter().fold(query, |query, &kind| query.node_type(NodeType::from_code(kind as u8)));
     let mut records =
         management.with_client(async |client| Ok(client.get_table(query).await?)).await?;
     records.sort_by_key(NodeRecord::lid);

@@ -28,7 +28,8 @@ pub async fn run(arguments: &Arguments) -> Outcome {
 async fn watch(client: &Client, arguments: &Arguments) -> Outcome {
     let mut notices = client.subscribe(InformInfo::all()).await?;
     output::remark("watching for notices");
-    let (format, mut remaining) = (arguments.management.format, arguments.count.unwrap_or(u64::MAX));
+    let (format, mut remaining) =
+        (arguments.management.format, arguments.count.unwrap_or(u64::MAX));
     while remaining > 0 {
         match notices.recv().await.ok_or("the subscription has ended")? {
             Ok(notice) => {

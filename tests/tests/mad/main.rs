@@ -1,4 +1,4 @@
-//! The client as a whole, with its tasks and sockets.
+//! `rdma_mad::Client` as a whole, with its tasks and sockets, against a stand-in for ibsim.
 
 mod lifetime;
 mod queries;

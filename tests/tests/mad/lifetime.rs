@@ -1,0 +1,102 @@
+use std::time::Duration;
+
+use futures::FutureExt;
+use rdma_mad::{Client, ErrorKind, Guid, Lid};
+use rdma_tests::run;
+use tokio::join;
+
+use crate::kind;
+use crate::simulator::{SLOTS, Simulator};
+
+#[test]
+fn closing_answers_every_waiter_and_frees_the_slot() {
+    run(async {
+        let simulator = Simulator::start();
+        let client = simulator.builder().max_outstanding(1).open().await.unwrap();
+        let queries = futures::future::join_all((0..5).map(|n| client.node_record(Guid::new(n))));
+        let close = async {
+            simulator.recv(0).await;
+            client.clone().close().await;
+            assert_eq!(simulator.state.borrow().clients, [None; SLOTS]);
+        };
+        assert!(
+            join!(queries, close).0.into_iter().all(|outcome| kind(outcome) == ErrorKind::Shutdown)
+        );
+        assert_eq!(kind(client.local_port().await), ErrorKind::Shutdown);
+        client.close().await;
+    });
+}
+
+#[test]
+fn dropping_the_client_or_its_opening_frees_the_slot() {
+    run(async {
+        let simulator = Simulator::start();
+        drop(simulator.client().await);
+        simulator.until_slots_taken(0).await;
+
+        let mut changes = simulator.state.subscribe();
+        assert!(simulator.builder().open().now_or_never().is_none());
+        changes.changed().await.unwrap();
+        simulator.until_slots_taken(0).await;
+    });
+}
+
+#[test]
+fn dropping_the_runtime_frees_the_slot_and_fails_the_client() {
+    run(async {
+        let simulator = Simulator::start();
+        let builder = simulator.builder();
+        let open = || tokio::runtime::Runtime::new().unwrap().block_on(builder.open());
+        let client = tokio::task::spawn_blocking(open).await.unwrap().unwrap();
+        simulator.until_slots_taken(0).await;
+        assert_eq!(kind(client.node_info(Lid::new(1)).await), ErrorKind::Shutdown);
+    });
+}
+
+#[test]
+fn a_simulator_that_exits_is_a_lost_device() {
+    run(async {
+        let simulator = Simulator::start();
+        let client = simulator.client().await;
+        let builder = simulator.builder();
+        simulator.exit().await;
+        assert_eq!(kind(client.node_info(Lid::new(1)).await), ErrorKind::DeviceLost);
+        assert_eq!(kind(client.node_record(Guid::new(1)).await), ErrorKind::DeviceLost);
+        assert_eq!(kind(builder.open().await), ErrorKind::NoDevice);
+    });
+}
+
+#[test]
+fn an_unknown_node_and_a_full_simulator_are_told_apart() {
+    run(async {
+        let simulator = Simulator::start();
+        assert_eq!(
+            kind(simulator.builder().simulated_node("unknown").open().await),
+            ErrorKind::NoDevice
+        );
+        let _clients = futures::future::join_all((0..SLOTS).map(|_| simulator.client())).await;
+        assert_eq!(kind(simulator.builder().open().await), ErrorKind::InUse);
+    });
+}
+
+#[test]
+fn options_out_of_range_are_refused() {
+    run(async {
+        let simulator = Simulator::start();
+        for builder in [
+            simulator.builder().max_outstanding(0),
+            simulator.builder().max_outstanding(129),
+            simulator.builder().timeout(Duration::ZERO),
+            simulator.builder().timeout(Duration::MAX),
+            simulator.builder().retries(101),
+            simulator.builder().device("mlx5_0"),
+            simulator.builder().subnet_manager(Lid::new(0)),
+            simulator.builder().simulated_node("n".repeat(32)),
+            Client::builder().simulator("s".repeat(91)),
+            Client::builder().simulated_node("h1"),
+        ] {
+            assert_eq!(kind(builder.open().await), ErrorKind::InvalidInput);
+        }
+        assert_eq!(kind(Client::builder().device("soft").open().await), ErrorKind::EthernetPort);
+    });
+}
