@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use rdma_mad::discovery::Fabric;
+use rdma_mad::discovery::{End, Fabric};
 use rdma_mad::{Client, ClientBuilder};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -101,12 +101,13 @@ impl Drop for Subnet {
     }
 }
 
-/// A fabric's nodes and cables, in a form that two programs' findings can be compared in.
+/// A fabric's nodes and cables, in a form that two programs' findings can be compared in. Each
+/// adapter must have one port.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Wiring {
-    /// Node GUID, LID and description.
+    /// Port GUID, LID and description.
     pub nodes: BTreeSet<(u64, u16, String)>,
-    /// Each end's node GUID and port.
+    /// Each end's port GUID and number.
     pub links: BTreeSet<[(u64, u8); 2]>,
 }
 
@@ -115,10 +116,11 @@ impl Wiring {
     pub fn of(fabric: &Fabric) -> Self {
         let nodes = fabric.nodes().iter().map(|node| {
             let description = node.description().unwrap().to_string();
-            (node.info().node_guid().get(), node.lid().unwrap().get(), description)
+            (node.info().port_guid().get(), node.lid().unwrap().get(), description)
         });
-        let links = fabric.links().iter();
-        let links = links.map(|link| link.ends().map(|end| (end.node().get(), end.port())));
+        let end =
+            |end: End| (fabric.node(end.node()).unwrap().info().port_guid().get(), end.port());
+        let links = fabric.links().iter().map(|link| link.ends().map(end));
         Self { nodes: nodes.collect(), links: links.collect() }
     }
 

@@ -118,7 +118,6 @@ fn counters_agree() {
             "PortRcvConstraintErrors" => counters.receive_constraint_errors(),
             "LocalLinkIntegrityErrors" => counters.local_link_integrity_errors(),
             "ExcessiveBufferOverrunErrors" => counters.excessive_buffer_overruns(),
-            "QP1Dropped" => counters.qp1_dropped(),
             "VL15Dropped" => counters.vl15_dropped(),
             "PortXmitData" => counters.transmit_words(),
             "PortRcvData" => counters.receive_words(),
@@ -126,7 +125,9 @@ fn counters_agree() {
             "PortRcvPkts" => counters.receive_packets(),
             "PortXmitWait" => counters.transmit_wait(),
         ];
-        assert_agree(&printed, ours, &["CounterSelect", "CounterSelect2"]);
+        // For QP1Dropped, which ibsim leaves at zero, libibmad reads the bytes of VL15Dropped.
+        assert_agree(&printed, ours, &["CounterSelect", "CounterSelect2", "QP1Dropped"]);
+        assert_eq!(counters.qp1_dropped(), 0);
 
         let printed = preset("PortCountersExtended", "-x", 1 << 40);
         let counters = client.extended_port_counters(switch, 2).await.unwrap();
