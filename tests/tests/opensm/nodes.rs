@@ -131,7 +131,8 @@ fn counters_agree() {
 
         let printed = preset("PortCountersExtended", "-x", 1 << 40);
         let counters = client.extended_port_counters(switch, 2).await.unwrap();
-        assert_eq!(counters.multicast_receive_packets(), (1 << 40) + 27);
+        // The last counter that ibsim can give: it sends only an attribute's first 64 bytes.
+        assert_eq!(counters.multicast_transmit_packets(), (1 << 40) + 26);
         let ours = fields![
             "PortSelect" => counters.port(),
             "PortXmitData" => counters.transmit_words(),
