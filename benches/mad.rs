@@ -53,16 +53,18 @@ async fn query(client: &Client, count: u64, concurrency: usize) -> Duration {
 /// Both sides are a whole process, from its start until it has printed its findings.
 fn discovery(criterion: &mut Criterion) {
     let subnet = Subnet::start(&["--hosts", "648"]);
-    let theirs = || subnet.run("ibnetdiscover", "--ports");
+    let theirs = |options| subnet.run("ibnetdiscover", &format!("--ports {options}"));
     let ours = || {
         let mut this_program = Command::new(std::env::current_exe().unwrap());
         String::from_utf8(this_program.env(DISCOVER, subnet.name()).output().unwrap().stdout)
             .unwrap()
     };
-    let expected = list(&Wiring::of_ibnetdiscover(&theirs()));
+    let expected = list(&Wiring::of_ibnetdiscover(&theirs("")));
     let mut group = criterion.benchmark_group("discovery, 648 hosts");
     group.sampling_mode(SamplingMode::Flat);
-    group.bench_function("ibnetdiscover", |bencher| bencher.iter(theirs));
+    group.bench_function("ibnetdiscover", |bencher| bencher.iter(|| theirs("")));
+    // As many SMPs in flight as ours has.
+    group.bench_function("ibnetdiscover -o 16", |bencher| bencher.iter(|| theirs("-o 16")));
     group.bench_function("rdma-mad", |bencher| bencher.iter(|| assert!(ours() == expected)));
     group.finish();
 }
