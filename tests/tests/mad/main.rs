@@ -1,6 +1,7 @@
 //! `rdma_mad::Client` as a whole, with its tasks and sockets, against a stand-in for ibsim.
 
 mod lifetime;
+mod paths;
 mod queries;
 mod simulator;
 mod subscriptions;

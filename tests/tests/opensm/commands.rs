@@ -126,6 +126,32 @@ fn watching_prints_notices_and_a_signal_gives_the_slots_back() {
 }
 
 #[test]
+#[ignore = "needs ibsim and OpenSM"]
+fn discovery_shows_its_progress_on_a_terminal() {
+    let subnet = Subnet::start(&[]);
+    let command = format!("rdmactl discover --sim {} >/dev/null", subnet.name());
+    let mut script = Command::new("script");
+    let output = script.args(["-qec", &command, "/dev/null"]).env("TERM", "xterm").output();
+    let output = output.unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("nodes: 1, links: 0"), "{output:?}");
+}
+
+#[test]
+#[ignore = "needs ibsim and OpenSM"]
+fn a_transactions_events_are_in_its_span() {
+    let subnet = Subnet::start(&[]);
+    let mut command = Command::new("rdmactl");
+    command.args(["sa", "node", "--lid", "1", "--sim", subnet.name()]);
+    let output = command.env("RUST_LOG", "rdma_mad=debug").output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    let span = "mad{class=3 method=Get attribute=17 destination=the subnet manager}";
+    for event in ["sending", "answered"] {
+        assert!(log.lines().any(|line| line.contains(span) && line.contains(event)), "{log}");
+    }
+}
+
+#[test]
 #[ignore = "needs ibsim, OpenSM and Graphviz"]
 fn a_hostile_description_stays_text() {
     run(async {

@@ -23,7 +23,7 @@ pub async fn run(Arguments { graphviz, management }: &Arguments) -> Outcome {
         // It draws only on a terminal.
         let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
         let show = |found: Progress| {
-            spinner.set_message(format!("{} nodes, {} links", found.nodes(), found.links()));
+            spinner.set_message(format!("nodes: {}, links: {}", found.nodes(), found.links()));
         };
         Ok(client.discover_with(show).await?)
     });
