@@ -90,6 +90,24 @@ fn none_several_and_a_cut_table_are_distinct_errors() {
     });
 }
 
+/// Three PathRecords reach into the 32 bytes that ibsim's shim drops when it reads.
+#[test]
+#[ignore = "needs ibsim and OpenSM"]
+fn a_table_that_just_fits_is_whole() {
+    run(async {
+        let subnet = Subnet::start(&["--hosts", "1"]);
+        let client = subnet.builder("h1").open().await.unwrap();
+        let source = lid(&client, guid(1)).await;
+        let from_here = || PathRecord::query().source_lid(source);
+        let paths = client.get_table(from_here()).await.unwrap();
+        assert_eq!(paths.len(), 3);
+        for path in paths {
+            let alone = client.get(from_here().destination_lid(path.destination_lid())).await;
+            assert_eq!(alone.unwrap(), path);
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs ibsim and OpenSM"]
 fn path_port_link_guid_and_class_records_agree() {
