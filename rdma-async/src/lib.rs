@@ -35,6 +35,7 @@ mod connection;
 mod events;
 mod queue;
 mod reactor;
+mod resolve;
 
 pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, RequestListener};
 pub use events::DeviceEvents;
@@ -42,6 +43,7 @@ pub use queue::{
     CompletionQueue, DatagramPair, HashingPair, QueuePair, RawPacketPair, ReceiveQueue,
     SharedReceiveQueue,
 };
+pub use rdma_core::resolve::NextHop;
 pub use rdma_core::{
     Access, AddressHandle, Buffer, BufferPool, Buffers, Capabilities, Clock, Completion,
     CompletionQueueOptions, Datagram, DatagramAddress, DatagramOptions, Device, DeviceChoice,
@@ -50,3 +52,4 @@ pub use rdma_core::{
     ProtectionDomain, Provider, QueuePairOptions, RemoteRegion, Request, RequestKind, Result,
     Status, Tagged, TakeBuffer, Timestamp, VlanTag, Wait, Work,
 };
+pub use resolve::Resolver;

@@ -17,6 +17,7 @@ impl Source for CompletionChannel {}
 impl Source for rdma_core::DeviceEvents {}
 impl Source for cm::Link {}
 impl Source for cm::Listener {}
+impl Source for std::sync::Arc<rdma_core::resolve::Resolution> {}
 
 #[derive(Debug)]
 pub(crate) struct Registered<T: Source>(AsyncFd<T>);
@@ -58,7 +59,7 @@ impl<T: Source> Registered<T> {
     }
 
     /// Ready once for each time that the descriptor has become readable.
-    fn poll_signalled(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+    pub fn poll_signalled(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         ready!(self.0.poll_read_ready(cx)).map_err(|_| shutdown())?.clear_ready();
         Poll::Ready(Ok(()))
     }

@@ -16,6 +16,10 @@ use tracing_subscriber::filter::LevelFilter;
 enum Command {
     /// List the devices of both providers, with their ports and GIDs
     Devices(commands::devices::Arguments),
+    /// Say why RDMA does not work here, with a remedy for each cause
+    Doctor(commands::doctor::Arguments),
+    /// Find the MAC address and VLAN that frames for a GID need
+    Resolve(commands::resolve::Arguments),
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
@@ -24,6 +28,8 @@ impl Command {
     async fn run(self) -> Outcome {
         match self {
             Self::Devices(arguments) => commands::devices::run(&arguments),
+            Self::Doctor(arguments) => commands::doctor::run(&arguments).await,
+            Self::Resolve(arguments) => commands::resolve::run(&arguments).await,
         }
     }
 }

@@ -41,6 +41,7 @@ mod host;
 mod memory;
 mod provider;
 mod queue;
+pub mod resolve;
 mod source;
 mod sync;
 pub mod wire;

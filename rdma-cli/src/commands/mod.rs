@@ -1,3 +1,5 @@
 //! One module for each command.
 
 pub mod devices;
+pub mod doctor;
+pub mod resolve;

@@ -39,9 +39,19 @@ impl From<IpAddr> for Gid {
 impl FromStr for Gid {
     type Err = Error;
 
-    /// Reads a GID written as an IPv6 address, or an IPv4 address.
+    /// Reads a GID written as an IPv6 address, or an IPv4 address. It may be followed by the
+    /// prefix length that `ip address` prints, or the RoCE version that `ibv_devinfo` does.
     fn from_str(text: &str) -> Result<Self> {
-        text.trim().parse::<IpAddr>().map(Self::from).map_err(|_| {
+        let is_remark = |rest: &str| {
+            matches!(rest.to_ascii_lowercase().as_str(), "," | ", roce v1" | ", roce v2")
+                || rest
+                    .strip_prefix('/')
+                    .and_then(|len| parse_digits(len, 10))
+                    .is_some_and(|len| len <= 128)
+        };
+        let trimmed = text.trim();
+        let end = trimmed.find([',', '/']).filter(|&at| is_remark(&trimmed[at..]));
+        trimmed[..end.unwrap_or(trimmed.len())].parse::<IpAddr>().map(Self::from).map_err(|_| {
             Error::invalid(format!("{text:?} is not a GID; write it like fe80::1 or 192.0.2.1"))
         })
     }
@@ -163,12 +173,19 @@ mod tests {
     #[test]
     fn a_gid_reads_the_same_in_every_tools_spelling() {
         let expected = Gid::from(IpAddr::from([192, 0, 2, 10]));
-        for text in ["192.0.2.10", "::FFFF:192.0.2.10", "0000:0000:0000:0000:0000:ffff:c000:020a\n"]
-        {
+        for text in [
+            "192.0.2.10",
+            "::FFFF:192.0.2.10",
+            "0000:0000:0000:0000:0000:ffff:c000:020a\n",
+            "192.0.2.10/24",
+            "::ffff:192.0.2.10, RoCE v2",
+        ] {
             assert_eq!(text.parse::<Gid>().unwrap(), expected, "{text}");
         }
         assert_eq!(expected.to_string(), "::ffff:192.0.2.10");
-        assert!("192.0.2".parse::<Gid>().is_err());
+        for text in ["192.0.2", "192.0.2.10/", "192.0.2.10/129", "192.0.2.10,192.0.2.11"] {
+            assert!(text.parse::<Gid>().is_err(), "{text}");
+        }
     }
 
     #[test]

@@ -14,6 +14,17 @@ pub enum Provider {
     Soft,
 }
 
+impl Provider {
+    /// Loads the libraries that the provider needs, or says which is missing. Using a device does
+    /// this by itself.
+    pub fn load(self) -> crate::Result<()> {
+        match self {
+            Self::Verbs => crate::provider::load_libraries(),
+            Self::Soft => Ok(()),
+        }
+    }
+}
+
 impl fmt::Display for Provider {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

@@ -14,7 +14,9 @@ pub(crate) use cm::{Incoming, Link, LinkChange, Listener, RequestDetails};
 pub(crate) use events::Subscription;
 pub(crate) use queues::{AddressHandle, QueuePair, Spreader};
 pub(crate) use resources::{CompletionQueue, Device, Domain, Registration};
-pub(crate) use verbs::{adapter_at, adapter_names, kernel_has_adapters, why_no_adapters};
+pub(crate) use verbs::{
+    adapter_at, adapter_names, kernel_has_adapters, load_libraries, why_no_adapters,
+};
 
 use crate::queue::WorkId;
 use crate::work::{Reason, Report};

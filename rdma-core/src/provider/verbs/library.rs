@@ -35,6 +35,10 @@ macro_rules! library {
     };
 }
 
+pub(crate) fn load_libraries() -> Result<()> {
+    Verbs::get().and(Rdmacm::get()).map(drop)
+}
+
 fn not_loaded(file: &str, package: &str, error: &libloading::Error) -> Error {
     let cause = std::error::Error::source(error).unwrap_or(error);
     Error::new(ErrorKind::NoDevice, format!("{file} cannot be loaded ({cause}); install {package}"))

@@ -26,6 +26,7 @@ pub(super) use datagrams::AddressHandle;
 pub(super) use device::Device;
 pub(crate) use device::{adapter_names, kernel_has_adapters, why_no_adapters};
 pub(super) use frames::Spreader;
+pub(crate) use library::load_libraries;
 pub(super) use memory::{Domain, Registration};
 pub(super) use queue_pair::QueuePair;
 pub(super) use receive_queue::ReceiveQueue;

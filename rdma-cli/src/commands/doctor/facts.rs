@@ -1,0 +1,90 @@
+//! What the doctor looks at. It changes nothing, and its only traffic is on loopback.
+
+use std::fs;
+use std::path::Path;
+
+use rdma_async::{
+    Connection, ConnectionOptions, Device, DeviceChoice, LinkLayer, Listener, PortState, Provider,
+    Result,
+};
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+pub struct Facts {
+    pub libraries: Result<()>,
+    pub missing_modules: Vec<&'static str>,
+    /// The kernel's adapters, with their ports if they can be opened.
+    pub adapters: Vec<(String, Result<Vec<PortFacts>>)>,
+    /// The device files that the kernel offers, and why each cannot be used.
+    pub files: Vec<(String, Option<Errno>)>,
+    /// In bytes; `None` if nothing limits it.
+    pub locked_memory: Option<u64>,
+    /// `net.core.rmem_max` and `wmem_max`, where this namespace shows them.
+    pub socket_buffers: Option<(u64, u64)>,
+    pub embedded: Result<()>,
+}
+
+pub struct PortFacts {
+    pub number: u8,
+    pub state: PortState,
+    pub link_layer: LinkLayer,
+    pub has_gids: bool,
+}
+
+/// Each module, and what appears under `/sys/class` once it is loaded or built in.
+const MODULES: [(&str, &str); 3] =
+    [("ib_core", "infiniband"), ("ib_uverbs", "infiniband_verbs"), ("rdma_ucm", "misc/rdma_cm")];
+
+pub async fn gather() -> Facts {
+    let has = |class: &str| Path::new("/sys/class").join(class).exists();
+    let verbs_files = names_in("infiniband_verbs").filter(|name| name.starts_with("uverbs"));
+    let file = |name| {
+        let path = format!("/dev/infiniband/{name}");
+        let problem = access(&path, Access::READ_OK | Access::WRITE_OK).err();
+        (path, problem)
+    };
+    let may_lock_all =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    Facts {
+        libraries: Provider::Verbs.load(),
+        missing_modules: MODULES.iter().filter(|m| !has(m.1)).map(|m| m.0).collect(),
+        adapters: names_in("infiniband").map(|name| (name.clone(), ports(&name))).collect(),
+        files: verbs_files.chain(has("misc/rdma_cm").then(|| "rdma_cm".into())).map(file).collect(),
+        locked_memory: getrlimit(Resource::Memlock).current.filter(|_| !may_lock_all),
+        socket_buffers: setting("rmem_max").zip(setting("wmem_max")),
+        embedded: message_over_loopback().await,
+    }
+}
+
+fn names_in(class: &str) -> impl Iterator<Item = String> {
+    let entries = fs::read_dir(Path::new("/sys/class").join(class)).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.map(|e| e.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names.into_iter()
+}
+
+fn ports(name: &str) -> Result<Vec<PortFacts>> {
+    let ports = Device::open(name)?.ports()?.into_iter().map(|port| PortFacts {
+        number: port.number(),
+        state: port.state(),
+        link_layer: port.link_layer(),
+        has_gids: !port.gids().is_empty(),
+    });
+    Ok(ports.collect())
+}
+
+fn setting(name: &str) -> Option<u64> {
+    fs::read_to_string(format!("/proc/sys/net/core/{name}")).ok()?.trim().parse().ok()
+}
+
+async fn message_over_loopback() -> Result<()> {
+    let device = DeviceChoice::Device(Device::open(Device::SOFT)?);
+    let options = ConnectionOptions::new().device(device);
+    let listener = Listener::bind_with("127.0.0.1:0", &options).await?;
+    let client = Connection::connect_with(listener.local_addr(), &options).await?;
+    let _server = listener.accept().await?;
+    client.send_slice(b"doctor").await?;
+    client.close().await
+}

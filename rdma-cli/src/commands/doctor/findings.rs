@@ -1,0 +1,229 @@
+//! What the facts mean, and the remedy for each.
+
+use rdma_async::{ErrorKind, LinkLayer, PortState};
+use rustix::io::Errno;
+use serde::Serialize;
+
+use super::facts::{Facts, PortFacts};
+
+/// Below this, little more than one connection fits.
+const LOCKED_MEMORY_NEEDED: u64 = 1 << 20;
+/// What the embedded provider asks for.
+const SOCKET_BUFFER_WANTED: u64 = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// It limits RDMA here, or would if there were an adapter.
+    Warning,
+    /// It keeps an adapter, or the embedded provider, from working.
+    Failed,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub status: Status,
+    pub detail: String,
+    pub remedy: Option<String>,
+}
+
+type Verdict = (Status, String, Option<String>);
+
+fn fine(detail: impl Into<String>) -> Verdict {
+    (Status::Ok, detail.into(), None)
+}
+
+fn problem(status: Status, detail: impl ToString, remedy: impl Into<String>) -> Verdict {
+    (status, detail.to_string(), Some(remedy.into()))
+}
+
+pub fn of(facts: &Facts) -> Vec<Finding> {
+    // What only adapters need fails nothing on a machine that has none.
+    let blocking = if facts.adapters.is_empty() { Status::Warning } else { Status::Failed };
+    let mut verdicts = vec![("library", library(facts, blocking))];
+    verdicts.push(("kernel", kernel(facts, blocking)));
+    verdicts.extend(facts.files.iter().map(|file| ("permissions", permission(file, blocking))));
+    verdicts.extend(adapters(facts));
+    verdicts.push(("memlock", locked_memory(facts.locked_memory, blocking)));
+    verdicts.push(("udp-buffers", socket_buffers(facts.socket_buffers)));
+    verdicts.push(("embedded", embedded(facts)));
+    let finding = |(check, (status, detail, remedy))| Finding { check, status, detail, remedy };
+    verdicts.into_iter().map(finding).collect()
+}
+
+fn library(facts: &Facts, blocking: Status) -> Verdict {
+    let remedy = "install libibverbs1, ibverbs-providers and librdmacm1 (Debian), or libibverbs \
+                  and librdmacm (Fedora); the embedded provider needs none of them";
+    match &facts.libraries {
+        Ok(()) => fine("libibverbs and librdmacm load"),
+        Err(error) => problem(blocking, error, remedy),
+    }
+}
+
+fn kernel(facts: &Facts, blocking: Status) -> Verdict {
+    let missing = &facts.missing_modules;
+    if missing.is_empty() {
+        return fine("ib_core, ib_uverbs and rdma_ucm are loaded");
+    }
+    let remedy = format!("modprobe -a {}", missing.join(" "));
+    problem(blocking, format!("not loaded: {}", missing.join(", ")), remedy)
+}
+
+fn permission((path, error): &(String, Option<Errno>), blocking: Status) -> Verdict {
+    match *error {
+        None => fine(format!("{path} can be read and written")),
+        Some(Errno::NOENT) => problem(
+            blocking,
+            format!("{path} is missing"),
+            "start udev, or give the container the device (--device /dev/infiniband)",
+        ),
+        Some(error) => problem(
+            blocking,
+            format!("{path}: {error}"),
+            format!("install rdma-core, whose udev rules open it to all, or chmod 666 {path}"),
+        ),
+    }
+}
+
+fn adapters(facts: &Facts) -> Vec<(&'static str, Verdict)> {
+    if facts.adapters.is_empty() {
+        let remedy = "load the adapter's driver, or add Soft-RoCE with `rdma link add rxe0 type \
+                      rxe netdev INTERFACE`; until then the embedded provider is used";
+        return vec![("adapter", problem(Status::Warning, "the kernel has none", remedy))];
+    }
+    let mut ports = facts.adapters.iter().flat_map(|(_, ports)| ports.iter().flatten());
+    // A spare port without a cable is no failure.
+    let any_works = ports.any(|port| port_problem(port).is_none());
+    let idle = if any_works { Status::Warning } else { Status::Failed };
+    let mut verdicts = Vec::new();
+    for (name, ports) in &facts.adapters {
+        match ports {
+            Ok(ports) => verdicts.extend(ports.iter().map(|port| {
+                let PortFacts { number, state, link_layer, has_gids } = port;
+                let gids = if *has_gids { "" } else { ", no GIDs" };
+                let detail = format!("{name} port {number}: {state}, {link_layer}{gids}");
+                match port_problem(port) {
+                    Some(remedy) => ("port", problem(idle, detail, remedy)),
+                    None => ("port", fine(detail)),
+                }
+            })),
+            Err(error) => {
+                let detail = match error.kind() {
+                    ErrorKind::NoDevice => format!("libibverbs does not offer {name}"),
+                    _ => error.to_string(),
+                };
+                let remedy = "mend what failed above; otherwise install the adapter's provider \
+                              (ibverbs-providers on Debian)";
+                verdicts.push(("adapter", problem(Status::Failed, detail, remedy)));
+            }
+        }
+    }
+    verdicts
+}
+
+fn port_problem(port: &PortFacts) -> Option<&'static str> {
+    Some(match (port.state, port.link_layer) {
+        (PortState::ACTIVE, _) if port.has_gids => return None,
+        (PortState::ACTIVE, _) => "give its network interface an IP address",
+        (_, LinkLayer::Ethernet) => "check the cable, and `ip link set INTERFACE up`",
+        (PortState::INIT | PortState::ARMED, _) => "start a subnet manager, such as opensm",
+        _ => "check the cable and the switch's port",
+    })
+}
+
+fn locked_memory(limit: Option<u64>, blocking: Status) -> Verdict {
+    let Some(bytes) = limit else { return fine("locked memory is not limited") };
+    problem(
+        if bytes < LOCKED_MEMORY_NEEDED { blocking } else { Status::Warning },
+        format!("a process can register only {} KiB with an adapter", bytes >> 10),
+        "raise `ulimit -l`: memlock in /etc/security/limits.conf, LimitMEMLOCK=infinity for a \
+         systemd service, or --ulimit memlock=-1 for a container",
+    )
+}
+
+fn socket_buffers(limits: Option<(u64, u64)>) -> Verdict {
+    let wanted = SOCKET_BUFFER_WANTED;
+    let remedy =
+        format!("on the host, sysctl -w net.core.rmem_max={wanted} net.core.wmem_max={wanted}");
+    let Some((receive, send)) = limits else {
+        return problem(Status::Warning, "the limits cannot be read from here", remedy);
+    };
+    let detail = format!("up to {} KiB to receive and {} KiB to send", receive >> 10, send >> 10);
+    if receive.min(send) >= wanted {
+        return fine(detail);
+    }
+    problem(Status::Warning, format!("{detail}, which slows the embedded provider"), remedy)
+}
+
+fn embedded(facts: &Facts) -> Verdict {
+    match &facts.embedded {
+        Ok(()) => fine("a message crossed a connection on loopback"),
+        Err(error) => {
+            problem(Status::Failed, error, "`ip link set lo up`, and let UDP pass on loopback")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rdma_async::Error;
+
+    use super::*;
+
+    fn port(number: u8, state: PortState) -> PortFacts {
+        PortFacts { number, state, link_layer: LinkLayer::InfiniBand, has_gids: true }
+    }
+
+    /// What is not fine once `change` has been made to a healthy machine.
+    fn complaints(change: impl FnOnce(&mut Facts)) -> Vec<String> {
+        let mut facts = Facts {
+            libraries: Ok(()),
+            missing_modules: Vec::new(),
+            adapters: vec![("mlx5_0".into(), Ok(vec![port(1, PortState::ACTIVE)]))],
+            files: vec![("/dev/infiniband/uverbs0".into(), None)],
+            locked_memory: None,
+            socket_buffers: Some((4 << 20, 4 << 20)),
+            embedded: Ok(()),
+        };
+        change(&mut facts);
+        let line = |f: Finding| Some(format!("{:?} {}: {}", f.status, f.check, f.remedy?));
+        of(&facts).into_iter().filter_map(line).collect()
+    }
+
+    #[track_caller]
+    fn assert_only(change: impl FnOnce(&mut Facts), start: &str, remedy: &str) {
+        let lines = complaints(change);
+        assert!(
+            matches!(&lines[..], [line] if line.starts_with(start) && line.contains(remedy)),
+            "{lines:?}"
+        );
+    }
+
+    #[test]
+    fn each_fault_gets_its_own_remedy() {
+        assert_eq!(complaints(|_| ()), [""; 0]);
+        let absent = Err(Error::new(ErrorKind::NoDevice, "absent"));
+        assert_only(|f| f.libraries = absent, "Failed library", "libibverbs1");
+        assert_only(|f| f.missing_modules = vec!["rdma_ucm"], "Failed kernel", "-a rdma_ucm");
+        assert_only(|f| f.files[0].1 = Some(Errno::ACCESS), "Failed permissions", "chmod");
+        assert_only(|f| f.files[0].1 = Some(Errno::NOENT), "Failed permissions", "--device");
+        let unmanaged = Ok(vec![port(1, PortState::INIT)]);
+        assert_only(|f| f.adapters[0].1 = unmanaged, "Failed port", "opensm");
+        assert_only(|f| f.locked_memory = Some(64 << 10), "Failed memlock", "ulimit -l");
+        assert_only(|f| f.socket_buffers = Some((212_992, 4 << 20)), "Warning udp", "rmem_max");
+    }
+
+    #[test]
+    fn what_stops_nothing_is_only_a_warning() {
+        let spare = Ok(vec![port(1, PortState::DOWN), port(2, PortState::ACTIVE)]);
+        assert_only(|f| f.adapters[0].1 = spare, "Warning port", "cable");
+        let laptop = complaints(|f| {
+            (f.adapters, f.missing_modules) = (Vec::new(), vec!["ib_core"]);
+            f.locked_memory = Some(64 << 10);
+        });
+        assert_eq!(laptop.iter().filter(|line| line.starts_with("Warning")).count(), 3);
+        assert_eq!(laptop.len(), 3);
+    }
+}

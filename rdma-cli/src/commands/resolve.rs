@@ -1,0 +1,165 @@
+//! `rdmactl resolve`
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::str::FromStr;
+use std::time::Duration;
+
+use rdma_async::{Device, Error, ErrorKind, Gid, GidEntry, GidKind, Port, Resolver, Result};
+use serde::Serialize;
+
+use crate::Outcome;
+use crate::output::Format;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The destination. A link-local one can name its interface: fe80::1%eth0
+    #[arg(value_name = "GID-OR-IP")]
+    destination: Scoped,
+    /// The source: a GID that `rdmactl devices` lists [default: the one that the route prefers]
+    #[arg(long, value_name = "GID-OR-IP")]
+    from: Option<Scoped>,
+    /// The device that has the source [default: the first, adapters before the embedded one]
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// Read the MAC address and VLAN out of a link-local GID, as RoCE v1 does
+    #[arg(long)]
+    legacy: bool,
+    /// How long to wait for the neighbour
+    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = seconds)]
+    timeout: Duration,
+    #[command(flatten)]
+    format: Format,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().parse().ok().filter(|seconds| (0.001..=3600.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("write a number of seconds from 0.001 to 3600")
+}
+
+/// A GID, and the interface after its `%`.
+#[derive(Clone, Copy)]
+struct Scoped {
+    gid: Gid,
+    interface: Option<u32>,
+}
+
+impl FromStr for Scoped {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let Some((gid, zone)) = text.trim().split_once('%') else {
+            return Ok(Self { gid: text.parse()?, interface: None });
+        };
+        let by_name = |_| {
+            let socket = std::os::unix::net::UnixDatagram::unbound()?;
+            Ok(rustix::net::netdevice::name_to_index(socket, zone)?)
+        };
+        let index = zone.parse().or_else(by_name).map_err(|error: std::io::Error| {
+            Error::os(format_args!("find the interface {zone:?}"), error)
+        })?;
+        Ok(Self { gid: gid.parse()?, interface: Some(index) })
+    }
+}
+
+pub async fn run(arguments: &Arguments) -> Outcome {
+    let (port, source) = source(arguments)?;
+    let resolver = Resolver::new().timeout(arguments.timeout).legacy_gids(arguments.legacy);
+    let hop = resolver.resolve(&port, source.index(), arguments.destination.gid).await?;
+    arguments.format.print(&Report {
+        destination: arguments.destination.gid.to_ip(),
+        source: source.gid().to_ip(),
+        gateway: hop.gateway().map(Gid::to_ip),
+        mac: hop.mac().to_string(),
+        vlan_id: hop.vlan_id(),
+        tagged: hop.is_tagged(),
+        interface: hop.interface().map(str::to_owned),
+    })
+}
+
+/// The GID to resolve from, and its port.
+fn source(arguments: &Arguments) -> Result<(Port, GidEntry)> {
+    let Arguments { destination, from, device, .. } = arguments;
+    let devices = match device {
+        Some(name) => vec![Device::open(name)?],
+        None => Device::list(),
+    };
+    let to = destination.gid.to_ip();
+    let interface = destination.interface.or(from.and_then(|from| from.interface));
+    let wanted = match from {
+        Some(from) => Some(from.gid),
+        None if interface.is_some() => None,
+        None => match preferred_source(to) {
+            Ok(source) => Some(source.into()),
+            // These need no route, only an interface.
+            Err(_) if to.is_multicast() || is_link_local(to) => None,
+            Err(error) => {
+                let message = format!("no route to {to} ({error}); check it and `ip route`");
+                return Err(Error::new(ErrorKind::Unreachable, message));
+            }
+        },
+    };
+    let suits = |entry: &GidEntry| {
+        let own = entry.gid().to_ip();
+        let could_serve = own.is_ipv4() == to.is_ipv4() && !own.is_loopback();
+        wanted.map_or(could_serve, |gid| gid == entry.gid())
+            && interface.is_none_or(|index| entry.interface_index() == Some(index))
+    };
+    let mut found = Vec::new();
+    for device in devices {
+        for port in device.ports()? {
+            found.extend(port.gids().iter().filter(|e| suits(e)).map(|&e| (port.clone(), e)));
+        }
+    }
+    found.sort_by_key(|(_, entry)| {
+        let other_scope = is_link_local(entry.gid().to_ip()) != is_link_local(to);
+        (entry.interface_index().is_none(), other_scope, entry.kind() != GidKind::ROCE_V2)
+    });
+    let Some((_, best)) = found.first() else {
+        let wanted = wanted.map_or(format!("a GID to reach {to} from"), |gid| format!("GID {gid}"));
+        let message = format!("no port has {wanted}; see `rdmactl devices`");
+        return Err(Error::new(ErrorKind::AddressUnavailable, message));
+    };
+    let mut interfaces = found.iter().filter_map(|(_, entry)| entry.interface_index());
+    if interfaces.any(|index| Some(index) != best.interface_index()) {
+        let message = format!("several interfaces could lead to {to}; name one: {to}%INTERFACE");
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    Ok(found.swap_remove(0))
+}
+
+/// Connecting a datagram socket consults the routes, and sends nothing.
+fn preferred_source(destination: IpAddr) -> std::io::Result<IpAddr> {
+    let socket = UdpSocket::bind(if destination.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
+    socket.set_broadcast(true)?;
+    socket.connect(SocketAddr::new(destination, 9))?;
+    Ok(socket.local_addr()?.ip())
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+#[derive(Serialize)]
+struct Report {
+    destination: IpAddr,
+    source: IpAddr,
+    gateway: Option<IpAddr>,
+    mac: String,
+    vlan_id: Option<u16>,
+    tagged: bool,
+    interface: Option<String>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} from {}", self.destination, self.source)?;
+        self.gateway.map_or(Ok(()), |gateway| write!(f, " via {gateway}"))?;
+        write!(f, ": {}, ", self.mac)?;
+        match self.vlan_id {
+            Some(id) => write!(f, "VLAN {id}")?,
+            None => f.write_str("untagged")?,
+        }
+        self.interface.as_ref().map_or(Ok(()), |name| write!(f, ", on {}", name.escape_debug()))
+    }
+}

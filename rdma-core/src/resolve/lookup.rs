@@ -1,0 +1,252 @@
+//! One resolution: find the next hop, then have the kernel ask it for its MAC address.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::num::NonZeroU32;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Mutex;
+
+use socket2::{Domain, Socket, Type};
+
+use super::netlink::Netlink;
+use super::tables::{Link, Neighbour, Route, Tables};
+use super::{NextHop, derived};
+use crate::sync::lock;
+use crate::{Error, ErrorKind, Gid, GidEntry, GidKind, LinkLayer, Mac, Port, Result, host};
+
+/// The discard service (RFC 863).
+const PROBE_PORT: u16 = 9;
+
+/// A resolution under way. Its descriptor is readable when the neighbour table has changed.
+///
+/// No call waits for the network. Both may wait for the kernel's lock on its network
+/// configuration, which a driver can hold for a long time.
+#[derive(Debug)]
+pub struct Resolution {
+    changes: Netlink,
+    /// Locked so that each question gets its own answer.
+    tables: Mutex<Tables>,
+    source: IpAddr,
+    destination: Gid,
+    target: Target,
+}
+
+#[derive(Debug)]
+enum Target {
+    Known(NextHop),
+    Neighbour { link: Link, gateway: Option<IpAddr> },
+}
+
+impl Resolution {
+    /// Finds the route from the GID at `gid_index` of `port` to `destination`. Nothing is sent.
+    ///
+    /// From a RoCE v1 GID, or with `legacy`, a destination in `fe80::/64` is taken to hold its MAC
+    /// address and VLAN.
+    ///
+    /// Fails with [`ErrorKind::Unsupported`] off Ethernet, and [`ErrorKind::Unreachable`] if
+    /// there is no route.
+    pub fn start(port: &Port, gid_index: u32, destination: Gid, legacy: bool) -> Result<Self> {
+        let source = source(port, gid_index)?;
+        if destination.to_ip().is_unspecified() {
+            return Err(Error::invalid(format!("{} is nobody's address", destination.to_ip())));
+        }
+        let failed = |error| Error::os("open a netlink socket", error);
+        let changes = Netlink::open(libc::RTMGRP_NEIGH as u32).map_err(failed)?;
+        let tables = Tables::open().map_err(failed)?;
+        let target = target(&tables, source, destination, legacy)?;
+        Ok(Self { changes, tables: tables.into(), source: source.gid.to_ip(), destination, target })
+    }
+
+    /// The answer, if the kernel has it. Otherwise this makes sure that the kernel is asking, by
+    /// sending an empty datagram to the next hop's UDP port 9.
+    pub fn advance(&self) -> Result<Option<NextHop>> {
+        let (link, gateway) = match &self.target {
+            Target::Known(hop) => return Ok(Some(hop.clone())),
+            Target::Neighbour { link, gateway } => (link, *gateway),
+        };
+        let (tables, address) = (lock(&self.tables), gateway.unwrap_or(self.destination.to_ip()));
+        let look = || {
+            self.changes.discard()?;
+            match tables.neighbour(link.index, address)? {
+                // Where there is no ARP, the probe makes an entry and nothing announces it.
+                Neighbour::Unknown => probe(self.source, link.index, address)
+                    .and_then(|()| tables.neighbour(link.index, address)),
+                neighbour => Ok(neighbour),
+            }
+        };
+        match look() {
+            Ok(Neighbour::Known(mac)) => {
+                Ok(Some(NextHop { gateway: gateway.map(Gid::from), ..hop(link, mac) }))
+            }
+            Ok(_) => Ok(None),
+            Err(error) => {
+                Err(Error::os(format_args!("look for {address} on {:?}", link.name), error))
+            }
+        }
+    }
+
+    /// The error for a caller that has waited long enough: [`ErrorKind::TimedOut`], naming who is
+    /// silent.
+    pub fn unanswered(&self) -> Error {
+        let destination = self.destination.to_ip();
+        let mut message = match &self.target {
+            Target::Known(_) => format!("{destination} was not resolved in time"),
+            Target::Neighbour { link, gateway } => {
+                let silent = gateway.map_or(destination.to_string(), |gateway| {
+                    format!("{gateway}, the gateway to {destination},")
+                });
+                format!("{silent} does not answer on {:?}; check that it is up", link.name)
+            }
+        };
+        if let Some((mac, vlan_id)) = derived::embedded(self.destination) {
+            let vlan = vlan_id.map(|id| format!(" on VLAN {id}")).unwrap_or_default();
+            message += &format!(" (asked for as a legacy GID, it would stand for {mac}{vlan})");
+        }
+        Error::new(ErrorKind::TimedOut, message)
+    }
+}
+
+impl AsFd for Resolution {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.changes.as_fd()
+    }
+}
+
+crate::source::impl_source!(Resolution);
+
+fn source(port: &Port, gid_index: u32) -> Result<GidEntry> {
+    let number = port.number;
+    if port.link_layer != LinkLayer::Ethernet {
+        let message = format!(
+            "the link layer of port {number} is {}, which has no MAC addresses; InfiniBand peers \
+             are addressed by LID",
+            port.link_layer
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    port.gids.iter().find(|entry| entry.index == gid_index).copied().ok_or_else(|| {
+        let message = format!("port {number} has no GID at {gid_index}; see `rdmactl devices`");
+        Error::new(ErrorKind::AddressUnavailable, message)
+    })
+}
+
+fn target(tables: &Tables, source: GidEntry, destination: Gid, legacy: bool) -> Result<Target> {
+    let link = source.interface_index.map(|index| ethernet(tables, index)).transpose()?;
+    // Only here: in any other link-local address, such as fe80::1, those bytes mean nothing.
+    let is_legacy = legacy || source.kind == GidKind::ROCE_V1;
+    let embedded = derived::embedded(destination).filter(|_| is_legacy);
+    if let Some((mac, vlan_id)) = embedded.or(derived::group(destination).map(|mac| (mac, None))) {
+        let source_vlan_id = match &link {
+            Some(link) => link.vlan_id,
+            None => derived::embedded(source.gid).and_then(|(_, vlan_id)| vlan_id),
+        };
+        let (vlan_id, interface) = (vlan_id.or(source_vlan_id), link.map(|link| link.name));
+        return Ok(Target::Known(NextHop { mac, vlan_id, interface, gateway: None }));
+    }
+
+    let (from, to) = (source.gid.to_ip(), destination.to_ip());
+    if from.is_ipv4() != to.is_ipv4() {
+        return Err(Error::invalid(format!(
+            "{to} cannot be reached from {from}; choose a source GID of the same IP version"
+        )));
+    }
+    let no_route = |detail: &str| {
+        Error::new(ErrorKind::Unreachable, format!("no route to {to} from {from}{detail}"))
+    };
+    let link = link.ok_or_else(|| no_route(", which belongs to no network interface"))?;
+    if let Some(mac) = own_mac(tables, &link, to)? {
+        return Ok(Target::Known(hop(&link, mac)));
+    }
+    // A host may keep its address on loopback, and reach others by any interface.
+    let interface = (!link.is_loopback).then_some(link.index);
+    let route = tables.route(from, to, interface);
+    match route.map_err(|error| Error::os(format_args!("look up the route to {to}"), error))? {
+        None => Err(no_route(&format!(" on {:?}; check the address and `ip route`", link.name))),
+        Some(Route::Local) => Ok(Target::Known(hop(&link, link.mac.unwrap_or_default()))),
+        Some(Route::Broadcast) => Ok(Target::Known(hop(&link, Mac::BROADCAST))),
+        Some(Route::Out { interface, gateway }) => {
+            Ok(Target::Neighbour { link: ethernet(tables, interface)?, gateway })
+        }
+    }
+}
+
+fn hop(link: &Link, mac: Mac) -> NextHop {
+    NextHop { mac, vlan_id: link.vlan_id, interface: Some(link.name.clone()), gateway: None }
+}
+
+fn ethernet(tables: &Tables, index: u32) -> Result<Link> {
+    match tables.link(index) {
+        Ok(link) if link.mac.is_some() => Ok(link),
+        Ok(Link { name, .. }) => Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("{name:?} is not an Ethernet interface, so it has no MAC addresses"),
+        )),
+        Err(error) => Err(Error::os(format_args!("look up network interface {index}"), error)),
+    }
+}
+
+/// If `address` is this host's, the MAC address of the interface that has it.
+fn own_mac(tables: &Tables, source: &Link, address: IpAddr) -> Result<Option<Mac>> {
+    let interfaces = host::interfaces()?;
+    let owners = interfaces.iter().filter(|interface| interface.ip() == address);
+    // Other links may reuse a link-local address.
+    let owner = owners
+        .filter(|owner| owner.index == Some(source.index) || !owner.is_link_local())
+        .filter_map(|owner| owner.index)
+        .min_by_key(|&index| index != source.index);
+    Ok(owner.and_then(|index| {
+        let owner = tables.link(index).ok().filter(|link| !link.is_loopback);
+        owner.and_then(|link| link.mac).or(source.mac)
+    }))
+}
+
+/// Makes the kernel ask for a neighbour, which without privileges only traffic for it does.
+fn probe(source: IpAddr, interface: u32, neighbour: IpAddr) -> io::Result<()> {
+    let on_link = |ip, port| match ip {
+        IpAddr::V4(_) => SocketAddr::new(ip, port),
+        IpAddr::V6(ip) => SocketAddrV6::new(ip, port, 0, interface).into(),
+    };
+    let target = on_link(neighbour, PROBE_PORT);
+    let socket = Socket::new(Domain::for_address(target), Type::DGRAM.nonblocking(), None)?;
+    // The option is the socket's, whatever its family.
+    socket.bind_device_by_index_v4(NonZeroU32::new(interface))?;
+    if source.is_ipv4() == neighbour.is_ipv4() {
+        socket.bind(&on_link(source, 0).into())?;
+    }
+    socket.send_to_with_flags(&[], &target.into(), libc::MSG_DONTROUTE).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Lid, Mtu, PortState};
+
+    /// Resolves from a port whose one GID belongs to no interface.
+    fn resolve(link_layer: LinkLayer, kind: GidKind, from: &str, to: &str) -> Result<NextHop> {
+        let gids = vec![GidEntry { index: 3, gid: from.parse()?, kind, interface_index: None }];
+        let (state, mtu, lid) = (PortState::ACTIVE, Mtu::MAX, Lid::new(0));
+        let port = Port { number: 1, state, link_layer, mtu, lid, gids };
+        Ok(Resolution::start(&port, 3, to.parse()?, false)?.advance()?.unwrap())
+    }
+
+    #[test]
+    fn an_infiniband_port_is_refused_by_name() {
+        let error = resolve(LinkLayer::InfiniBand, GidKind::INFINIBAND, "fe80::1", "fe80::2");
+        let error = error.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("infiniband"), "{error}");
+    }
+
+    #[test]
+    fn only_a_roce_v1_source_reads_the_mac_out_of_a_link_local_gid() {
+        let on_vlan_7 = "fe80::202:c900:70a:1b2c";
+        let from = |kind, to| {
+            let hop = resolve(LinkLayer::Ethernet, kind, on_vlan_7, to);
+            hop.map(|hop| (hop.mac().to_string(), hop.vlan_id())).map_err(|error| error.kind())
+        };
+        let (v1, peer) = (GidKind::ROCE_V1, "fe80::211:2200:6433:4455");
+        assert_eq!(from(v1, peer), Ok(("00:11:22:33:44:55".into(), Some(100))));
+        assert_eq!(from(v1, "ff02::1"), Ok(("33:33:00:00:00:01".into(), Some(7))));
+        assert_eq!(from(GidKind::ROCE_V2, peer), Err(ErrorKind::Unreachable));
+    }
+}
