@@ -24,6 +24,10 @@ enum Command {
     Counters(commands::counters::Arguments),
     /// Find every node and cable of an InfiniBand fabric
     Discover(commands::discover::Arguments),
+    /// Say why RDMA does not work here, with a remedy for each cause
+    Doctor(commands::doctor::Arguments),
+    /// Find the MAC address and VLAN that frames for a GID need
+    Resolve(commands::resolve::Arguments),
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
@@ -35,6 +39,8 @@ impl Command {
             Self::Sa(command) => commands::sa::run(&command).await,
             Self::Counters(arguments) => commands::counters::run(&arguments).await,
             Self::Discover(arguments) => commands::discover::run(&arguments).await,
+            Self::Doctor(arguments) => commands::doctor::run(&arguments).await,
+            Self::Resolve(arguments) => commands::resolve::run(&arguments).await,
         }
     }
 }

@@ -3,4 +3,6 @@
 pub mod counters;
 pub mod devices;
 pub mod discover;
+pub mod doctor;
+pub mod resolve;
 pub mod sa;
