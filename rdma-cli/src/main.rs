@@ -28,6 +28,8 @@ enum Command {
     Doctor(commands::doctor::Arguments),
     /// Find the MAC address and VLAN that frames for a GID need
     Resolve(commands::resolve::Arguments),
+    /// Print the Ethernet frames that arrive, with their VLAN tags and times
+    Capture(commands::capture::Arguments),
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
@@ -39,6 +41,7 @@ impl Command {
             Self::Sa(command) => commands::sa::run(&command).await,
             Self::Counters(arguments) => commands::counters::run(&arguments).await,
             Self::Discover(arguments) => commands::discover::run(&arguments).await,
+            Self::Capture(arguments) => commands::capture::run(&arguments).await,
             Self::Doctor(arguments) => commands::doctor::run(&arguments).await,
             Self::Resolve(arguments) => commands::resolve::run(&arguments).await,
         }

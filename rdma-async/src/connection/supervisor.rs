@@ -13,6 +13,10 @@ use crate::{QueuePair, Request};
 /// How long `close` waits for the peer to confirm. Everything sent has been acknowledged by then.
 const FAREWELL: Duration = Duration::from_secs(2);
 
+/// A disconnect reaches an adapter's user by another way than acknowledgements and refusals, and can
+/// overtake them. Requests in flight get this long for their real outcome.
+const LAST_WORDS: Duration = Duration::from_millis(250);
+
 /// Dropping it disconnects.
 #[derive(Debug)]
 pub(super) struct Supervisor {
@@ -58,11 +62,14 @@ impl Duty {
         futures::future::select(pin!(self.follow_link()), pin!(self.keep_alive(keep_alive))).await;
     }
 
-    /// The link fails the queue pair itself.
+    /// After an error the link has failed the queue pair itself.
     async fn follow_link(&self) {
-        while (self.link.next(Link::next_event).await)
-            .is_ok_and(|event| event != LinkEvent::Disconnected)
-        {}
+        while let Ok(event) = self.link.next(Link::next_event).await {
+            if event == LinkEvent::Disconnected {
+                let _ = tokio::time::timeout(LAST_WORDS, self.pair.flush()).await;
+                return self.link.get().disconnect();
+            }
+        }
     }
 
     async fn keep_alive(&self, interval: Option<Duration>) {

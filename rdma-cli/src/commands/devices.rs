@@ -27,6 +27,7 @@ struct DeviceReport {
     name: String,
     provider: String,
     guid: String,
+    capabilities: Vec<String>,
     ports: Vec<PortReport>,
 }
 
@@ -53,6 +54,11 @@ impl DeviceReport {
             name: device.name().to_owned(),
             provider: device.provided_by().to_string(),
             guid: device.guid().to_string(),
+            capabilities: device
+                .capabilities()
+                .iter_names()
+                .map(|(name, _)| name.to_lowercase())
+                .collect(),
             ports: device.ports()?.iter().map(PortReport::new).collect(),
         })
     }
@@ -78,9 +84,12 @@ impl PortReport {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, DeviceReport { name, provider, guid, ports }) in self.0.iter().enumerate() {
+        for (index, DeviceReport { name, provider, guid, capabilities, ports }) in
+            self.0.iter().enumerate()
+        {
             let gap = if index == 0 { "" } else { "\n\n" };
             write!(f, "{gap}{} ({provider}), GUID {guid}", name.escape_debug())?;
+            write!(f, "\n  capabilities: {}", capabilities.join(", "))?;
             for PortReport { number, state, link_layer, mtu, lid, gids } in ports {
                 write!(f, "\n  port {number}: {state}, {link_layer}, MTU {mtu}")?;
                 lid.map_or(Ok(()), |lid| write!(f, ", LID {lid}"))?;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{MAX_CONNECT_DATA, Route, check_private_data, claim};
 use crate::provider::{self, LinkChange};
@@ -15,8 +16,9 @@ use crate::{Error, ErrorKind, QueuePair, Result};
 pub enum LinkEvent {
     /// The queue pair can send.
     Established,
-    /// The peer has disconnected, or has confirmed that this end did. The queue pair has failed
-    /// with [`ErrorKind::Disconnected`].
+    /// The peer has disconnected, or has confirmed that this end did. Its last answers can still be
+    /// on their way through the device, so give requests in flight a moment, and then
+    /// [`disconnect`](Link::disconnect).
     Disconnected,
 }
 
@@ -26,6 +28,7 @@ pub struct Link {
     pair: QueuePair,
     peer: SocketAddr,
     private_data: OnceLock<Vec<u8>>,
+    peer_has_left: AtomicBool,
 }
 
 impl Link {
@@ -49,7 +52,7 @@ impl Link {
         let provider = link.inspect_err(|error| pair.fail(error.clone()))?;
         let private_data =
             if private_data.is_empty() { OnceLock::new() } else { private_data.into() };
-        Ok(Self { provider, pair: pair.clone(), peer, private_data })
+        Ok(Self { provider, pair: pair.clone(), peer, private_data, peer_has_left: false.into() })
     }
 
     /// This end's address. On the connecting side its port is known once established.
@@ -80,7 +83,7 @@ impl Link {
             }
             Ok(Some(LinkChange::Disconnected)) => {
                 tracing::debug!(%peer, "disconnected");
-                self.pair.fail(Error::peer_disconnected());
+                self.peer_has_left.store(true, Ordering::Relaxed);
                 self.provider.disconnect();
                 Ok(Some(LinkEvent::Disconnected))
             }
@@ -99,8 +102,10 @@ impl Link {
     /// Stops the queue pair and tells the peer, without waiting for either. What is in flight
     /// fails: [flush](QueuePair::flush) first to avoid that.
     pub fn disconnect(&self) {
-        self.pair
-            .fail(Error::new(ErrorKind::Disconnected, "the connection was closed at this end"));
+        self.pair.fail(match self.peer_has_left.load(Ordering::Relaxed) {
+            true => Error::peer_disconnected(),
+            false => Error::new(ErrorKind::Disconnected, "the connection was closed at this end"),
+        });
         self.provider.disconnect();
     }
 }

@@ -94,22 +94,26 @@ static int query_device_ex(struct ibv_context *context,
   return 0;
 }
 
+static _Atomic uint64_t skipped;
+static uint64_t wraps_at;
+
 uint64_t wall_clock(void) {
   struct timespec now;
   clock_gettime(CLOCK_REALTIME, &now);
-  return now.tv_sec * 1000000000ull + now.tv_nsec;
+  return now.tv_sec * 1000000000ull + now.tv_nsec + skipped;
 }
 
-static _Atomic uint64_t wraps_at;
+// The counters wrap an hour after the start.
+__attribute__((constructor)) static void start_clock(void) {
+  wraps_at = wall_clock() + 3600000000000ull;
+}
 
 uint64_t ticks_at(uint64_t nanoseconds) {
   return (uint64_t)((__int128)(int64_t)(nanoseconds - wraps_at) * CLOCK_KHZ / 1000000) & CLOCK_MASK;
 }
 
-// For tests: sets the counters so that they wrap this much later.
-EXPORT void double_wrap_clock_in(unsigned milliseconds) {
-  wraps_at = wall_clock() + milliseconds * 1000000ull;
-}
+// For tests: moves every clock on.
+EXPORT void double_skip_seconds(unsigned seconds) { skipped += seconds * 1000000000ull; }
 
 static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *values) {
   REQUIRE(context && values->comp_mask == IBV_VALUES_MASK_RAW_CLOCK);
