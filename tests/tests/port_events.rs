@@ -13,11 +13,11 @@ fn a_link_flap_comes_out_of_the_stream() {
     run(async {
         let interface = std::env::var("RDMA_TEST_INTERFACE").unwrap();
         let mut events = DeviceEvents::new(&device()).unwrap();
-        for (command, event, state) in [
-            ("down", DeviceEvent::PortDown(1), PortState::DOWN),
-            ("up", DeviceEvent::PortUp(1), PortState::ACTIVE),
-        ] {
-            let mut awaited = HashSet::from([event, DeviceEvent::GidsChanged(1)]);
+        let going_down = HashSet::from([DeviceEvent::PortDown(1), DeviceEvent::GidsChanged(1)]);
+        let coming_up = HashSet::from([DeviceEvent::PortUp(1)]);
+        for (command, mut awaited, state) in
+            [("down", going_down, PortState::DOWN), ("up", coming_up, PortState::ACTIVE)]
+        {
             let hear = async {
                 while !awaited.is_empty() {
                     awaited.remove(&events.next().await.unwrap());

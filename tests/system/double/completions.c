@@ -113,25 +113,36 @@ void complete(struct ibv_cq *cq, struct entry *entry) {
   pthread_spin_unlock(&queue->lock);
 }
 
+static void reveal(struct queue *queue) {
+  if (queue->visible != queue->tail)
+    notify(queue);
+  queue->visible = queue->tail;
+}
+
+// A change of state is a command to the adapter, and does not overtake earlier entries.
+void reveal_entries(struct ibv_cq *cq) {
+  struct queue *queue = (struct queue *)cq;
+  pthread_spin_lock(&queue->lock);
+  reveal(queue);
+  pthread_spin_unlock(&queue->lock);
+}
+
 // Adapters do this when a queue pair is destroyed.
 void discard_entries(struct ibv_cq *cq, uint32_t number) {
   struct queue *queue = (struct queue *)cq;
   pthread_spin_lock(&queue->lock);
+  reveal(queue);
   unsigned kept = queue->head;
   for (unsigned at = queue->head; at != queue->tail; at++)
     if (queue->entries[at & queue->mask].wc.qp_num != number)
       queue->entries[kept++ & queue->mask] = queue->entries[at & queue->mask];
-  if (queue->visible != queue->tail)
-    notify(queue);
   queue->visible = queue->tail = kept;
   pthread_spin_unlock(&queue->lock);
 }
 
 static struct entry *take(struct queue *queue) {
   if (queue->head == queue->visible) {
-    if (queue->visible != queue->tail)
-      notify(queue);
-    queue->visible = queue->tail;
+    reveal(queue);
     return NULL;
   }
   struct entry *entry = &queue->entries[queue->head++ & queue->mask];

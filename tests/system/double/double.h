@@ -142,6 +142,7 @@ int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc);
 int req_notify_cq(struct ibv_cq *cq, int solicited_only);
 struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr);
 void complete(struct ibv_cq *cq, struct entry *entry);
+void reveal_entries(struct ibv_cq *cq);
 void discard_entries(struct ibv_cq *cq, uint32_t number);
 
 void receives_init(struct receives *receives, struct ibv_pd *pd, unsigned depth, int max_sge);

@@ -129,6 +129,7 @@ EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) 
     fail_pair(pair);
   else if (allowed)
     pair->state = to;
+  reveal_entries(qp->recv_cq);
   resume_stalled();
   pthread_mutex_unlock(&fabric);
   return allowed ? 0 : EINVAL;
