@@ -8,3 +8,17 @@ mod subnet;
 pub use ends::two_ended;
 pub use fixture::*;
 pub use subnet::{Subnet, Wiring};
+
+/// The manual's samples, as doc tests.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)*) => {$(#[doc = include_str!($path)] mod $name {})*};
+    }
+
+    pages! {
+        readme: "../../README.md",
+        guide: "../../docs/guide.md",
+        queues: "../../docs/queues.md",
+    }
+}
