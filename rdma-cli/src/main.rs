@@ -30,6 +30,8 @@ enum Command {
     Resolve(commands::resolve::Arguments),
     /// Print the Ethernet frames that arrive, with their VLAN tags and times
     Capture(commands::capture::Arguments),
+    /// Measure latency and throughput
+    Bench(commands::bench::Arguments),
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
@@ -41,6 +43,7 @@ impl Command {
             Self::Sa(command) => commands::sa::run(&command).await,
             Self::Counters(arguments) => commands::counters::run(&arguments).await,
             Self::Discover(arguments) => commands::discover::run(&arguments).await,
+            Self::Bench(arguments) => commands::bench::run(&arguments).await,
             Self::Capture(arguments) => commands::capture::run(&arguments).await,
             Self::Doctor(arguments) => commands::doctor::run(&arguments).await,
             Self::Resolve(arguments) => commands::resolve::run(&arguments).await,

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod bench;
 pub mod capture;
 pub mod counters;
 pub mod devices;
