@@ -36,6 +36,7 @@ mod events;
 mod queue;
 mod reactor;
 mod resolve;
+mod stream;
 
 pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, RequestListener};
 pub use events::DeviceEvents;
@@ -53,3 +54,4 @@ pub use rdma_core::{
     Status, Tagged, TakeBuffer, Timestamp, VlanTag, Wait, Work,
 };
 pub use resolve::Resolver;
+pub use stream::{ByteStream, ReadHalf, StreamListener, WriteHalf};

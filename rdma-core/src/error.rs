@@ -46,6 +46,8 @@ pub enum ErrorKind {
     RemoteAccess,
     /// A message is larger than its receiver takes.
     MessageTooLarge,
+    /// The peer sent something that the protocol in use does not allow.
+    Protocol,
     /// The queue pair failed for a reason that has no kind of its own.
     QueuePairFailed,
     /// The runtime or loop that drove the operation is gone.
@@ -157,6 +159,7 @@ impl From<Error> for io::Error {
             ErrorKind::NotConnected => Io::NotConnected,
             ErrorKind::Disconnected => Io::BrokenPipe,
             ErrorKind::PeerLost => Io::ConnectionReset,
+            ErrorKind::Protocol => Io::InvalidData,
             ErrorKind::QueuePairFailed => Io::ConnectionAborted,
             ErrorKind::Shutdown | ErrorKind::Other => Io::Other,
         };

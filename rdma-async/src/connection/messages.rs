@@ -28,6 +28,7 @@ pub struct Connection {
     incoming: BufferPool,
     outgoing: BufferPool,
     receive_depth: usize,
+    max_held_buffers: usize,
     is_closing: AtomicBool,
 }
 
@@ -52,9 +53,15 @@ impl Connection {
         supervisor: Supervisor,
         incoming: BufferPool,
         outgoing: BufferPool,
-        &ConnectionOptions { receive_depth, .. }: &ConnectionOptions,
+        &ConnectionOptions { receive_depth, max_held_buffers, .. }: &ConnectionOptions,
     ) -> Self {
-        Self { supervisor, pair, incoming, outgoing, receive_depth, is_closing: false.into() }
+        let is_closing = false.into();
+        Self { supervisor, pair, incoming, outgoing, receive_depth, max_held_buffers, is_closing }
+    }
+
+    /// How many messages can be on their way or held while `spare` receives stay posted.
+    pub(crate) fn window(&self, spare: usize) -> usize {
+        self.receive_depth.saturating_sub(spare).clamp(1, self.max_held_buffers)
     }
 
     /// The next message. After the last that arrived, `None` if either end disconnected, or else

@@ -18,7 +18,7 @@ pub struct ConnectionOptions {
     pub(super) wait: Wait,
     pub(super) pair: QueuePairOptions,
     pub(super) receive_depth: usize,
-    pub(super) max_message_size: usize,
+    pub(crate) max_message_size: usize,
     pub(super) max_held_buffers: usize,
     pub(super) private_data: Vec<u8>,
     pub(super) connect_timeout: Duration,
@@ -49,6 +49,12 @@ impl ConnectionOptions {
     /// The defaults.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// The defaults of a [`ByteStream`](crate::ByteStream): a `max_message_size` of 32 KiB and a
+    /// `receive_depth` of 20, which make a window of 512 KiB.
+    pub fn for_streams() -> Self {
+        Self::new().max_message_size(32 * 1024).receive_depth(20)
     }
 
     /// Which device to use. [`DeviceChoice::Adapter`] forbids the fallback to the embedded one.

@@ -169,6 +169,13 @@ pub struct Operation<'a> {
     waiter: Waiter<'a>,
 }
 
+impl Operation<'_> {
+    /// Whether the work is with the device. Work that is posted from now on is ordered after it.
+    pub fn is_posted(&self) -> bool {
+        self.slot.is_some()
+    }
+}
+
 impl Future for Operation<'_> {
     type Output = Result<Completion, Failure<Work>>;
 

@@ -9,5 +9,6 @@ mod endings;
 mod fields;
 mod queue_pairs;
 mod shared_receives;
+mod streams;
 mod two_ended;
 mod waiting;

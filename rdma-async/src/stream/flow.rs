@@ -1,0 +1,172 @@
+//! Which message may go next, and whether the peer's was allowed. No I/O.
+//!
+//! Only data needs a credit. Nothing that returns credits can therefore wait for one.
+
+use super::frame::{Header, Kind, not_a_stream, violation};
+use crate::Result;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    New,
+    Open,
+    Ended,
+}
+
+pub(super) struct Flow {
+    sending: Phase,
+    receiving: Phase,
+    /// Data messages that this end may send, and that the peer may.
+    credits: u16,
+    peer_credits: u16,
+    /// Credits that the peer has yet to be told of.
+    owed: u16,
+    /// So many are worth a message of their own.
+    threshold: u16,
+}
+
+impl Flow {
+    pub fn new(window: u16) -> Self {
+        let (sending, receiving, threshold) = (Phase::New, Phase::New, window.div_ceil(4));
+        Self { sending, receiving, credits: 0, peer_credits: 0, owed: window, threshold }
+    }
+
+    pub fn may_send_data(&self) -> bool {
+        self.sending == Phase::Open && self.credits > 0
+    }
+
+    pub fn peer_has_ended(&self) -> bool {
+        self.receiving == Phase::Ended
+    }
+
+    /// `count` data messages no longer take up room here.
+    pub fn free(&mut self, count: u16) {
+        self.owed += count;
+    }
+
+    /// The header of a data message, which [`may_send_data`](Self::may_send_data) has allowed.
+    pub fn data(&mut self) -> Header {
+        self.credits -= 1;
+        self.header(Kind::Data)
+    }
+
+    /// The other message that is due, if any. `drained` says that there will be no more data.
+    pub fn control(&mut self, drained: bool) -> Option<Header> {
+        let (kind, phase) = match self.sending {
+            Phase::New => (Kind::Hello, Phase::Open),
+            Phase::Open if drained => (Kind::End, Phase::Ended),
+            phase if self.owed >= self.threshold && !self.peer_has_ended() => (Kind::Credit, phase),
+            _ => return None,
+        };
+        self.sending = phase;
+        Some(self.header(kind))
+    }
+
+    fn header(&mut self, kind: Kind) -> Header {
+        self.peer_credits += self.owed;
+        Header { kind, credits: std::mem::take(&mut self.owed) }
+    }
+
+    /// Accounts for a message of the peer's with `len` bytes of payload.
+    pub fn receive(&mut self, Header { kind, credits }: Header, len: usize) -> Result<()> {
+        match (kind, self.receiving) {
+            (Kind::Hello, Phase::New) if credits == 0 => return Err(violation("no window")),
+            (Kind::Hello, Phase::New) => self.receiving = Phase::Open,
+            (_, Phase::New) => return Err(not_a_stream()),
+            (Kind::Hello, _) => return Err(violation("a second hello")),
+            (Kind::Data | Kind::End, Phase::Ended) => return Err(violation("more after its end")),
+            (Kind::Data, _) if len == 0 => return Err(violation("an empty data message")),
+            (Kind::Data, _) if self.peer_credits == 0 => {
+                return Err(violation("data that it had no credit for"));
+            }
+            (Kind::Data, _) => self.peer_credits -= 1,
+            _ if len > 0 => return Err(violation("data in a control message")),
+            (Kind::End, _) => self.receiving = Phase::Ended,
+            (Kind::Credit, _) => {}
+        }
+        let total = self.credits.checked_add(credits);
+        self.credits = total.ok_or_else(|| violation("more than 65,535 credits"))?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    struct End {
+        flow: Flow,
+        window: u16,
+        unsent: u32,
+        unread: u16,
+        arriving: VecDeque<Header>,
+    }
+
+    impl End {
+        /// Sends, receives or reads one message. Returns whether it could.
+        fn step(&mut self, action: u8, peer: &mut Self) -> bool {
+            match action {
+                0 if self.unsent > 0 && self.flow.may_send_data() => {
+                    self.unsent -= 1;
+                    peer.arriving.push_back(self.flow.data());
+                }
+                0 => match self.flow.control(self.unsent == 0) {
+                    Some(header) => peer.arriving.push_back(header),
+                    None => return false,
+                },
+                1 if let Some(header) = self.arriving.pop_front() => {
+                    let len = u16::from(header.kind == Kind::Data);
+                    self.flow.receive(header, len.into()).unwrap();
+                    self.unread += len;
+                    assert!(self.unread <= self.window);
+                }
+                2 if self.unread > 0 => {
+                    self.unread -= 1;
+                    self.flow.free(1);
+                }
+                _ => return false,
+            }
+            true
+        }
+    }
+
+    #[test]
+    fn any_windows_and_any_schedule_deliver_everything_both_ways() {
+        for seed in 0..500 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let [mut left, mut right] = [(); 2].map(|()| {
+                let (window, unsent) = (random.u16(1..12), random.u32(..60));
+                End { flow: Flow::new(window), window, unsent, unread: 0, arriving: [].into() }
+            });
+            let mut moves = [0, 1, 2, 3, 4, 5];
+            loop {
+                random.shuffle(&mut moves);
+                let mut make = |choice: &u8| match choice {
+                    0..3 => left.step(*choice, &mut right),
+                    _ => right.step(choice - 3, &mut left),
+                };
+                if !moves.iter().any(&mut make) {
+                    break;
+                }
+            }
+            assert!(left.flow.peer_has_ended() && right.flow.peer_has_ended(), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn no_sequence_of_headers_overfills_the_window() {
+        for seed in 0..2000 {
+            let (mut random, mut flow) = (fastrand::Rng::with_seed(seed), Flow::new(3));
+            flow.control(false);
+            let mut held = 0;
+            for _ in 0..40 {
+                let Ok(header) = Header::decode(Some(random.u32(..0x0500_0000))) else { continue };
+                let header = Header { credits: header.credits >> random.u8(..16), ..header };
+                let taken = flow.receive(header, random.usize(..2)).is_ok();
+                held += u32::from(taken && header.kind == Kind::Data);
+            }
+            assert!(held <= 3, "seed {seed}");
+        }
+    }
+}

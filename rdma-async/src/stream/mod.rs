@@ -1,0 +1,21 @@
+//! A byte stream over a connection. `docs/streams.md` has the wire format.
+//!
+//! ```text
+//! WriteHalf --conduit--> pump --SENDs--> pump --conduit--> ReadHalf
+//!                          ^----credits----'
+//! ```
+
+mod byte_stream;
+mod conduit;
+mod flow;
+mod frame;
+mod listener;
+mod pump;
+mod read;
+mod shared;
+mod write;
+
+pub use byte_stream::ByteStream;
+pub use listener::StreamListener;
+pub use read::ReadHalf;
+pub use write::WriteHalf;

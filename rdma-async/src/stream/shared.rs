@@ -1,0 +1,85 @@
+//! What a stream's halves and its pump tell each other, besides the data.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::task::{Context, Poll, ready};
+
+use futures::task::AtomicWaker;
+use tokio::task::coop;
+
+use super::frame::MIN_MESSAGE;
+use crate::{Connection, Error, ErrorKind, Result};
+
+/// Whoever changes a field then wakes the party that reads it.
+pub(super) struct Shared {
+    pub connection: Connection,
+    pub pump: AtomicWaker,
+    pub reader: AtomicWaker,
+    pub writer: AtomicWaker,
+    /// The longest data message, as far as is known.
+    pub chunk_len: AtomicUsize,
+    /// Chunks that the reader has finished with, and chunks that the peer has acknowledged.
+    pub consumed: AtomicU64,
+    pub acknowledged: AtomicU64,
+    /// How many chunks were written in all, once there will be no more.
+    pub written: OnceLock<u64>,
+    pub reader_is_gone: AtomicBool,
+    pub writer_is_gone: AtomicBool,
+    /// How each direction ended. The inbound one is set after its last chunk is in the conduit.
+    pub inbound: OnceLock<Result<()>>,
+    pub outbound: OnceLock<Result<()>>,
+}
+
+impl Shared {
+    pub fn new(connection: Connection) -> Self {
+        Self {
+            connection,
+            pump: AtomicWaker::new(),
+            reader: AtomicWaker::new(),
+            writer: AtomicWaker::new(),
+            chunk_len: MIN_MESSAGE.into(),
+            consumed: 0.into(),
+            acknowledged: 0.into(),
+            written: OnceLock::new(),
+            reader_is_gone: false.into(),
+            writer_is_gone: false.into(),
+            inbound: OnceLock::new(),
+            outbound: OnceLock::new(),
+        }
+    }
+
+    pub fn end_inbound(&self, outcome: Result<()>) {
+        let _ = self.inbound.set(outcome);
+        self.reader.wake();
+    }
+
+    pub fn end_outbound(&self, outcome: Result<()>) {
+        let _ = self.outbound.set(outcome);
+        self.writer.wake();
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.reader_is_gone.load(Ordering::Acquire) && self.writer_is_gone.load(Ordering::Acquire)
+    }
+
+    /// The pump sees the failure, and disconnects.
+    pub fn abort(&self) {
+        let cause = Error::new(ErrorKind::QueuePairFailed, "the stream was aborted at this end");
+        self.connection.queue_pair().fail(cause);
+    }
+}
+
+/// Waits for `check` to yield, within tokio's cooperative budget.
+#[inline]
+pub(super) fn poll_until<T>(
+    waker: &AtomicWaker,
+    cx: &mut Context<'_>,
+    mut check: impl FnMut() -> Option<T>,
+) -> Poll<T> {
+    let budget = ready!(coop::poll_proceed(cx));
+    let value = check().or_else(|| {
+        waker.register(cx.waker());
+        check()
+    });
+    value.inspect(|_| budget.made_progress()).map_or(Poll::Pending, Poll::Ready)
+}
