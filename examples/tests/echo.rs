@@ -1,37 +1,14 @@
 //! The echo examples, run as their users run them.
 
+mod support;
+
 use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command, Output, Stdio};
+use std::process::Child;
 
 use rustix::process::{Pid, Signal, kill_process};
-
-fn example(name: &str) -> Command {
-    let tests = std::env::current_exe().unwrap();
-    let mut command = Command::new(tests.ancestors().nth(2).unwrap().join("examples").join(name));
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    command
-}
-
-#[track_caller]
-fn text_of_success(output: Output) -> String {
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
-struct Server {
-    process: Child,
-    address: String,
-}
+use support::{Server, example, text_of_success};
 
 impl Server {
-    fn start() -> Self {
-        let address = format!("{}:0", rdma_tests::host());
-        let mut process = example("echo_server").arg(address).spawn().unwrap();
-        let mut line = String::new();
-        BufReader::new(process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-        Self { process, address: line.trim().strip_prefix("listening on ").unwrap().to_owned() }
-    }
-
     /// A client that has had one reply.
     fn client(&self) -> Child {
         let mut client = example("echo_client").arg(&self.address).spawn().unwrap();
@@ -48,13 +25,6 @@ impl Server {
     }
 }
 
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
-}
-
 #[test]
 fn echo_and_mio_echo_check_their_replies() {
     let device = rdma_async::Device::preferred().unwrap();
@@ -68,7 +38,8 @@ fn echo_and_mio_echo_check_their_replies() {
 
 #[test]
 fn two_servers_and_several_clients_run_at_once() {
-    let mut servers = [Server::start(), Server::start()];
+    let mut servers =
+        [Server::start(&mut example("echo_server")), Server::start(&mut example("echo_server"))];
     let clients: Vec<_> = (0..6).map(|number| servers[number % 2].client()).collect();
     for (number, client) in clients.into_iter().enumerate() {
         let input = format!("client {number}\r\n\n{}\nünïcode, unended", "long ".repeat(5000));
@@ -80,7 +51,7 @@ fn two_servers_and_several_clients_run_at_once() {
 
 #[test]
 fn a_stopped_server_tells_its_clients_and_frees_its_port() {
-    let mut server = Server::start();
+    let mut server = Server::start(&mut example("echo_server"));
     let client = server.client();
     server.interrupt();
     client.stdin.as_ref().unwrap().write_all(b"too late\n").unwrap();

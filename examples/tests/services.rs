@@ -1,0 +1,24 @@
+//! The examples that are whole services, run as their users run them.
+
+mod support;
+
+use support::{Server, example, text_of_success};
+
+/// Runs the example alone, and then three clients at once against one server.
+fn serves_several_clients(name: &str, report: &str) {
+    let server = Server::start(example(name).arg("--listen"));
+    let client = || example(name).args(["--connect", &server.address]).spawn().unwrap();
+    for run in [example(name).spawn().unwrap(), client(), client(), client()] {
+        assert_eq!(text_of_success(run.wait_with_output().unwrap()).trim(), report);
+    }
+}
+
+#[test]
+fn hyper_serves_concurrent_requests() {
+    serves_several_clients("http", "32 requests on 4 connections, 349520 bytes echoed intact");
+}
+
+#[test]
+fn tonic_serves_concurrent_requests() {
+    serves_several_clients("grpc", "64 concurrent calls and 64 streamed notes intact");
+}
