@@ -25,6 +25,9 @@
 //! [`Listener`] and [`Connection`] need no verbs vocabulary. Below them, [`QueuePair`] and
 //! [`CompletionQueue`] give full control.
 //!
+//! A [`ByteStream`] stands in for a `TcpStream`, and a [`Transfer`] moves large blocks between
+//! memory that you own and a peer's.
+//!
 //! An operation owns its [`Buffer`] while the device has it, and hands it back with the result,
 //! so any future here can be dropped or forgotten safely.
 //!
@@ -32,6 +35,7 @@
 //! enabled, and they stop working when it shuts down.
 
 mod connection;
+mod counter;
 mod events;
 mod queue;
 mod reactor;
@@ -39,6 +43,7 @@ mod resolve;
 mod stream;
 
 pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, RequestListener};
+pub use counter::WriteCounter;
 pub use events::DeviceEvents;
 pub use queue::{
     CompletionQueue, DatagramPair, HashingPair, QueuePair, RawPacketPair, ReceiveQueue,
@@ -48,10 +53,11 @@ pub use rdma_core::resolve::NextHop;
 pub use rdma_core::{
     Access, AddressHandle, Buffer, BufferPool, Buffers, Capabilities, Clock, Completion,
     CompletionQueueOptions, Datagram, DatagramAddress, DatagramOptions, Device, DeviceChoice,
-    DeviceEvent, Endpoint, Error, ErrorKind, ExposedMemory, Failure, Fields, FrameOptions, Gid,
-    GidEntry, GidKind, Guid, Lid, Limits, LinkLayer, Mac, Mtu, Path, Port, PortState,
-    ProtectionDomain, Provider, QueuePairOptions, RemoteRegion, Request, RequestKind, Result,
-    Status, Tagged, TakeBuffer, Timestamp, VlanTag, Wait, Work,
+    DeviceEvent, Endpoint, Error, ErrorKind, ExposedMemory, Failure, Fields, ForeignMemory,
+    FrameOptions, Gid, GidEntry, GidKind, Guid, HugePages, Lid, Limits, LinkLayer, LocalMemory,
+    Mac, Mapping, Mtu, Page, Path, Port, PortState, Progress, ProtectionDomain, Provider,
+    QueuePairOptions, RemoteRegion, Request, RequestKind, Result, RunningTransfer, Status, Storage,
+    Tagged, TakeBuffer, Timestamp, Transfer, VlanTag, Wait, Work,
 };
 pub use resolve::Resolver;
 pub use stream::{ByteStream, ReadHalf, StreamListener, WriteHalf};

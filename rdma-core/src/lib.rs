@@ -44,6 +44,7 @@ mod queue;
 pub mod resolve;
 mod source;
 mod sync;
+mod transfer;
 pub mod wire;
 mod work;
 
@@ -56,10 +57,12 @@ pub use device::{
 pub use error::{Error, ErrorKind, Result};
 pub use frames::{FrameOptions, HashingPair, RawPacketPair};
 pub use memory::{
-    Access, Buffer, BufferPool, Buffers, ExposedMemory, ProtectionDomain, RemoteRegion, TakeBuffer,
+    Access, Buffer, BufferPool, Buffers, ExposedMemory, ForeignMemory, HugePages, LocalMemory,
+    Mapping, ProtectionDomain, RemoteRegion, Storage, TakeBuffer,
 };
 pub use queue::{
     CompletionChannel, CompletionQueue, CompletionQueueOptions, Operation, QueuePair,
     QueuePairOptions, ReceiveQueue, SharedReceiveQueue, Tagged, Turn, Wait,
 };
+pub use transfer::{Page, Progress, RunningTransfer, Transfer};
 pub use work::{Completion, Failure, Fields, Request, RequestKind, Status, VlanTag, Work};

@@ -1,19 +1,18 @@
 //! An established connection.
 
 use std::fmt::{self, Debug};
-use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll};
 
 use tokio::net::ToSocketAddrs;
 
+use super::inbox::Inbox;
+use super::sorter::Sorter;
 use super::supervisor::Supervisor;
 use super::{ConnectionOptions, handshake};
 use crate::{
     Buffer, BufferPool, Completion, Device, Error, ErrorKind, Failure, ProtectionDomain, QueuePair,
-    Result, TakeBuffer,
+    Result, WriteCounter,
 };
 
 /// A reliable, ordered stream of messages in each direction. Any number of tasks may use it at
@@ -23,11 +22,11 @@ use crate::{
 /// operations are on the [`queue_pair`](Self::queue_pair). Dropping the connection aborts what is
 /// in flight; [`close`](Self::close) finishes it first.
 pub struct Connection {
+    sorter: Option<Sorter>,
     supervisor: Supervisor,
     pair: QueuePair,
-    incoming: BufferPool,
+    inbox: Inbox,
     outgoing: BufferPool,
-    receive_depth: usize,
     max_held_buffers: usize,
     is_closing: AtomicBool,
 }
@@ -56,12 +55,13 @@ impl Connection {
         &ConnectionOptions { receive_depth, max_held_buffers, .. }: &ConnectionOptions,
     ) -> Self {
         let is_closing = false.into();
-        Self { supervisor, pair, incoming, outgoing, receive_depth, max_held_buffers, is_closing }
+        let inbox = Inbox { pair: pair.clone(), pool: incoming, depth: receive_depth };
+        Self { sorter: None, supervisor, pair, inbox, outgoing, max_held_buffers, is_closing }
     }
 
     /// How many messages can be on their way or held while `spare` receives stay posted.
     pub(crate) fn window(&self, spare: usize) -> usize {
-        self.receive_depth.saturating_sub(spare).clamp(1, self.max_held_buffers)
+        self.inbox.depth.saturating_sub(spare).clamp(1, self.max_held_buffers)
     }
 
     /// The next message. After the last that arrived, `None` if either end disconnected, or else
@@ -76,37 +76,27 @@ impl Connection {
     ///
     /// Cancelling loses no message.
     pub async fn recv_completion(&self) -> Result<Option<Completion>> {
-        let (mut spare, mut next) = (self.incoming.take(), pin!(self.pair.recv()));
-        poll_fn(|cx| {
-            let polled = next.as_mut().poll(cx);
-            let refilled = self.refill(&mut spare, cx);
-            Poll::Ready(match polled {
-                Poll::Ready(Ok(completion)) => Ok(Some(completion)),
-                Poll::Ready(Err(failure)) if failure.kind() == ErrorKind::Disconnected => Ok(None),
-                Poll::Ready(Err(failure)) => Err(failure.into()),
-                // A pool that cannot grow matters only once nothing is left posted.
-                Poll::Pending => match refilled {
-                    Err(error) if self.pair.receive_room() == self.receive_depth => Err(error),
-                    _ => return Poll::Pending,
-                },
-            })
-        })
-        .await
+        match &self.sorter {
+            None => self.inbox.next().await,
+            Some(sorter) => sorter.next().await,
+        }
     }
 
-    /// Replaces the receives that have been taken, or asks to be woken when a buffer comes back.
-    #[inline]
-    fn refill(&self, spare: &mut TakeBuffer<'_>, cx: &mut Context<'_>) -> Result<()> {
-        while self.pair.receive_room() > 0 {
-            let Poll::Ready(buffer) = Pin::new(&mut *spare).poll(cx) else { break };
-            match self.pair.post_recv(buffer?) {
-                Ok(()) => {}
-                // Another task filled the room, or `recv` is about to say why it is no use.
-                Err(failure) if failure.kind() == ErrorKind::WouldBlock => break,
-                Err(_) if self.pair.error().is_some() => break,
-                Err(failure) => return Err(failure.into()),
-            }
+    /// From now on, the peer's writes with immediate data go to `counter` instead of coming out of
+    /// [`recv`](Self::recv). A connection has one counter, which others may share.
+    ///
+    /// A task counts them as they land. It keeps `receive_depth` messages for `recv`, and while
+    /// it has more, counting waits.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
+    pub fn count_writes(&mut self, counter: &WriteCounter) -> Result<()> {
+        if self.sorter.is_some() {
+            let message = "the connection's writes are already being counted";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
         }
+        self.sorter = Some(Sorter::start(self.inbox.clone(), counter));
         Ok(())
     }
 
@@ -186,7 +176,7 @@ impl Connection {
 
     /// The longest message.
     pub fn max_message_size(&self) -> usize {
-        self.incoming.buffer_capacity()
+        self.inbox.pool.buffer_capacity()
     }
 
     /// This end's address.
@@ -203,6 +193,12 @@ impl Connection {
     /// is padded with zeros.
     pub fn private_data(&self) -> &[u8] {
         self.supervisor.link().private_data()
+    }
+}
+
+impl AsRef<rdma_core::QueuePair> for Connection {
+    fn as_ref(&self) -> &rdma_core::QueuePair {
+        &self.pair
     }
 }
 

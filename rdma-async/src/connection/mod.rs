@@ -1,10 +1,12 @@
 //! Connections by IP address and port, through the standard connection manager.
 
 mod handshake;
+mod inbox;
 mod listener;
 mod messages;
 mod options;
 mod request;
+mod sorter;
 mod supervisor;
 
 pub use listener::Listener;

@@ -197,3 +197,9 @@ impl Deref for QueuePair {
         &self.pair
     }
 }
+
+impl AsRef<rdma_core::QueuePair> for QueuePair {
+    fn as_ref(&self) -> &rdma_core::QueuePair {
+        &self.pair
+    }
+}

@@ -3,51 +3,19 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 use std::{fmt, io, slice};
 
 use crossbeam_queue::ArrayQueue;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use super::{Access, MAX_LEN, ProtectionDomain, Span};
-use crate::provider::Registration;
+use super::storage::Pinned;
+use super::{Access, Lease, MAX_LEN, Mapping, ProtectionDomain, Span};
 use crate::sync::{Credits, lock};
 use crate::{Error, ErrorKind, Result};
 
 /// Buffers start on their own cache line, so that neighbours do not share one with the device.
 const ALIGNMENT: usize = 64;
-
-/// One anonymous mapping with its local registration.
-struct Block {
-    memory: Span,
-    registration: Option<Registration>,
-}
-
-impl Block {
-    fn new(domain: &ProtectionDomain, len: usize) -> Result<Self> {
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
-        let start = unsafe { mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }
-            .map_err(|error| Error::os(format_args!("map {len} bytes of memory"), error))?;
-        let start = NonNull::new(start.cast()).expect("the kernel never chooses address zero");
-        // SAFETY: this span only names the range; nothing reads or writes through it.
-        let mut block = Self { memory: unsafe { Span::new(start, len) }, registration: None };
-        block.registration = Some(domain.provider().register(block.memory, Access::empty())?);
-        Ok(block)
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        if let Some(Err(error)) = self.registration.take().map(Registration::deregister) {
-            tracing::warn!(%error, bytes = self.memory.len(), "leaking memory");
-            return;
-        }
-        // SAFETY: the mapping is this block's, and each buffer in it kept the block alive.
-        let _ = unsafe { munmap(self.memory.as_ptr().cast(), self.memory.len()) };
-    }
-}
 
 /// The part of a block that belongs to one buffer. There is one `Place` for each part.
 struct Place {
@@ -65,7 +33,7 @@ pub(crate) struct Store {
     /// One for each buffer that is not out, whether or not it exists yet.
     pub credits: Credits,
     free: ArrayQueue<Place>,
-    blocks: Mutex<(Vec<Block>, usize)>,
+    blocks: Mutex<(Vec<Pinned>, usize)>,
     buffer_len: u32,
     domain: ProtectionDomain,
 }
@@ -121,7 +89,7 @@ impl Store {
             len: 0,
             capacity: self.buffer_len,
             domain: self.domain.id(),
-            store: self.clone(),
+            home: Home::Pool(self.clone()),
         })
     }
 
@@ -141,11 +109,12 @@ impl Store {
         }
     }
 
-    fn add_block(&self, (blocks, total): &mut (Vec<Block>, usize), count: usize) -> Result<()> {
+    fn add_block(&self, (blocks, total): &mut (Vec<Pinned>, usize), count: usize) -> Result<()> {
         let stride = self.buffer_len().max(1).next_multiple_of(ALIGNMENT);
-        let block = Block::new(&self.domain, stride.saturating_mul(count))?;
-        let key = block.registration.as_ref().map_or(0, Registration::local_key);
-        let parts = (0..count).filter_map(|index| block.memory.get(index * stride, stride));
+        let mapping = Mapping::new(stride.saturating_mul(count))?;
+        let block = Pinned::new(&self.domain, mapping, Access::empty())?;
+        let (memory, key) = (block.location.span, block.registration().local_key());
+        let parts = (0..count).filter_map(|index| memory.get(index * stride, stride));
         for start in parts.filter_map(|part| NonNull::new(part.as_ptr())) {
             let _ = self.free.push(Place { start, key });
         }
@@ -158,7 +127,7 @@ impl Store {
 /// Registered bytes with one owner: you, or the operation that you gave them to.
 ///
 /// A buffer has a fixed capacity and a length within it. It dereferences to its first
-/// [`len`](slice::len) bytes, which are what a send or a write carries and what a read fills. A
+/// [`len`](Self::len) bytes, which are what a send or a write carries and what a read fills. A
 /// receive may fill the whole capacity, and sets the length. Dropping a buffer returns it to its
 /// [pool](crate::BufferPool), if it has one.
 pub struct Buffer {
@@ -167,7 +136,14 @@ pub struct Buffer {
     capacity: u32,
     key: u32,
     domain: u32,
-    store: Arc<Store>,
+    home: Home,
+}
+
+/// What keeps a buffer's bytes registered.
+enum Home {
+    Pool(Arc<Store>),
+    /// The buffer is a transfer's view of a user's memory, and no user sees it.
+    Lease(Arc<Lease>),
 }
 
 // SAFETY: a buffer is the sole owner of its bytes, as a `Box<[u8]>` is.
@@ -176,6 +152,34 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
+    /// # Safety
+    ///
+    /// `lease` must keep `span`, of at most [`MAX_LEN`] bytes, registered under `key`. The buffer
+    /// must never be dereferenced.
+    pub(super) unsafe fn leased(
+        lease: Arc<Lease>,
+        span: Span,
+        key: u32,
+        domain: &ProtectionDomain,
+    ) -> Self {
+        let start = NonNull::new(span.as_ptr()).expect("no span starts at address zero");
+        let len = span.len() as u32;
+        Self { start, len, capacity: len, key, domain: domain.id(), home: Home::Lease(lease) }
+    }
+
+    /// The length of the contents.
+    // Unlike the slice's, this makes no reference to bytes that a device may have.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// The most bytes that the buffer holds.
     #[inline]
     pub fn capacity(&self) -> usize {
@@ -208,6 +212,15 @@ impl Buffer {
         *remaining -= self.len;
     }
 
+    /// Whether the CPU can read the bytes, as posting them inline does.
+    #[inline]
+    pub(crate) fn is_on_host(&self) -> bool {
+        match &self.home {
+            Home::Pool(_) => true,
+            Home::Lease(lease) => lease.is_on_host(),
+        }
+    }
+
     pub(crate) fn local_key(&self) -> u32 {
         self.key
     }
@@ -233,7 +246,7 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are mapped while `store` lives, were zeroed by the kernel, and are
+        // SAFETY: the bytes are mapped while `home` lives, were zeroed by the kernel, and are
         // lent to a device only while no user can reach the buffer.
         unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len as usize) }
     }
@@ -249,6 +262,12 @@ impl DerefMut for Buffer {
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
         self
     }
 }
@@ -271,8 +290,10 @@ impl io::Write for Buffer {
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
-        let _ = self.store.free.push(Place { start: self.start, key: self.key });
-        self.store.credits.give(1);
+        if let Home::Pool(store) = &self.home {
+            let _ = store.free.push(Place { start: self.start, key: self.key });
+            store.credits.give(1);
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::{Access, Buffer, BufferPool, ExposedMemory};
+use super::{Access, Buffer, BufferPool, ExposedMemory, LocalMemory, Storage};
 use crate::sync::lock;
 use crate::{Device, Failure, Result, provider};
 
@@ -56,9 +56,20 @@ impl ProtectionDomain {
         Ok(buffer)
     }
 
-    /// Lets peers in this domain access the contents of `buffer`, and nothing around them.
-    pub fn expose(&self, buffer: Buffer, access: Access) -> Result<ExposedMemory, Failure<Buffer>> {
-        ExposedMemory::new(self, buffer, access)
+    /// Registers `storage`, of one byte or more, for this end's [transfers](crate::Transfer).
+    /// An adapter locks every page, which takes time and counts towards `ulimit -l`.
+    pub fn register<T: Storage>(&self, storage: T) -> Result<LocalMemory<T>, Failure<T>> {
+        LocalMemory::new(self, storage)
+    }
+
+    /// Lets peers in this domain access the contents of `storage`, and nothing around them. It
+    /// costs as much as to [`register`](Self::register).
+    pub fn expose<T: Storage>(
+        &self,
+        storage: T,
+        access: Access,
+    ) -> Result<ExposedMemory<T>, Failure<T>> {
+        ExposedMemory::new(self, storage, access)
     }
 
     pub(crate) fn id(&self) -> u32 {

@@ -1,11 +1,10 @@
 //! Memory that peers may read or write.
 
-#![allow(unsafe_code)]
-
 use std::fmt;
+use std::marker::PhantomData;
 
-use super::{Buffer, ProtectionDomain, RemoteRegion, Span};
-use crate::provider::Registration;
+use super::storage::Pinned;
+use super::{Buffer, ProtectionDomain, RemoteRegion, Span, Storage};
 use crate::{Error, Failure, Result};
 
 bitflags::bitflags! {
@@ -18,50 +17,48 @@ bitflags::bitflags! {
         const WRITE = 1 << 1;
         /// Fetch-and-add and compare-and-swap.
         const ATOMIC = 1 << 2;
+        /// Lets an adapter that offers it place writes in any order, which on some hosts is
+        /// faster. They have still all landed before a later message or immediate value arrives.
+        const RELAXED_ORDERING = 1 << 16;
+    }
+}
+
+impl Access {
+    pub(crate) fn admits_peers(self) -> bool {
+        !self.difference(Self::RELAXED_ORDERING).is_empty()
     }
 }
 
 /// Copies hold a software device off for at most this many bytes at a time.
 const COPY_STEP: usize = 64 * 1024;
 
-/// A buffer that peers may access at any moment, under a key of its own.
+/// [`Storage`] that peers may access at any moment, under a key of its own.
 ///
 /// Since a peer may be writing, the bytes are never lent: copy them in and out, or
-/// [`revoke`](Self::revoke) access to get the buffer back. A copy that overlaps a peer's WRITE may
+/// [`revoke`](Self::revoke) access to get the storage back. A copy that overlaps a peer's WRITE may
 /// see part of it. Dropping revokes access too.
-pub struct ExposedMemory {
-    /// `None` once revoked.
-    exposed: Option<(Buffer, Registration)>,
-    memory: Span,
-    remote: RemoteRegion,
+pub struct ExposedMemory<T = Buffer> {
+    pinned: Pinned,
+    storage: PhantomData<fn() -> T>,
 }
 
-impl ExposedMemory {
+impl<T: Storage> ExposedMemory<T> {
     pub(super) fn new(
         domain: &ProtectionDomain,
-        buffer: Buffer,
+        storage: T,
         access: Access,
-    ) -> Result<Self, Failure<Buffer>> {
-        if buffer.is_empty() || access.is_empty() {
-            let message = "nothing to expose: the buffer's length is 0, or the access is empty";
-            return Err(Failure::new(Error::invalid(message), buffer));
+    ) -> Result<Self, Failure<T>> {
+        if !access.admits_peers() {
+            let message = "nothing to expose: the access allows peers no operation";
+            return Err(Failure::new(Error::invalid(message), storage));
         }
-        // SAFETY: the buffer is kept, and not dereferenced, until deregistration has succeeded.
-        // The provider and `copy_in_steps` take turns through `Registration::exclusively`.
-        let memory = unsafe { buffer.span(false) };
-        match domain.provider().register(memory, access) {
-            Ok(registration) => {
-                let key = registration.remote_key();
-                let remote = RemoteRegion::new(memory.address(), memory.len() as u64, key);
-                Ok(Self { exposed: Some((buffer, registration)), memory, remote })
-            }
-            Err(error) => Err(Failure::new(error, buffer)),
-        }
+        Ok(Self { pinned: Pinned::new(domain, storage, access)?, storage: PhantomData })
     }
 
     /// What a peer needs to access the memory.
     pub fn remote(&self) -> RemoteRegion {
-        self.remote
+        let (memory, key) = (self.pinned.location.span, self.pinned.registration().remote_key());
+        RemoteRegion::new(memory.address(), memory.len() as u64, key)
     }
 
     /// Copies the bytes from `offset` on into `bytes`.
@@ -78,50 +75,32 @@ impl ExposedMemory {
         })
     }
 
-    /// Ends remote access and returns the buffer. A peer that uses the key afterwards fails its
-    /// connection. If the device will not let go of the memory, the buffer is leaked.
-    pub fn revoke(mut self) -> Result<Buffer> {
-        self.withdraw().expect("only revoke and drop withdraw, and each consumes the memory")
+    /// Ends remote access and returns the storage. A peer that uses the key afterwards fails its
+    /// connection. If the device will not let go of the memory, the storage is leaked.
+    pub fn revoke(self) -> Result<T> {
+        self.pinned.into_inner()
     }
 
-    fn withdraw(&mut self) -> Option<Result<Buffer>> {
-        let (buffer, registration) = self.exposed.take()?;
-        let buffer = std::mem::ManuallyDrop::new(buffer);
-        Some(registration.deregister().map(|()| std::mem::ManuallyDrop::into_inner(buffer)))
-    }
-
+    /// This thread takes turns with others, a software device's included.
     fn copy_in_steps(
         &self,
         offset: usize,
         len: usize,
         mut copy: impl FnMut(Span, usize),
     ) -> Result<()> {
-        let (Some(range), Some((_, registration))) = (self.memory.get(offset, len), &self.exposed)
-        else {
-            return Err(Error::invalid(format!(
-                "{len} bytes at offset {offset} lie outside the {} that are exposed",
-                self.memory.len()
-            )));
-        };
+        let range = self.pinned.location.part(offset, len)?;
         for done in (0..len).step_by(COPY_STEP) {
             if let Some(part) = range.get(done, COPY_STEP.min(len - done)) {
-                registration.exclusively(|| copy(part, done));
+                self.pinned.registration().exclusively(|| copy(part, done));
             }
         }
         Ok(())
     }
 }
 
-impl Drop for ExposedMemory {
-    fn drop(&mut self) {
-        if let Some(Err(error)) = self.withdraw() {
-            tracing::warn!(%error, bytes = self.memory.len(), "leaking exposed memory");
-        }
-    }
-}
-
-impl fmt::Debug for ExposedMemory {
+impl<T> fmt::Debug for ExposedMemory<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ExposedMemory").field("len", &self.memory.len()).finish_non_exhaustive()
+        let len = self.pinned.location.span.len();
+        f.debug_struct("ExposedMemory").field("len", &len).finish_non_exhaustive()
     }
 }

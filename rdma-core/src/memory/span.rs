@@ -40,9 +40,9 @@ impl Span {
     }
 
     pub fn get(self, offset: usize, len: usize) -> Option<Self> {
-        (offset.checked_add(len)? <= self.len)
-            // SAFETY: the offset lies within the range, or at its end.
-            .then(|| Self { start: unsafe { self.start.add(offset) }, len })
+        // Not `add`, since a device's memory is no allocation.
+        let start = NonNull::new(self.as_ptr().wrapping_add(offset))?;
+        (offset.checked_add(len)? <= self.len).then_some(Self { start, len })
     }
 
     pub fn append_to(self, bytes: &mut Vec<u8>) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::events::Origin;
 use super::{RawCompletion, Subscription, either, soft, verbs};
-use crate::memory::Span;
+use crate::memory::Location;
 use crate::{
     Access, Capabilities, DatagramAddress, DatagramOptions, Fields, Guid, Limits, Mtu, Port,
     Provider, Result,
@@ -99,14 +99,14 @@ pub(crate) enum Domain {
 }
 
 impl Domain {
-    /// With empty `access`, the memory can only be named by local requests.
-    pub fn register(&self, memory: Span, access: Access) -> Result<Registration> {
+    /// If `access` admits no peers, the memory can only be named by local requests.
+    pub fn register(&self, memory: Location, access: Access) -> Result<Registration> {
         match self {
             Self::Verbs(domain) => {
                 verbs::Registration::new(domain, memory, access).map(Registration::Verbs)
             }
             Self::Soft(keys) => {
-                soft::Registration::new(keys, memory, access).map(Registration::Soft)
+                soft::Registration::of(keys, memory, access).map(Registration::Soft)
             }
         }
     }

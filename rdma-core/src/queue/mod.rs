@@ -17,6 +17,7 @@ mod pair;
 mod post;
 mod receives;
 mod shape;
+mod strand_watch;
 mod wait;
 mod work_id;
 
@@ -28,5 +29,6 @@ pub use options::QueuePairOptions;
 pub use pair::QueuePair;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};
 pub(crate) use shape::Shape;
+pub(crate) use strand_watch::StrandWatch;
 pub use wait::Wait;
 pub(crate) use work_id::WorkId;

@@ -145,6 +145,10 @@ impl QueuePair {
         self.error().map_or(Ok(()), Err)
     }
 
+    pub(crate) fn send_depth(&self) -> usize {
+        self.0.options.send_depth
+    }
+
     pub(crate) fn mark_connected(&self) {
         self.0.connected.store(true, Ordering::Release);
     }
@@ -177,6 +181,12 @@ impl Drop for PairShared {
                 std::mem::forget((self.ledger.clone(), self.shared_receives.take()));
             }
         }
+    }
+}
+
+impl AsRef<Self> for QueuePair {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }
 

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use rustc_hash::FxHashMap;
 
-use crate::memory::Span;
+use crate::memory::{Location, Medium, Span};
 use crate::sync::lock;
-use crate::{Access, Result, host};
+use crate::{Access, Error, ErrorKind, Result, host};
 
 struct Region {
     access: Access,
@@ -44,8 +44,17 @@ impl KeyTable {
 pub(crate) struct Registration(Option<(u32, Arc<Region>, Arc<KeyTable>)>);
 
 impl Registration {
+    pub fn of(keys: &Arc<KeyTable>, memory: Location, access: Access) -> Result<Self> {
+        if memory.medium != Medium::Host {
+            let message = "the embedded provider cannot reach a device's memory; use an adapter, \
+                           or copy through the host's memory";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Self::new(keys, memory.span, access)
+    }
+
     pub fn new(keys: &Arc<KeyTable>, memory: Span, access: Access) -> Result<Self> {
-        if access.is_empty() {
+        if !access.admits_peers() {
             return Ok(Self(None));
         }
         let region = Arc::new(Region { access, memory: Mutex::new(memory) });

@@ -10,9 +10,10 @@ use super::abi::*;
 use crate::{Error, ErrorKind, Result};
 
 macro_rules! library {
-    ($name:ident, $file:literal, $package:literal, $($symbol:ident: fn($($argument:ty),*) $(-> $result:ty)?;)*) => {
+    ($name:ident, $file:literal, $package:literal, $($symbol:ident: fn($($argument:ty),*) $(-> $result:ty)?;)* $(? $optional:ident: $type:ty;)*) => {
         pub struct $name {
             $(pub $symbol: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub $optional: Option<$type>,)*
         }
 
         impl $name {
@@ -28,7 +29,10 @@ macro_rules! library {
                 // the type that its header declares, and the library is never unloaded.
                 unsafe {
                     let library = std::mem::ManuallyDrop::new(libloading::Library::new($file)?);
-                    Ok(Self { $($symbol: *library.get(stringify!($symbol))?,)* })
+                    Ok(Self {
+                        $($symbol: *library.get(stringify!($symbol))?,)*
+                        $($optional: library.get(stringify!($optional)).ok().map(|symbol| *symbol),)*
+                    })
                 }
             }
         }
@@ -73,6 +77,7 @@ library! {
     ibv_destroy_ah: fn(*mut ibv_ah) -> c_int;
     ibv_get_async_event: fn(*mut ibv_context, *mut ibv_async_event) -> c_int;
     ibv_ack_async_event: fn(*mut ibv_async_event);
+    ? ibv_reg_dmabuf_mr: unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 }
 
 library! {

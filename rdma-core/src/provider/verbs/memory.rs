@@ -2,14 +2,15 @@
 
 #![allow(unsafe_code)]
 
+use std::io;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use super::abi::*;
 use super::{Device, created, locking_error, status, warn_if_leaked};
-use crate::memory::Span;
+use crate::memory::{Location, Medium};
 use crate::sync::lock;
-use crate::{Access, Error, Result};
+use crate::{Access, Error, ErrorKind, Result};
 
 pub(crate) struct Domain {
     pub(super) raw: NonNull<ibv_pd>,
@@ -54,20 +55,27 @@ unsafe impl Send for Registration {}
 unsafe impl Sync for Registration {}
 
 impl Registration {
-    pub fn new(domain: &Arc<Domain>, memory: Span, access: Access) -> Result<Self> {
+    pub fn new(domain: &Arc<Domain>, memory: Location, access: Access) -> Result<Self> {
         let flag = |wanted, flag| if access.contains(wanted) { flag } else { 0 };
         let flags = IBV_ACCESS_LOCAL_WRITE
             | flag(Access::READ, IBV_ACCESS_REMOTE_READ)
             | flag(Access::WRITE, IBV_ACCESS_REMOTE_WRITE)
-            | flag(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC);
-        let (device, len) = (&domain.device, memory.len());
-        // SAFETY: the domain is live, and a span's owner answers for the accesses made through it.
-        let raw = created(unsafe {
-            (device.verbs.ibv_reg_mr)(domain.raw.as_ptr(), memory.as_ptr().cast(), len, flags)
-        })
-        .map_err(|error| {
-            locking_error(format_args!("register {len} bytes on {}", device.name), error)
-        })?;
+            | flag(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC)
+            // libibverbs and drivers that do not offer this ignore it.
+            | flag(Access::RELAXED_ORDERING, IBV_ACCESS_RELAXED_ORDERING);
+        let (device, span) = (&domain.device, memory.span);
+        let (pd, len) = (domain.raw.as_ptr(), span.len());
+        // SAFETY: the domain is live, and the memory's owner answers for the accesses made to it.
+        let raw = unsafe {
+            match (memory.medium, device.verbs.ibv_reg_dmabuf_mr) {
+                (Medium::DmaBuf { descriptor, offset }, Some(register)) => {
+                    created(register(pd, offset, len, span.address(), descriptor, flags))
+                }
+                (Medium::DmaBuf { .. }, None) => Err(io::Error::from_raw_os_error(libc::ENOSYS)),
+                _ => created((device.verbs.ibv_reg_mr)(pd, span.as_ptr().cast(), len, flags)),
+            }
+        }
+        .map_err(|error| refusal(memory, &device.name, error))?;
         // SAFETY: the region was just made.
         let keys = unsafe { (raw.as_ref().lkey, raw.as_ref().rkey) };
         Ok(Self { raw, keys, copying: Mutex::new(()), domain: domain.clone() })
@@ -92,4 +100,21 @@ impl Registration {
         status(unsafe { (device.verbs.ibv_dereg_mr)(self.raw.as_ptr()) })
             .map_err(|error| Error::os(format_args!("deregister memory on {}", device.name), error))
     }
+}
+
+fn refusal(memory: Location, device: &str, error: io::Error) -> Error {
+    let action = format!("register {} bytes on {device}", memory.span.len());
+    let remedy = match (memory.medium, error.raw_os_error().unwrap_or(0)) {
+        (Medium::DmaBuf { .. }, libc::ENOSYS | libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => {
+            "a dma-buf needs libibverbs 34, Linux 5.12 and an adapter whose driver takes one"
+        }
+        (Medium::Device, libc::EFAULT) => {
+            "a device's address needs a peer-memory driver; load one, or pass a dma-buf"
+        }
+        (Medium::DmaBuf { .. }, _) => {
+            return Error::os(format_args!("{action} from a dma-buf"), error);
+        }
+        _ => return locking_error(format_args!("{action}"), error),
+    };
+    Error::with_source(ErrorKind::Unsupported, format!("cannot {action}: {error}; {remedy}"), error)
 }

@@ -13,7 +13,7 @@ use super::abi::*;
 use super::{QueuePair, status};
 use crate::provider::{AddressHandle, MAX_SEGMENTS, PostError, Posted};
 use crate::queue::WorkId;
-use crate::{Error, Request, RequestKind};
+use crate::{Buffer, Error, Request, RequestKind};
 
 type Segments = ArrayVec<ibv_sge, MAX_SEGMENTS>;
 
@@ -167,8 +167,9 @@ impl QueuePair {
             (_, None) => IBV_WR_SEND,
             (_, Some(_)) => IBV_WR_SEND_WITH_IMM,
         };
-        let inline =
-            !request.kind.fetches() && (1..=self.max_inline).contains(&request.buffers.total_len());
+        let inline = !request.kind.fetches()
+            && (1..=self.max_inline).contains(&request.buffers.total_len())
+            && request.buffers.iter().all(Buffer::is_on_host);
         ibv_send_wr {
             wr_id: id.followed_by(followers).0,
             next: ptr::null_mut(),

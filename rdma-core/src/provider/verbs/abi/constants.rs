@@ -10,6 +10,7 @@ constants! {
         IBV_ACCESS_REMOTE_WRITE = 1 << 1,
         IBV_ACCESS_REMOTE_READ = 1 << 2,
         IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_QP_STATE = 1,
         IBV_QP_ACCESS_FLAGS = 1 << 3,
         IBV_QP_PKEY_INDEX = 1 << 4,

@@ -1,0 +1,165 @@
+//! Lends ranges of registered memory, and knows when they are all back.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::ops::Range;
+use std::pin::pin;
+use std::slice;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+
+use futures::future::{select, try_join_all};
+
+use super::claims::{Claim, Claims, Purpose};
+use super::storage::{Location, Medium, Pinned};
+use super::{Buffer, ProtectionDomain};
+use crate::queue::StrandWatch;
+use crate::sync::{Signal, lock};
+use crate::{Error, Result};
+
+/// What a [`LocalMemory`](super::LocalMemory) shares with the requests that name it.
+pub(crate) struct Lender {
+    pub domain: ProtectionDomain,
+    location: Location,
+    key: u32,
+    state: Mutex<State>,
+    returned: Signal,
+}
+
+struct State {
+    /// Taken only while there is no claim.
+    pinned: Option<Pinned>,
+    claims: Claims,
+    /// The claims that only posted requests still hold, and the queue pairs that those are on.
+    abandoned: BTreeMap<u64, Vec<StrandWatch>>,
+}
+
+impl Lender {
+    pub(super) fn new(domain: &ProtectionDomain, pinned: Pinned) -> Arc<Self> {
+        let (location, key) = (pinned.location, pinned.registration().local_key());
+        let state =
+            State { pinned: Some(pinned), claims: Claims::default(), abandoned: BTreeMap::new() };
+        let (domain, returned) = (domain.clone(), Signal::default());
+        Arc::new(Self { domain, location, key, state: Mutex::new(state), returned })
+    }
+
+    pub fn len(&self) -> usize {
+        self.location.span.len()
+    }
+
+    /// Claims each offset and length.
+    pub fn lease(
+        self: &Arc<Self>,
+        purpose: Purpose,
+        parts: impl Iterator<Item = (usize, usize)>,
+    ) -> Result<Lease> {
+        let checked = parts.map(|(offset, len)| match self.location.span.get(offset, len) {
+            Some(_) => Ok(offset..offset + len),
+            None => Err(self.location.outside(offset, len)),
+        });
+        let claim = Claim::new(purpose, checked.collect::<Result<_>>()?)?;
+        let mut state = lock(&self.state);
+        assert!(state.pinned.is_some(), "releasing the memory consumes its only handle");
+        Ok(Lease { id: state.claims.add(claim)?, lender: self.clone() })
+    }
+
+    pub(super) fn with_bytes<R>(
+        self: &Arc<Self>,
+        range: Range<usize>,
+        look: impl FnOnce(&[u8]) -> R,
+    ) -> Result<R> {
+        let (_lease, start) = self.lease_for_cpu(Purpose::Source, &range)?;
+        // SAFETY: the range is the host's, and the lease keeps it alive and writers away.
+        Ok(look(unsafe { slice::from_raw_parts(start, range.len()) }))
+    }
+
+    pub(super) fn with_bytes_mut<R>(
+        self: &Arc<Self>,
+        range: Range<usize>,
+        change: impl FnOnce(&mut [u8]) -> R,
+    ) -> Result<R> {
+        let (_lease, start) = self.lease_for_cpu(Purpose::Destination, &range)?;
+        // SAFETY: the range is the host's, and the lease keeps it alive and everybody else away.
+        Ok(change(unsafe { slice::from_raw_parts_mut(start, range.len()) }))
+    }
+
+    fn lease_for_cpu(
+        self: &Arc<Self>,
+        purpose: Purpose,
+        range: &Range<usize>,
+    ) -> Result<(Lease, *mut u8)> {
+        if range.start > range.end {
+            return Err(Error::invalid(format!("the range {range:?} ends before it starts")));
+        }
+        let span = self.location.part(range.start, range.len())?;
+        Ok((self.lease(purpose, [(range.start, range.len())].into_iter())?, span.as_ptr()))
+    }
+
+    /// Waits for the leases that have been abandoned so far.
+    pub(super) async fn settled(&self) -> Result<()> {
+        let abandoned = lock(&self.state).abandoned.clone();
+        for (id, pairs) in abandoned {
+            let mut watcher = self.returned.watcher();
+            let returned = poll_fn(|cx| {
+                watcher.register(cx.waker());
+                let is_out = lock(&self.state).abandoned.contains_key(&id);
+                if is_out { Poll::Pending } else { Poll::Ready(Ok(Vec::new())) }
+            });
+            let stranded = try_join_all(pairs.iter().map(StrandWatch::stranded));
+            select(pin!(returned), pin!(stranded)).await.factor_first().0?;
+        }
+        Ok(())
+    }
+
+    /// The storage, unless some of it is claimed.
+    pub(super) fn take(&self) -> Option<Pinned> {
+        let mut state = lock(&self.state);
+        if state.claims.is_empty() { state.pinned.take() } else { None }
+    }
+}
+
+/// A claim, which lasts until this is dropped.
+pub(crate) struct Lease {
+    id: u64,
+    lender: Arc<Lender>,
+}
+
+impl Lease {
+    /// A buffer that keeps the lease for as long as a request has it.
+    ///
+    /// # Safety
+    ///
+    /// The range must be claimed by this lease. The buffer must never be dereferenced, and so
+    /// never reach a user. It may be written only if it is a destination that no other view has.
+    pub unsafe fn view(self: &Arc<Self>, offset: usize, len: u32) -> Buffer {
+        let Lender { location, key, domain, .. } = &*self.lender;
+        let span = location.span.get(offset, len as usize).expect("the range was claimed");
+        // SAFETY: the lease keeps the range registered, and the caller promises the rest.
+        unsafe { Buffer::leased(self.clone(), span, *key, domain) }
+    }
+
+    pub(super) fn is_on_host(&self) -> bool {
+        self.lender.location.medium == Medium::Host
+    }
+
+    /// Leaves the lease to any views that are still posted on `pairs`, of which there is one or
+    /// more.
+    pub fn abandon(self: Arc<Self>, pairs: impl Iterator<Item = StrandWatch>) {
+        if Arc::strong_count(&self) > 1 {
+            lock(&self.lender.state).abandoned.insert(self.id, pairs.collect());
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut state = lock(&self.lender.state);
+        state.claims.remove(self.id);
+        if state.abandoned.remove(&self.id).is_some() {
+            drop(state);
+            self.lender.returned.notify();
+        }
+    }
+}

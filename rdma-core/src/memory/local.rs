@@ -1,0 +1,102 @@
+//! A user's own memory, registered for transfers.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+use super::storage::Pinned;
+use super::{Access, Lender, ProtectionDomain, Storage};
+use crate::{Error, ErrorKind, Failure, Result};
+
+/// [`Storage`] of any size that [transfers](crate::Transfer) read and write, and peers cannot.
+///
+/// Any number of transfers and borrows may use it at once, each byte by many readers or by one
+/// writer. One that would break this rule fails with [`ErrorKind::WouldBlock`].
+///
+/// Dropping it does not wait: the storage is dropped once the device has let go of it.
+pub struct LocalMemory<T> {
+    lender: Arc<Lender>,
+    storage: PhantomData<fn() -> T>,
+}
+
+impl<T: Storage> LocalMemory<T> {
+    pub(super) fn new(domain: &ProtectionDomain, storage: T) -> Result<Self, Failure<T>> {
+        // Nobody sees a byte before its completion, so the order of arrival cannot matter.
+        let pinned = Pinned::new(domain, storage, Access::RELAXED_ORDERING)?;
+        Ok(Self { lender: Lender::new(domain, pinned), storage: PhantomData })
+    }
+
+    /// The length in bytes, which is never zero.
+    #[expect(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.lender.len()
+    }
+
+    /// Lends `range` to `look`, unless something is writing there.
+    pub fn with_bytes<R>(
+        &self,
+        range: impl RangeBounds<usize>,
+        look: impl FnOnce(&[u8]) -> R,
+    ) -> Result<R> {
+        self.lender.with_bytes(self.bounded(range), look)
+    }
+
+    /// Lends `range` to `change`, unless something is reading or writing there.
+    pub fn with_bytes_mut<R>(
+        &self,
+        range: impl RangeBounds<usize>,
+        change: impl FnOnce(&mut [u8]) -> R,
+    ) -> Result<R> {
+        self.lender.with_bytes_mut(self.bounded(range), change)
+    }
+
+    /// Waits until the device has let go of the transfers that have been cancelled so far.
+    ///
+    /// Their posted requests run to the end; to cut that short, drop the connection or
+    /// [fail](crate::QueuePair::fail) the queue pair. Fails if the device or the runtime has gone,
+    /// in which case the memory is held until the queue pair is dropped.
+    ///
+    /// Cancelling changes nothing.
+    pub async fn settled(&self) -> Result<()> {
+        self.lender.settled().await
+    }
+
+    /// Waits until the memory has [settled](Self::settled), deregisters it and returns the storage.
+    /// If the device will not deregister it, the storage is leaked.
+    ///
+    /// Cancelling drops the memory. After `settled` this does not wait, so it cannot be cancelled.
+    pub async fn release(self) -> Result<T, Failure<Self>> {
+        if let Err(error) = self.settled().await {
+            return Err(Failure::new(error, self));
+        }
+        let Some(pinned) = self.lender.take() else {
+            let message = "the memory is held by a transfer that was leaked instead of dropped";
+            return Err(Failure::new(Error::new(ErrorKind::WouldBlock, message), self));
+        };
+        pinned.into_inner().map_err(Failure::empty_handed)
+    }
+
+    pub(crate) fn lender(&self) -> &Arc<Lender> {
+        &self.lender
+    }
+
+    fn bounded(&self, range: impl RangeBounds<usize>) -> Range<usize> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        match range.end_bound() {
+            Bound::Included(&end) => start..end.saturating_add(1),
+            Bound::Excluded(&end) => start..end,
+            Bound::Unbounded => start..self.len(),
+        }
+    }
+}
+
+impl<T> fmt::Debug for LocalMemory<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LocalMemory").field("len", &self.lender.len()).finish_non_exhaustive()
+    }
+}

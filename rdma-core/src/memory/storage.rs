@@ -1,0 +1,128 @@
+//! Memory that a user owns, and its time with the device.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+
+use super::{Access, ProtectionDomain, Span};
+use crate::provider::Registration;
+use crate::{Error, ErrorKind, Failure, Result};
+
+/// Memory that can be [registered](ProtectionDomain::register) or
+/// [exposed](ProtectionDomain::expose), and later taken back.
+///
+/// That is [`ForeignMemory`](crate::ForeignMemory), and anything that is `AsMut<[u8]>`: a
+/// `Vec<u8>` (up to its length), a `Box<[u8]>`, a [`Mapping`](crate::Mapping), a
+/// [`Buffer`](crate::Buffer), or another crate's memory map.
+pub trait Storage: Locate + Send + 'static {}
+
+impl<T: AsMut<[u8]> + Send + 'static> Storage for T {}
+
+/// Not exported, which seals [`Storage`].
+pub trait Locate {
+    /// The result holds for as long as `self` is neither moved nor used.
+    fn locate(&mut self) -> Location;
+}
+
+impl<T: AsMut<[u8]>> Locate for T {
+    fn locate(&mut self) -> Location {
+        let bytes = NonNull::from(self.as_mut());
+        // SAFETY: the span continues an exclusive borrow, which lasts while `self` is left alone.
+        Location::host(unsafe { Span::new(bytes.cast(), bytes.len()) })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Location {
+    pub(crate) span: Span,
+    pub(crate) medium: Medium,
+}
+
+/// Outside the host's memory, a span is only a range of addresses for an adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Medium {
+    Host,
+    Device,
+    DmaBuf { descriptor: RawFd, offset: u64 },
+}
+
+impl Location {
+    pub(super) fn host(span: Span) -> Self {
+        Self { span, medium: Medium::Host }
+    }
+
+    /// A range for the CPU to access.
+    pub(super) fn part(self, offset: usize, len: usize) -> Result<Span> {
+        if self.medium != Medium::Host {
+            let message = "the CPU cannot reach a device's memory; copy with that device's own API";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        self.span.get(offset, len).ok_or_else(|| self.outside(offset, len))
+    }
+
+    pub(super) fn outside(self, offset: usize, len: usize) -> Error {
+        let size = self.span.len();
+        Error::invalid(format!("{len} bytes at offset {offset} lie outside a memory of {size}"))
+    }
+}
+
+/// Registered storage, which nothing moves or uses until the device has let go of it.
+pub(super) struct Pinned {
+    /// `None` once withdrawn. The owner is a leaked box, since moving a live one would assert
+    /// that nothing points into it.
+    parts: Option<(NonNull<dyn Any + Send>, Registration)>,
+    pub location: Location,
+}
+
+// SAFETY: the owner is `Send`.
+unsafe impl Send for Pinned {}
+// SAFETY: a shared reference gives no access to the owner.
+unsafe impl Sync for Pinned {}
+
+impl Pinned {
+    pub fn new<T: Storage>(
+        domain: &ProtectionDomain,
+        storage: T,
+        access: Access,
+    ) -> Result<Self, Failure<T>> {
+        let mut owner = NonNull::from(Box::leak(Box::new(storage)));
+        // SAFETY: the box is live, and this is the only pointer to it.
+        let location = unsafe { owner.as_mut() }.locate();
+        let registered = match location.span.len() {
+            0 => Err(Error::invalid("there is nothing to register: the memory's length is 0")),
+            _ => domain.provider().register(location, access),
+        };
+        match registered {
+            Ok(registration) => Ok(Self { parts: Some((owner, registration)), location }),
+            // SAFETY: the box was leaked above, and no device has its bytes.
+            Err(error) => Err(Failure::new(error, *unsafe { Box::from_raw(owner.as_ptr()) })),
+        }
+    }
+
+    pub fn registration(&self) -> &Registration {
+        &self.parts.as_ref().expect("withdrawing consumes the storage").1
+    }
+
+    /// Deregisters. If the device will not let go, the storage is leaked.
+    pub fn into_inner<T: 'static>(mut self) -> Result<T> {
+        let owner = self.withdraw().expect("withdrawing consumes the storage")?;
+        Ok(*owner.downcast().expect("the caller's type is the one that was pinned"))
+    }
+
+    fn withdraw(&mut self) -> Option<Result<Box<dyn Any + Send>>> {
+        let (owner, registration) = self.parts.take()?;
+        // SAFETY: the box was leaked by `new`. Peers have lost access, and each local request
+        // keeps this value from being consumed or dropped.
+        Some(registration.deregister().map(|()| unsafe { Box::from_raw(owner.as_ptr()) }))
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.withdraw() {
+            tracing::warn!(%error, bytes = self.location.span.len(), "leaking memory");
+        }
+    }
+}
