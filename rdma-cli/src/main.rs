@@ -15,6 +15,8 @@ use tracing_subscriber::filter::LevelFilter;
 #[derive(Parser)]
 #[command(name = "rdmactl", version)]
 enum Command {
+    /// Send a file, or receive one
+    Copy(commands::copy::Arguments),
     /// List the devices of both providers, with their ports and GIDs
     Devices(commands::devices::Arguments),
     /// Ask an InfiniBand subnet's administrator
@@ -37,6 +39,7 @@ type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 impl Command {
     async fn run(self) -> Outcome {
         match self {
+            Self::Copy(arguments) => commands::copy::run(arguments).await,
             Self::Devices(arguments) => commands::devices::run(&arguments),
             Self::Sa(command) => commands::sa::run(&command).await,
             Self::Counters(arguments) => commands::counters::run(&arguments).await,

@@ -1,6 +1,7 @@
 //! One module for each command.
 
 pub mod capture;
+pub mod copy;
 pub mod counters;
 pub mod devices;
 pub mod discover;

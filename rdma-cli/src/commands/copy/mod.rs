@@ -1,0 +1,112 @@
+//! `rdmactl copy`: one file, written into a small window of the receiver's memory.
+
+mod files;
+mod protocol;
+mod receive;
+mod send;
+
+use std::fmt::{self, Display};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use rdma_async::{Connection, ConnectionOptions};
+use serde::Serialize;
+
+use crate::Outcome;
+use crate::output::Format;
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+type Result<T> = std::result::Result<T, Error>;
+
+#[derive(clap::Args)]
+#[command(override_usage = "rdmactl copy [--json] <FILE> <ADDR:PORT>\n       \
+                            rdmactl copy [--json] --listen <ADDR:PORT> --output <FILE>")]
+pub struct Arguments {
+    /// The file to send
+    #[arg(required_unless_present_any = ["listen", "output"], requires = "receiver")]
+    #[arg(conflicts_with_all = ["listen", "output"])]
+    file: Option<PathBuf>,
+    /// Where the receiver listens
+    #[arg(value_name = "ADDR:PORT")]
+    receiver: Option<String>,
+    /// Receive one file at this address, from whoever sends first
+    #[arg(long, value_name = "ADDR:PORT", requires = "output")]
+    listen: Option<String>,
+    /// Where the received file goes. It appears, or is replaced, only when complete and checked
+    #[arg(long, value_name = "FILE", requires = "listen")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn run(Arguments { file, receiver, listen, output, format }: Arguments) -> Outcome {
+    let copying = async {
+        match (file.zip(receiver), listen.zip(output)) {
+            (Some((file, receiver)), None) => send::run(&file, &receiver).await,
+            (None, Some((address, output))) => receive::run(&address, &output).await,
+            _ => unreachable!("clap requires one pair of arguments"),
+        }
+    };
+    // Dropping the copy tells the peer at once, and removes an unfinished file that has a name.
+    let report = tokio::select! {
+        biased;
+        Ok(()) = tokio::signal::ctrl_c() => return Err("interrupted".into()),
+        report = copying => report?,
+    };
+    format.print(&report)
+}
+
+/// An end that only waits learns of its peer's death from the keep-alive.
+fn options() -> ConnectionOptions {
+    ConnectionOptions::new().keep_alive(Some(Duration::from_secs(1)))
+}
+
+/// Counts bytes, and shows them if standard error is a terminal.
+struct Meter(ProgressBar);
+
+impl Meter {
+    fn new(len: u64) -> Result<Self> {
+        let style =
+            ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
+        Ok(Self(ProgressBar::new(len).with_style(style).with_finish(ProgressFinish::AndClear)))
+    }
+
+    fn advance(&self, bytes: usize) {
+        self.0.inc(bytes as u64);
+    }
+
+    /// Says how far a failed copy got.
+    fn explain(&self, verb: &str, connection: &Connection, cause: impl Display) -> String {
+        let (done, len) = (self.0.position(), self.0.length().unwrap_or(0));
+        format!("{verb} {} failed after {done} of {len} bytes: {cause}", connection.peer_addr())
+    }
+
+    fn report(self, connection: &Connection, checksum: u32) -> Report {
+        Report {
+            bytes: self.0.position(),
+            seconds: self.0.elapsed().as_secs_f64(),
+            crc32: format!("{checksum:08x}"),
+            peer: connection.peer_addr(),
+            device: connection.device().name().to_owned(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    bytes: u64,
+    seconds: f64,
+    crc32: String,
+    peer: SocketAddr,
+    device: String,
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { bytes, seconds, crc32, device, .. } = self;
+        let rate = HumanBytes((*bytes as f64 / seconds) as u64);
+        write!(f, "copied {bytes} bytes in {seconds:.2} s ({rate}/s) on {device}, CRC-32 {crc32}")
+    }
+}

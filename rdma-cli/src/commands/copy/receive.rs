@@ -1,0 +1,92 @@
+//! The receiving end of a copy.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use rdma_async::{
+    Access, Completion, Connection, ExposedMemory, Mapping, ProtectionDomain, RequestListener,
+};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::files::Output;
+use super::protocol::{self, CHUNK, Reply, WINDOW};
+use super::{Meter, Report, Result, options};
+
+/// How long the last reply may take. The outcome no longer depends on it.
+const FAREWELL: Duration = Duration::from_secs(5);
+
+type Window = ExposedMemory<Mapping>;
+
+pub async fn run(address: &str, path: &Path) -> Result<Report> {
+    let output = Output::create(path)?;
+    let (connection, window, file_len) = accept(address).await?;
+    let meter = Meter::new(file_len)?;
+    let (reply, outcome) = match receive(&connection, window, output, file_len, &meter).await {
+        Ok(checksum) => (Reply::Stored, Ok(meter.report(&connection, checksum))),
+        Err(cause) => {
+            let text = meter.explain("receiving from", &connection, &cause);
+            (Reply::Failed(cause.to_string()), Err(format!("{text}; nothing was stored").into()))
+        }
+    };
+    let farewell = async {
+        connection.send_slice(&reply.encode()).await?;
+        connection.close().await
+    };
+    let _ = timeout(FAREWELL, farewell).await;
+    outcome
+}
+
+/// Waits for a sender, turning others away.
+async fn accept(address: &str) -> Result<(Connection, Window, u64)> {
+    let listener = RequestListener::bind(address).await?;
+    let _ = writeln!(io::stderr(), "listening on {}", listener.local_addr());
+    loop {
+        let request = listener.next().await?;
+        let peer = request.peer_addr();
+        let Some(file_len) = protocol::parse_offer(request.private_data()) else {
+            let _ =
+                writeln!(io::stderr(), "turned {peer} away: not this version of `rdmactl copy`");
+            continue;
+        };
+        let domain = ProtectionDomain::new(request.device())?;
+        let window = domain.expose(Mapping::new(WINDOW)?, Access::WRITE)?;
+        let options = options().domain(&domain).private_data(protocol::answer(window.remote()));
+        return Ok((request.accept(&options).await?, window, file_len));
+    }
+}
+
+async fn receive(
+    connection: &Connection,
+    mut window: Window,
+    mut output: Output,
+    file_len: u64,
+    meter: &Meter,
+) -> Result<u32> {
+    let mut copy = vec![0; CHUNK];
+    for index in 0..protocol::chunk_count(file_len) {
+        let notice = next(connection).await?;
+        if !notice.is_remote_write() || notice.immediate() != Some(index as u32) {
+            return Err(format!("the sender sent something other than chunk {index}").into());
+        }
+        let (offset, len) = protocol::chunk(file_len, index);
+        let storing = spawn_blocking(move || -> Result<_> {
+            window.read_at(offset, &mut copy[..len])?;
+            output.write(&copy[..len])?;
+            Ok((window, output, copy))
+        });
+        (window, output, copy) = storing.await??;
+        meter.advance(len);
+        connection.send_slice(&Reply::Freed.encode()).await?;
+    }
+    let last = next(connection).await?.into_buffer();
+    let checksum = last.and_then(|bytes| <[u8; 4]>::try_from(&*bytes).ok());
+    let checksum = u32::from_be_bytes(checksum.ok_or("the sender sent no checksum")?);
+    spawn_blocking(move || output.commit(checksum)).await??;
+    Ok(checksum)
+}
+
+async fn next(connection: &Connection) -> Result<Completion> {
+    Ok(connection.recv_completion().await?.ok_or("the sender went away")?)
+}

@@ -1,0 +1,99 @@
+//! The sending end of a copy.
+
+use std::path::Path;
+
+use rdma_async::{Connection, LocalMemory, Mapping, Page, RemoteRegion, Transfer};
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use super::files::Input;
+use super::protocol::{self, CHUNK, Reply, SLOTS};
+use super::{Error, Meter, Report, Result, options};
+
+type Chunk = LocalMemory<Mapping>;
+
+pub async fn run(path: &Path, address: &str) -> Result<Report> {
+    let input = Input::open(path)?;
+    let options = options().private_data(protocol::offer(input.len()));
+    let connection = Connection::connect_with(address, &options).await?;
+    let window = protocol::parse_answer(connection.private_data()).ok_or_else(|| {
+        format!("{address} is not `rdmactl copy --listen`, or is another version")
+    })?;
+    let meter = Meter::new(input.len())?;
+    let sent = send(&connection, window, input, &meter).await;
+    let checksum = sent.map_err(|cause| meter.explain("sending to", &connection, cause))?;
+    let report = meter.report(&connection, checksum);
+    // The file is stored, so nothing that goes wrong now matters.
+    let _ = connection.close().await;
+    Ok(report)
+}
+
+/// Reads the next chunk while the last one travels.
+async fn send(
+    connection: &Connection,
+    window: RemoteRegion,
+    input: Input,
+    meter: &Meter,
+) -> Result<u32> {
+    let (file_len, domain) = (input.len(), connection.domain());
+    let count = protocol::chunk_count(file_len);
+    let mut spare = domain.register(Mapping::new(CHUNK)?)?;
+    let mut reading = read(input, domain.register(Mapping::new(CHUNK)?)?, 0);
+    for index in 0..count {
+        let (input, chunk) = reading.await??;
+        reading = read(input, spare, index + 1);
+        if index >= SLOTS {
+            expect(connection, Reply::Freed).await?;
+        }
+        let (offset, len) = protocol::chunk(file_len, index);
+        let transfer = Transfer::write(&chunk, window).pages([Page::new(0, offset as u64, len)]);
+        if let Err(failure) = transfer.with_immediate(index as u32).over([connection]).await {
+            return Err(last_word(connection, failure.into()).await);
+        }
+        meter.advance(len);
+        spare = chunk;
+    }
+    let checksum = reading.await??.0.finish()?;
+    if let Err(error) = connection.send_slice(&checksum.to_be_bytes()).await {
+        return Err(last_word(connection, error).await);
+    }
+    for _ in 0..count.min(SLOTS) {
+        expect(connection, Reply::Freed).await?;
+    }
+    expect(connection, Reply::Stored).await?;
+    Ok(checksum)
+}
+
+fn read(mut input: Input, chunk: Chunk, index: u64) -> JoinHandle<Result<(Input, Chunk)>> {
+    spawn_blocking(move || {
+        let (_, len) = protocol::chunk(input.len(), index);
+        chunk.with_bytes_mut(..len, |bytes| input.read(bytes))??;
+        Ok((input, chunk))
+    })
+}
+
+async fn expect(connection: &Connection, expected: Reply) -> Result<()> {
+    let message = connection.recv().await?.ok_or("the receiver went away")?;
+    match Reply::parse(&message)? {
+        Reply::Failed(why) => Err(quote(&why).into()),
+        reply if reply == expected => Ok(()),
+        _ => Err("the receiver answered out of turn".into()),
+    }
+}
+
+/// A receiver that gives up says why before it disconnects.
+async fn last_word(connection: &Connection, error: rdma_async::Error) -> Error {
+    connection.queue_pair().fail(error.clone());
+    while let Ok(Some(message)) = connection.recv().await {
+        if let Ok(Reply::Failed(why)) = Reply::parse(&message) {
+            return quote(&why).into();
+        }
+    }
+    error.into()
+}
+
+/// The peer's text must not drive the terminal.
+fn quote(why: &str) -> String {
+    let escape =
+        |c: char| if matches!(c, '"' | '\'') { c.into() } else { c.escape_debug().to_string() };
+    format!("the receiver says: {}", why.chars().map(escape).collect::<String>())
+}
