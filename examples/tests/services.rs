@@ -22,3 +22,8 @@ fn hyper_serves_concurrent_requests() {
 fn tonic_serves_concurrent_requests() {
     serves_several_clients("grpc", "64 concurrent calls and 64 streamed notes intact");
 }
+
+#[test]
+fn the_page_cache_serves_writers_and_readers() {
+    serves_several_clients("page_cache", "8 values, 560008 bytes, written and read intact");
+}
