@@ -79,7 +79,7 @@ fn receiver_by(command: Command, folder: &TempDir) -> (Process, String) {
     let arguments = ["--json", "--listen", &format!("{}:0", host()), "--output", "out"];
     let (mut process, mut line) = (Process::start(command, folder, &arguments), String::new());
     BufReader::with_capacity(1, process.0.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
-    (process, line.trim().strip_prefix("listening on ").expect(&line).to_owned())
+    (process, line.trim().strip_prefix("rdmactl: listening on ").expect(&line).to_owned())
 }
 
 /// A receiver into `out`, and its address.

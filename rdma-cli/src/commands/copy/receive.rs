@@ -1,7 +1,7 @@
 //! The receiving end of a copy.
 
-use std::io::{self, Write};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_async::{
@@ -13,17 +13,21 @@ use tokio::time::timeout;
 use super::files::Output;
 use super::protocol::{self, CHUNK, Reply, WINDOW};
 use super::{Meter, Report, Result, options};
+use crate::output::remark;
 
 /// How long the last reply may take. The outcome no longer depends on it.
 const FAREWELL: Duration = Duration::from_secs(5);
 
-type Window = ExposedMemory<Mapping>;
+/// Kept until the last reply has gone, since a write to a revoked window ends the connection.
+type Window = Arc<ExposedMemory<Mapping>>;
 
 pub async fn run(address: &str, path: &Path) -> Result<Report> {
     let output = Output::create(path)?;
     let (connection, window, file_len) = accept(address).await?;
     let meter = Meter::new(file_len)?;
-    let (reply, outcome) = match receive(&connection, window, output, file_len, &meter).await {
+    let (reply, outcome) = match receive(&connection, window.clone(), output, file_len, &meter)
+        .await
+    {
         Ok(checksum) => (Reply::Stored, Ok(meter.report(&connection, checksum))),
         Err(cause) => {
             let text = meter.explain("receiving from", &connection, &cause);
@@ -41,19 +45,18 @@ pub async fn run(address: &str, path: &Path) -> Result<Report> {
 /// Waits for a sender, turning others away.
 async fn accept(address: &str) -> Result<(Connection, Window, u64)> {
     let listener = RequestListener::bind(address).await?;
-    let _ = writeln!(io::stderr(), "listening on {}", listener.local_addr());
+    remark(format_args!("listening on {}", listener.local_addr()));
     loop {
         let request = listener.next().await?;
         let peer = request.peer_addr();
         let Some(file_len) = protocol::parse_offer(request.private_data()) else {
-            let _ =
-                writeln!(io::stderr(), "turned {peer} away: not this version of `rdmactl copy`");
+            remark(format_args!("turned {peer} away: not this version of `rdmactl copy`"));
             continue;
         };
         let domain = ProtectionDomain::new(request.device())?;
         let window = domain.expose(Mapping::new(WINDOW)?, Access::WRITE)?;
         let options = options().domain(&domain).private_data(protocol::answer(window.remote()));
-        return Ok((request.accept(&options).await?, window, file_len));
+        return Ok((request.accept(&options).await?, Arc::new(window), file_len));
     }
 }
 
