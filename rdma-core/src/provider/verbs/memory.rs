@@ -72,7 +72,13 @@ impl Registration {
                     created(register(pd, offset, len, span.address(), descriptor, flags))
                 }
                 (Medium::DmaBuf { .. }, None) => Err(io::Error::from_raw_os_error(libc::ENOSYS)),
-                _ => created((device.verbs.ibv_reg_mr)(pd, span.as_ptr().cast(), len, flags)),
+                _ => created((device.verbs.ibv_reg_mr_iova2)(
+                    pd,
+                    span.as_ptr().cast(),
+                    len,
+                    span.address(),
+                    flags.cast_unsigned(),
+                )),
             }
         }
         .map_err(|error| refusal(memory, &device.name, error))?;
