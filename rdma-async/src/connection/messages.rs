@@ -11,8 +11,8 @@ use super::sorter::Sorter;
 use super::supervisor::Supervisor;
 use super::{ConnectionOptions, handshake};
 use crate::{
-    Buffer, BufferPool, Completion, Device, Error, ErrorKind, Failure, ProtectionDomain, QueuePair,
-    Result, WriteCounter,
+    Buffer, BufferPool, Completion, Counters, Device, Error, ErrorKind, Failure, ProtectionDomain,
+    QueuePair, Result, WriteCounter,
 };
 
 /// A reliable, ordered stream of messages in each direction. Any number of tasks may use it at
@@ -172,6 +172,11 @@ impl Connection {
     /// The device that the connection is on.
     pub fn device(&self) -> &Device {
         self.domain().device()
+    }
+
+    /// What the connection has done so far.
+    pub fn counters(&self) -> Counters {
+        self.pair.counters()
     }
 
     /// The longest message.

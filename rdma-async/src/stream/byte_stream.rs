@@ -16,7 +16,9 @@ use super::frame::{self, MIN_MESSAGE};
 use super::pump::Pump;
 use super::shared::Shared;
 use super::{ReadHalf, WriteHalf};
-use crate::{BufferPool, Connection, ConnectionOptions, Device, Error, ErrorKind, Result};
+use crate::{
+    BufferPool, Connection, ConnectionOptions, Counters, Device, Error, ErrorKind, Result,
+};
 
 /// Receives kept for the peer's credits, which data must not crowd out.
 const CONTROL_RECEIVES: usize = 4;
@@ -121,6 +123,11 @@ impl ByteStream {
     /// The device that the stream is on.
     pub fn device(&self) -> &Device {
         self.connection().device()
+    }
+
+    /// What the stream's connection has done so far, credits and the hello included.
+    pub fn counters(&self) -> Counters {
+        self.connection().counters()
     }
 
     fn connection(&self) -> &Connection {

@@ -3,6 +3,7 @@
 mod capabilities;
 mod choice;
 mod clock;
+mod counters;
 mod description;
 mod events;
 
@@ -14,10 +15,12 @@ pub use capabilities::Capabilities;
 pub use choice::DeviceChoice;
 pub(crate) use choice::warn_of_fallback;
 pub use clock::{Clock, Timestamp};
+pub use counters::Counters;
 pub use description::{GidEntry, GidKind, Limits, Port, PortState, Provider};
 pub use events::{DeviceEvent, DeviceEvents};
 
 use crate::memory::DomainShared;
+use crate::queue::Census;
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Guid, Result, provider};
 
@@ -30,6 +33,7 @@ struct DeviceShared {
     name: String,
     provider: provider::Device,
     shared_domain: Mutex<Weak<DomainShared>>,
+    census: Arc<Census>,
 }
 
 impl Device {
@@ -69,6 +73,7 @@ impl Device {
             name: name.clone(),
             provider,
             shared_domain: Mutex::default(),
+            census: Arc::default(),
         });
         open.push((name, Arc::downgrade(&device)));
         Ok(Self(device))
@@ -125,6 +130,14 @@ impl Device {
         Clock::new(self, self.0.provider.clock())
     }
 
+    /// What this process's queue pairs have done since the device was opened, dropped ones
+    /// included. An adapter's retransmissions and receiver-not-ready waits are its driver's, for
+    /// all processes; only Soft-RoCE's are known.
+    pub fn counters(&self) -> Counters {
+        let (retransmissions, rnr_waits) = self.0.provider.setbacks().unzip();
+        Counters { retransmissions, rnr_waits, ..self.0.census.sum() }
+    }
+
     /// The ports, as they are now.
     pub fn ports(&self) -> Result<Vec<Port>> {
         self.0.provider.ports()
@@ -162,6 +175,10 @@ impl Device {
 
     pub(crate) fn provider(&self) -> &provider::Device {
         &self.0.provider
+    }
+
+    pub(crate) fn census(&self) -> &Arc<Census> {
+        &self.0.census
     }
 
     pub(crate) fn shared_domain(&self) -> &Mutex<Weak<DomainShared>> {

@@ -178,6 +178,11 @@ impl QueuePair {
         }
     }
 
+    /// Retransmissions, and receiver-not-ready waits.
+    pub fn setbacks(&self) -> Option<(u64, u64)> {
+        if let Self::Soft(pair) = self { Some(pair.setbacks.get()) } else { None }
+    }
+
     pub fn endpoint(&self) -> Result<Endpoint> {
         match self {
             Self::Verbs(pair) => pair.endpoint(),

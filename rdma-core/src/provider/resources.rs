@@ -65,6 +65,11 @@ impl Device {
         either!(self, device => device.datagram_port(options))
     }
 
+    /// Retransmissions, and receiver-not-ready waits.
+    pub fn setbacks(&self) -> Option<(u64, u64)> {
+        either!(self, device => device.setbacks())
+    }
+
     pub fn ports(&self) -> Result<Vec<Port>> {
         either!(self, device => device.ports())
     }

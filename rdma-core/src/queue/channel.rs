@@ -53,6 +53,7 @@ impl CompletionChannel {
             self.queue.provider.rest();
             return Ok(Turn::Again);
         }
+        self.queue.is_armed.store(true, Ordering::Relaxed);
         self.queue.provider.arm().inspect_err(|error| self.queue.halt(error.clone()))?;
         // A completion from between the first drain and the arming raises no event.
         Ok(if self.drain() { Turn::Again } else { Turn::Sleep })

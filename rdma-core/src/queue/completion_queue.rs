@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::Poll;
 
@@ -29,6 +29,8 @@ pub(super) struct QueueShared {
     pub orders: SegQueue<Order>,
     /// Counts completions, so that the driver sees progress that other tasks made.
     pub progress: AtomicU64,
+    /// The channel has been armed, and no completion has come since.
+    pub is_armed: AtomicBool,
     pub demand: Demand,
     /// Finished tagged operations. Each keeps its slot, so the reserved room bounds this too.
     pub stream: ArrayQueue<(Arc<Ledger>, u16)>,
@@ -76,6 +78,7 @@ impl CompletionQueue {
             drainer: DrainLock::new(Drainer::default()),
             orders: SegQueue::new(),
             progress: AtomicU64::new(0),
+            is_armed: AtomicBool::new(false),
             demand: Demand::default(),
             stream: ArrayQueue::new(capacity),
             stream_changed: Signal::default(),
@@ -154,7 +157,9 @@ impl CompletionQueue {
             members.ledgers.push(Weak::new());
             members.ledgers.len() - 1
         });
-        let ledger = Arc::new(Ledger::new(index, shape, options, self.0.room.clone()));
+        let census = self.device().census();
+        let ledger = Arc::new(Ledger::new(index, shape, options, self.0.room.clone(), census));
+        census.enrol(&ledger);
         members.ledgers[index] = Arc::downgrade(&ledger);
         Ok(ledger)
     }

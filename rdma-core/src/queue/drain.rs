@@ -113,6 +113,10 @@ impl QueueShared {
         }
         // Some drivers repeat old completions, so an unknown id is ignored.
         let Some(Some(ledger)) = drainer.ledgers.get(index) else { return };
+        if self.is_armed.load(Ordering::Relaxed) {
+            self.is_armed.store(false, Ordering::Relaxed);
+            ledger.tally.woke_the_queue();
+        }
         if completion.report.status() != Status::SUCCESS {
             note_failure(ledger, &completion, &mut drainer.unsettled);
         }
@@ -138,6 +142,7 @@ impl QueueShared {
         if !last {
             return;
         }
+        ledger.tally.completed(key.index, slot.kind(), &report);
         let handoff = slot.complete();
         match handoff.route {
             Some(Route::Future) => aftermath.steps.extend(handoff.waker.map(Step::Wake)),

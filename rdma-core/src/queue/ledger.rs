@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
 
+use super::tally::{Census, Tally};
 use super::{QueuePairOptions, Shape, Tagged};
 use crate::sync::{Credits, Signal, SlotTable};
 use crate::work::{Reason, Report};
@@ -31,6 +32,7 @@ pub(super) struct Ledger {
     pub cause: OnceLock<Error>,
     /// Some send, write or read failed.
     pub send_failed: AtomicBool,
+    pub tally: Tally,
     /// No more messages will reach the inbox.
     sealed: AtomicBool,
     /// Completions may never come, so waiters must give up on them.
@@ -45,6 +47,7 @@ impl Ledger {
         shape: Shape,
         options: &QueuePairOptions,
         queue_room: Arc<Credits>,
+        census: &Arc<Census>,
     ) -> Self {
         Self {
             index,
@@ -56,6 +59,7 @@ impl Ledger {
             changed: Signal::default(),
             cause: OnceLock::new(),
             send_failed: AtomicBool::new(false),
+            tally: Tally::new(census, (options.send_depth, options.receive_depth)),
             sealed: AtomicBool::new(false),
             stranded: AtomicBool::new(false),
             queue_room: (queue_room, options.room()),

@@ -18,6 +18,7 @@ mod post;
 mod receives;
 mod shape;
 mod strand_watch;
+mod tally;
 mod wait;
 mod work_id;
 
@@ -30,5 +31,6 @@ pub use pair::QueuePair;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};
 pub(crate) use shape::Shape;
 pub(crate) use strand_watch::StrandWatch;
+pub(crate) use tally::Census;
 pub use wait::Wait;
 pub(crate) use work_id::WorkId;

@@ -83,7 +83,9 @@ impl QueuePair {
         };
         let id = WorkId::new(ledger.index, key);
         // SAFETY: the slot cannot complete, and so cannot be taken, before it has been posted.
-        let requests = NonNull::from(unsafe { entry.as_ref() }.work.requests());
+        let work = &unsafe { entry.as_ref() }.work;
+        ledger.tally.posted(key.index, work);
+        let requests = NonNull::from(work.requests());
         // SAFETY: the slot keeps the requests and their buffers, out of every user's reach, until
         // the device completes `id`, refuses all of them (see `retract`), or has destroyed the
         // queue pair. `check` has limited the number of requests and of buffers.

@@ -4,6 +4,7 @@ mod atomics;
 mod bad_input;
 mod cancellation;
 mod connecting;
+mod counters;
 mod counting;
 mod datagrams;
 mod endings;

@@ -88,6 +88,8 @@ fn ten_thousand_scattered_pages_land_over_two_connections() {
             assert!(pages.iter().all(|page| has_landed(page, &data, &landed)));
             assert_eq!(counter.take(7), 0);
         }
+        let shares = [&left, &right].map(|connection| connection.counters().bytes());
+        assert!(!shares.contains(&0) && shares[0] + shares[1] == 2 * data.len() as u64);
     });
 }
 

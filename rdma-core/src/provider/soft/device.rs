@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
-use super::engine::EMBEDDED_GUID_PREFIX;
+use super::engine::{EMBEDDED_GUID_PREFIX, Setbacks};
 use super::net::interface_mtu;
 use crate::provider::MAX_SEGMENTS;
 use crate::provider::events::Subscribers;
@@ -19,6 +19,8 @@ use crate::{
 pub(super) static GUID: LazyLock<Guid> = LazyLock::new(|| {
     Guid::new(u64::from(EMBEDDED_GUID_PREFIX) << 32 | RandomState::new().hash_one(()) >> 32)
 });
+
+pub(super) static SETBACKS: Setbacks = Setbacks::new(None);
 
 pub(super) static EVENTS: Subscribers = Subscribers::new();
 
@@ -53,6 +55,10 @@ impl Device {
     pub fn datagram_port(&self, options: &DatagramOptions) -> Result<(DatagramAddress, Mtu)> {
         let (local, mtu) = source(&options.pair)?;
         Ok((DatagramAddress::roce(local.ip().into(), 0), mtu))
+    }
+
+    pub fn setbacks(&self) -> Option<(u64, u64)> {
+        Some(SETBACKS.get())
     }
 
     pub fn ports(&self) -> Result<Vec<Port>> {

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::engine::{Fault, Flow, PairSettings, SendWork, SharedReceives, Sink};
+use super::engine::{Fault, Flow, PairSettings, SendWork, Setbacks, SharedReceives, Sink};
 use super::net::Adapter;
 use super::posting::{each_of, spans_of};
 use super::{CompletionQueue, KeyTable, SharedReceiveQueue, device};
@@ -51,6 +51,7 @@ pub(crate) struct QueuePair {
     pub(super) first_psn: u32,
     pub(super) options: QueuePairOptions,
     pub(super) queue: Arc<CompletionQueue>,
+    pub setbacks: Arc<Setbacks>,
     keys: Arc<KeyTable>,
     shared_receives: Option<Arc<SharedReceives>>,
     home: OnceLock<Arc<Adapter>>,
@@ -81,6 +82,7 @@ impl QueuePair {
             queue,
             keys,
             shared_receives: shared.map(|shared| shared.receives.clone()),
+            setbacks: Arc::new(Setbacks::new(Some(&device::SETBACKS))),
             home: OnceLock::new(),
             unconnected: Mutex::default(),
         })
@@ -150,6 +152,7 @@ impl QueuePair {
             receive_depth: self.options.receive_depth,
             max_segments: self.options.max_segments,
             keys: self.keys.clone(),
+            setbacks: self.setbacks.clone(),
             shared_receives: self.shared_receives.clone(),
         };
         adapter.with(|station, _| {

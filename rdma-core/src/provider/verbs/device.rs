@@ -163,6 +163,10 @@ impl Device {
         most.clamp(0, QueuePairOptions::MAX_READS.into()) as u8
     }
 
+    pub fn setbacks(&self) -> Option<(u64, u64)> {
+        super::setbacks::setbacks_of(&self.name)
+    }
+
     pub fn ports(&self) -> Result<Vec<Port>> {
         let query = || {
             let numbers = 1..=self.attributes.phys_port_cnt;

@@ -18,6 +18,7 @@ mod memory;
 mod post;
 mod queue_pair;
 mod receive_queue;
+mod setbacks;
 
 pub(crate) use cm::adapter_at;
 pub(super) use cm::{Incoming, Link, Listener};

@@ -9,6 +9,7 @@ mod pair;
 mod receives;
 mod requester;
 mod responder;
+mod setbacks;
 #[cfg(test)]
 mod simulation;
 mod spans;
@@ -24,6 +25,7 @@ pub(super) use outbox::{Batch, Outbox};
 pub(super) use pair::{Fault, PairSettings};
 pub(super) use receives::{Receives, SharedReceives};
 pub(super) use requester::SendWork;
+pub(super) use setbacks::Setbacks;
 pub(super) use transport::Transport;
 
 use crate::provider::RawCompletion;

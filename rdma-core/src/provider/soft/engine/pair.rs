@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::requester::{Requester, SendWork};
 use super::responder::Responder;
-use super::{Flow, SharedReceives, Sink, Stamped};
+use super::{Flow, Setbacks, SharedReceives, Sink, Stamped};
 use crate::Status;
 use crate::memory::Span;
 use crate::provider::RawCompletion;
@@ -28,6 +28,7 @@ pub(crate) struct PairSettings {
     pub receive_depth: usize,
     pub max_segments: usize,
     pub keys: Arc<KeyTable>,
+    pub setbacks: Arc<Setbacks>,
     pub shared_receives: Option<Arc<SharedReceives>>,
 }
 

@@ -3,10 +3,12 @@
 //! Packets are numbered from 0 without wrapping; only the wire sees 24-bit sequence numbers.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::pacing::{Timeout, Window};
 use super::pair::{Fault, PairSettings, distance};
+use super::setbacks::{Setback, Setbacks};
 use super::spans::{Extent, SpanQueue};
 use super::{Outbox, Sink};
 use crate::memory::Span;
@@ -115,6 +117,7 @@ pub(super) struct Requester {
     rewound: bool,
     rnr_streak: u32,
     paused: bool,
+    setbacks: Arc<Setbacks>,
     pub deadline: Option<Instant>,
 }
 
@@ -138,6 +141,7 @@ impl Requester {
             rewound: false,
             rnr_streak: 0,
             paused: false,
+            setbacks: settings.setbacks.clone(),
             deadline: None,
         }
     }
@@ -340,6 +344,7 @@ impl Requester {
     }
 
     fn pause(&mut self, delay: Duration, now: Instant) {
+        self.setbacks.count(Setback::NotReady);
         self.rewind();
         self.timeout.heard_from_peer();
         self.rank_limit = self.jobs.front().map(|job| job.rank);
@@ -353,6 +358,11 @@ impl Requester {
             self.recovery_end = self.fresh;
             self.window.shrink();
         }
+        self.retransmit();
+    }
+
+    fn retransmit(&mut self) {
+        self.setbacks.count(Setback::Retransmission);
         self.rewind();
     }
 
@@ -372,7 +382,7 @@ impl Requester {
         if self.is_probing() {
             self.recover()
         } else {
-            self.rewind()
+            self.retransmit()
         }
         if self.timeout.expire(now) { Ok(()) } else { Err(Fault::lost(Reason::Unstated)) }
     }

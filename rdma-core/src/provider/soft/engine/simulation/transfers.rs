@@ -64,6 +64,7 @@ fn connect(network: &mut Network, number: u32, rng: &mut Rng) -> [End; 2] {
             receive_depth: DEPTH,
             max_segments: 2,
             keys: keys.clone(),
+            setbacks: Arc::default(),
             shared_receives: None,
         };
         network.engines[end].transport.add(settings, completions.clone());
