@@ -44,22 +44,25 @@ mod queue;
 pub mod resolve;
 mod source;
 mod sync;
+mod transfer;
 pub mod wire;
 mod work;
 
 pub use address::{DatagramAddress, Endpoint, Gid, Guid, Lid, LinkLayer, Mac, Mtu, Path};
 pub use datagram::{AddressHandle, Datagram, DatagramOptions, DatagramPair};
 pub use device::{
-    Capabilities, Clock, Device, DeviceChoice, DeviceEvent, DeviceEvents, GidEntry, GidKind,
-    Limits, Port, PortState, Provider, Timestamp,
+    Capabilities, Clock, Counters, Device, DeviceChoice, DeviceEvent, DeviceEvents, GidEntry,
+    GidKind, Limits, Port, PortState, Provider, Timestamp,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use frames::{FrameOptions, HashingPair, RawPacketPair};
 pub use memory::{
-    Access, Buffer, BufferPool, Buffers, ExposedMemory, ProtectionDomain, RemoteRegion, TakeBuffer,
+    Access, Buffer, BufferPool, Buffers, ExposedMemory, ForeignMemory, HugePages, LocalMemory,
+    Mapping, ProtectionDomain, RemoteRegion, Storage, TakeBuffer,
 };
 pub use queue::{
     CompletionChannel, CompletionQueue, CompletionQueueOptions, Operation, QueuePair,
     QueuePairOptions, ReceiveQueue, SharedReceiveQueue, Tagged, Turn, Wait,
 };
+pub use transfer::{Page, Progress, RunningTransfer, Transfer};
 pub use work::{Completion, Failure, Fields, Request, RequestKind, Status, VlanTag, Work};

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod capture;
+pub mod copy;
 pub mod counters;
 pub mod devices;
 pub mod discover;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::events::Origin;
 use super::{RawCompletion, Subscription, either, soft, verbs};
-use crate::memory::Span;
+use crate::memory::Location;
 use crate::{
     Access, Capabilities, DatagramAddress, DatagramOptions, Fields, Guid, Limits, Mtu, Port,
     Provider, Result,
@@ -65,6 +65,11 @@ impl Device {
         either!(self, device => device.datagram_port(options))
     }
 
+    /// Retransmissions, and receiver-not-ready waits.
+    pub fn setbacks(&self) -> Option<(u64, u64)> {
+        either!(self, device => device.setbacks())
+    }
+
     pub fn ports(&self) -> Result<Vec<Port>> {
         either!(self, device => device.ports())
     }
@@ -99,14 +104,14 @@ pub(crate) enum Domain {
 }
 
 impl Domain {
-    /// With empty `access`, the memory can only be named by local requests.
-    pub fn register(&self, memory: Span, access: Access) -> Result<Registration> {
+    /// If `access` admits no peers, the memory can only be named by local requests.
+    pub fn register(&self, memory: Location, access: Access) -> Result<Registration> {
         match self {
             Self::Verbs(domain) => {
                 verbs::Registration::new(domain, memory, access).map(Registration::Verbs)
             }
             Self::Soft(keys) => {
-                soft::Registration::new(keys, memory, access).map(Registration::Soft)
+                soft::Registration::of(keys, memory, access).map(Registration::Soft)
             }
         }
     }

@@ -17,6 +17,8 @@ mod pair;
 mod post;
 mod receives;
 mod shape;
+mod strand_watch;
+mod tally;
 mod wait;
 mod work_id;
 
@@ -28,5 +30,7 @@ pub use options::QueuePairOptions;
 pub use pair::QueuePair;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};
 pub(crate) use shape::Shape;
+pub(crate) use strand_watch::StrandWatch;
+pub(crate) use tally::Census;
 pub use wait::Wait;
 pub(crate) use work_id::WorkId;
