@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use rdma_core::{CompletionChannel, cm};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::task::JoinHandle;
 
 use crate::{Error, ErrorKind, Result};
@@ -82,10 +83,25 @@ impl Registered<CompletionChannel> {
             }
             Poll::Ready(Ok::<_, Error>(()))
         };
+        // Yielding has the runtime poll for I/O, which is a system call. Going to the back of the
+        // queue instead would make a runtime with several threads wake another of them.
+        let is_alone = Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread;
         while std::future::poll_fn(&mut turn).await.is_ok() {
-            tokio::task::yield_now().await;
+            if is_alone { requeue().await } else { tokio::task::yield_now().await }
         }
     }
+}
+
+/// Lets the tasks run that are ready now.
+fn requeue() -> impl Future<Output = ()> {
+    let mut has_waited = false;
+    std::future::poll_fn(move |cx| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
 }
 
 /// A background task that ends with its owner.

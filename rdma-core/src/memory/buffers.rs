@@ -33,6 +33,12 @@ impl Buffers {
         }
     }
 
+    /// The buffer, if there is one that did not come in a `Vec`.
+    #[inline]
+    pub(crate) fn single(&self) -> Option<&Buffer> {
+        if let List::One(buffer) = &self.0 { Some(buffer) } else { None }
+    }
+
     #[inline]
     pub(crate) fn total_len(&self) -> usize {
         self.iter().map(|buffer| buffer.len()).sum()

@@ -226,7 +226,7 @@ impl QueuePair {
     /// this call returns, which is why they come as a pointer. The send queue must have room for
     /// them, each must have at most the queue pair's number of segments, and each must suit the
     /// queue's [`Shape`](crate::queue::Shape).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_send(
         &self,
         requests: NonNull<[Request]>,

@@ -152,7 +152,7 @@ pub(crate) enum CompletionQueue {
 impl CompletionQueue {
     /// Yields up to [`POLL_BATCH`](super::POLL_BATCH) completions, and returns their number. One
     /// thread polls at a time.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
         either!(self, queue => queue.poll(each))
     }

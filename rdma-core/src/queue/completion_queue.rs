@@ -210,21 +210,22 @@ impl<'a> Waiter<'a> {
             return Poll::Ready(value);
         }
         self.queue.drain_or_kick();
-        match check() {
-            Some(value) => Poll::Ready(value),
-            None => self.sleep(check, register),
+        if let Some(value) = check() {
+            return Poll::Ready(value);
         }
-    }
-
-    pub fn sleep<T>(&mut self, check: impl Fn() -> Option<T>, register: impl FnOnce()) -> Poll<T> {
         register();
         if let Some(value) = check() {
             return Poll::Ready(value);
         }
+        self.enlist();
+        Poll::Pending
+    }
+
+    #[inline]
+    pub fn enlist(&mut self) {
         if !std::mem::replace(&mut self.enlisted, true) {
             self.queue.demand.enter();
         }
-        Poll::Pending
     }
 }
 

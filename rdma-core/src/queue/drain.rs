@@ -1,5 +1,6 @@
 //! Takes completions from the device and hands each to whoever waits for it.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
@@ -10,7 +11,8 @@ use super::WorkId;
 use super::completion_queue::QueueShared;
 use super::ledger::Ledger;
 use crate::provider::{POLL_BATCH, RawCompletion};
-use crate::sync::{Route, lock};
+use crate::sync::{Claim, Kind, Route, lock};
+use crate::work::Report;
 use crate::{Error, Status};
 
 /// Polls of the device in one call, after which the caller's own task gets to run.
@@ -42,6 +44,7 @@ pub(super) struct Drainer {
 /// Work that runs wakers or destructors, and so waits until the drain lock is released.
 #[derive(Default)]
 struct Aftermath {
+    is_due: bool,
     steps: ArrayVec<Step, { 2 * POLL_BATCH }>,
     stream_grew: bool,
     settled: Vec<Order>,
@@ -54,24 +57,81 @@ enum Step {
     Reclaim(Arc<Ledger>, u16),
 }
 
+/// The operation of the future that is draining. Its completion skips the slot's hand-off.
+pub(super) struct Own<'a> {
+    id: WorkId,
+    ledger: &'a Ledger,
+    kind: Kind,
+    /// Taken when the operation has succeeded.
+    claim: &'a mut Option<Claim>,
+    report: &'a mut Report,
+    was_watched: bool,
+}
+
+impl<'a> Own<'a> {
+    #[inline(always)]
+    pub fn new(
+        ledger: &'a Ledger,
+        kind: Kind,
+        claim: &'a mut Option<Claim>,
+        report: &'a mut Report,
+    ) -> Self {
+        let id = claim
+            .as_ref()
+            .map_or(WorkId::default(), |claim| WorkId::new(ledger.index, claim.key()));
+        Self { id, ledger, kind, claim, report, was_watched: false }
+    }
+}
+
+/// Who drains, and what it can take for itself.
+pub(super) trait Taker {
+    fn take(&mut self, queue: &QueueShared, completion: &RawCompletion) -> bool;
+}
+
+impl Taker for () {
+    #[inline(always)]
+    fn take(&mut self, _: &QueueShared, _: &RawCompletion) -> bool {
+        false
+    }
+}
+
+impl Taker for Own<'_> {
+    #[inline(always)]
+    fn take(&mut self, queue: &QueueShared, completion: &RawCompletion) -> bool {
+        let is_own = completion.id == self.id && completion.report.status() == Status::SUCCESS;
+        // A driver may repeat a completion that another thread has just delivered.
+        let is_due =
+            |claim: &mut Claim| is_own && self.ledger.slots.in_flight(claim.key()).is_some();
+        let Some(claim) = self.claim.take_if(is_due) else { return false };
+        queue.count_wake_up(self.ledger);
+        self.ledger.tally.completed(claim.key().index, self.kind, &completion.report);
+        *self.report = completion.report;
+        self.was_watched = self.ledger.slots.conclude(claim);
+        true
+    }
+}
+
 impl QueueShared {
     pub fn drain(&self) -> Drained {
-        for _ in 0..ROUNDS {
-            let mut aftermath = Aftermath::default();
-            let round = self.drainer.try_with(|drainer| self.round(drainer, &mut aftermath));
-            self.finish(&mut aftermath);
-            if matches!(round, None | Some((false, false))) {
-                return Drained::Fully;
-            }
-        }
-        Drained::Partly
+        if (0..ROUNDS).all(|_| self.round(&mut ())) { Drained::Partly } else { Drained::Fully }
     }
 
     /// Drains for a caller that will not come back.
-    #[inline]
     pub fn drain_or_kick(&self) {
         if self.drain() == Drained::Partly {
             self.demand.kick();
+        }
+    }
+
+    /// [`drain_or_kick`](Self::drain_or_kick) for a future.
+    #[inline(always)]
+    pub fn drain_for(&self, own: &mut Own<'_>) {
+        let more = self.round(own);
+        if own.was_watched {
+            own.ledger.changed.notify();
+        }
+        if more {
+            self.drain_or_kick();
         }
     }
 
@@ -80,31 +140,70 @@ impl QueueShared {
         self.drain_or_kick();
     }
 
-    /// Polls the device once. Returns whether there is more to do.
-    #[inline]
-    fn round(&self, drainer: &mut Drainer, aftermath: &mut Aftermath) -> bool {
+    /// Polls the device once, unless another thread does. Returns whether there is more to do.
+    #[inline(always)]
+    fn round(&self, taker: &mut impl Taker) -> bool {
+        // `finish` leaves nothing to drop.
+        let mut aftermath = ManuallyDrop::new(Aftermath::default());
+        let polled = self.drainer.try_with(
+            #[inline(always)]
+            |drainer| self.poll(drainer, taker, &mut aftermath),
+        );
+        if aftermath.is_due {
+            self.finish(&mut aftermath);
+        }
+        polled.is_some_and(|(more, again)| more | again)
+    }
+
+    #[inline(always)]
+    fn poll(
+        &self,
+        drainer: &mut Drainer,
+        taker: &mut impl Taker,
+        aftermath: &mut Aftermath,
+    ) -> bool {
         if !self.orders.is_empty() {
-            drainer.unsettled.extend(std::iter::from_fn(|| self.orders.pop()));
+            self.take_orders(drainer);
         }
         let due = drainer.unsettled.len();
-        let polled = self.provider.poll(|completion| self.dispatch(drainer, completion, aftermath));
+        let polled = self.provider.poll(
+            #[inline(always)]
+            |completion| {
+                if !taker.take(self, &completion) {
+                    self.dispatch(drainer, &completion, aftermath);
+                }
+            },
+        );
         let count = polled.unwrap_or_else(|error| {
-            aftermath.device_error = Some(error);
+            (aftermath.device_error, aftermath.is_due) = (Some(error), true);
             0
         });
         let progress = self.progress.load(Ordering::Relaxed) + count as u64;
         self.progress.store(progress, Ordering::Relaxed);
         if count < POLL_BATCH && due > 0 {
-            aftermath.settled = self.take_settled(drainer, due);
+            (aftermath.settled, aftermath.is_due) = (self.take_settled(drainer, due), true);
         }
         count == POLL_BATCH || !drainer.unsettled.is_empty()
     }
 
-    #[inline]
+    #[cold]
+    fn take_orders(&self, drainer: &mut Drainer) {
+        drainer.unsettled.extend(std::iter::from_fn(|| self.orders.pop()));
+    }
+
+    #[inline(always)]
+    fn count_wake_up(&self, ledger: &Ledger) {
+        if self.is_armed.load(Ordering::Relaxed) {
+            self.is_armed.store(false, Ordering::Relaxed);
+            ledger.tally.woke_the_queue();
+        }
+    }
+
+    #[inline(never)]
     fn dispatch(
         &self,
         drainer: &mut Drainer,
-        completion: RawCompletion,
+        completion: &RawCompletion,
         aftermath: &mut Aftermath,
     ) {
         let index = completion.id.ledger();
@@ -113,17 +212,15 @@ impl QueueShared {
         }
         // Some drivers repeat old completions, so an unknown id is ignored.
         let Some(Some(ledger)) = drainer.ledgers.get(index) else { return };
-        if self.is_armed.load(Ordering::Relaxed) {
-            self.is_armed.store(false, Ordering::Relaxed);
-            ledger.tally.woke_the_queue();
-        }
+        self.count_wake_up(ledger);
         if completion.report.status() != Status::SUCCESS {
-            note_failure(ledger, &completion, &mut drainer.unsettled);
+            note_failure(ledger, completion, &mut drainer.unsettled);
         }
-        self.deliver(ledger, &completion, aftermath);
+        aftermath.is_due = true;
+        self.deliver(ledger, completion, aftermath);
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(&self, ledger: &Arc<Ledger>, completion: &RawCompletion, aftermath: &mut Aftermath) {
         let key = completion.id.key();
         let Some(slot) = ledger.slots.in_flight(key) else { return };
@@ -184,9 +281,10 @@ impl QueueShared {
         settled
     }
 
-    #[inline]
+    #[inline(never)]
     fn finish(&self, aftermath: &mut Aftermath) {
-        for step in aftermath.steps.drain(..) {
+        aftermath.steps.reverse();
+        while let Some(step) = aftermath.steps.pop() {
             match step {
                 Step::Wake(waker) => waker.wake(),
                 Step::Notify(ledger) => ledger.changed.notify(),
@@ -206,7 +304,7 @@ impl QueueShared {
 
     #[cold]
     fn settle(&self, aftermath: &mut Aftermath) {
-        for order in aftermath.settled.drain(..) {
+        for order in std::mem::take(&mut aftermath.settled) {
             match order {
                 Order::Seal(ledger) => ledger.seal(),
                 Order::Retire(ledger) => self.flush_remains(&ledger),

@@ -7,7 +7,7 @@ use crossbeam_queue::ArrayQueue;
 
 use super::tally::{Census, Tally};
 use super::{QueuePairOptions, Shape, Tagged};
-use crate::sync::{Credits, Signal, SlotTable};
+use crate::sync::{Credits, Kind, Signal, SlotTable};
 use crate::work::{Reason, Report};
 use crate::{Completion, Error, ErrorKind, Failure, Status, Work};
 
@@ -67,15 +67,16 @@ impl Ledger {
     }
 
     #[inline]
-    pub fn room_for(&self, work: &Work) -> &Credits {
-        if work.is_receive() { &self.receive_room } else { &self.send_room }
+    pub fn room_for(&self, kind: Kind) -> &Credits {
+        if kind == Kind::Receive { &self.receive_room } else { &self.send_room }
     }
 
     /// Frees a slot, if it has completed, and returns its result.
     #[inline]
     pub fn collect(&self, index: u16) -> Option<Tagged> {
         let (Entry { mut work, tag }, outcome) = self.slots.take(index)?;
-        self.room_for(&work).give(work.requests().len());
+        let room = if work.is_receive() { &self.receive_room } else { &self.send_room };
+        room.give(work.requests().len());
         let report = Report::unpack(outcome);
         if work.is_receive() {
             let filled = report.status() == Status::SUCCESS && !report.is_remote_write();
@@ -91,7 +92,7 @@ impl Ledger {
     }
 
     #[cold]
-    fn failure(&self, work: Work, report: &Report) -> Failure<Work> {
+    pub fn failure(&self, work: Work, report: &Report) -> Failure<Work> {
         let status = report.status();
         let error = (self.cause.get().cloned())
             .or_else(|| self.shape.explain(status, work.is_receive()))

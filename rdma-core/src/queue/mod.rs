@@ -7,10 +7,12 @@
 //! ```
 
 mod channel;
+mod check;
 mod completion_options;
 mod completion_queue;
 mod drain;
 mod ledger;
+mod operation;
 mod operations;
 mod options;
 mod pair;
@@ -25,7 +27,7 @@ mod work_id;
 pub use channel::{CompletionChannel, Turn};
 pub use completion_options::CompletionQueueOptions;
 pub use completion_queue::{CompletionQueue, Tagged};
-pub use operations::Operation;
+pub use operation::Operation;
 pub use options::QueuePairOptions;
 pub use pair::QueuePair;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};

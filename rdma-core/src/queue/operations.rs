@@ -1,19 +1,15 @@
 //! The three ways to get a result: a future, the queue pair's inbox, or the tagged stream.
 
-use std::fmt;
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::sync::atomic::Ordering;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Poll, Waker};
 
-use super::QueuePair;
+use super::check::Summary;
 use super::completion_queue::Waiter;
 use super::ledger::Entry;
-use crate::provider::Posted;
-use crate::sync::{Reservation, Route, SlotKey};
+use super::{Operation, QueuePair};
+use crate::sync::{Kind, Reservation, Route};
 use crate::{Buffers, Completion, Error, ErrorKind, Failure, Request, Result, Work};
-
-type Posting = Result<(SlotKey, Posted), Failure<Work>>;
 
 impl QueuePair {
     /// Posts a request or a batch when first polled, and resolves when all of it has completed.
@@ -23,11 +19,7 @@ impl QueuePair {
     /// its buffers then.
     #[inline]
     pub fn execute(&self, work: impl Into<Work>) -> Operation<'_> {
-        Operation {
-            admission: Admission::new(self, Entry { work: work.into(), tag: 0 }),
-            slot: None,
-            waiter: Waiter::new(self.shared_queue()),
-        }
+        Operation::new(self, work.into())
     }
 
     /// Posts a request or a batch, waiting for room if need be. Its result comes out of the
@@ -35,9 +27,13 @@ impl QueuePair {
     ///
     /// Cancelled, the work was not posted.
     pub async fn submit(&self, tag: u64, work: impl Into<Work>) -> Result<(), Failure<Work>> {
-        let mut admission = Admission::new(self, Entry { work: work.into(), tag });
-        let posting = poll_fn(|cx| admission.poll(cx.waker(), Route::Stream)).await;
-        self.detach(posting)
+        let work = work.into();
+        let mut room = None;
+        let admitted = poll_fn(|cx| self.poll_room(&work, &mut room, cx.waker())).await;
+        match admitted {
+            Ok(summary) => self.post_detached(Entry { work, tag }, summary, Route::Stream),
+            Err(error) => Err(Failure::new(error, work)),
+        }
     }
 
     /// [`submit`](Self::submit), failing with [`ErrorKind::WouldBlock`] instead of waiting.
@@ -106,122 +102,48 @@ impl QueuePair {
 
     #[inline]
     fn post_now(&self, entry: Entry, route: Route) -> Result<(), Failure<Work>> {
-        if let Err(error) = self.check(&entry.work) {
-            return Err(Failure::new(error, entry.work));
+        let has_room =
+            |summary: &Summary| self.0.ledger.room_for(summary.kind).try_take(summary.requests);
+        match self.check(&entry.work) {
+            Ok(summary) if has_room(&summary) => self.post_detached(entry, summary, route),
+            Ok(summary) => Err(Failure::new(self.no_room(summary.kind), entry.work)),
+            Err(error) => Err(Failure::new(error, entry.work)),
         }
-        if !self.0.ledger.room_for(&entry.work).try_take(entry.work.requests().len()) {
-            if entry.work.is_receive() && self.0.shared_receives.is_some() {
-                let message = "this queue pair's receives are posted on its shared receive queue";
-                return Err(Failure::new(Error::invalid(message), entry.work));
-            }
-            let message = "the queue is full; take some of its results first";
-            return Err(Failure::new(Error::new(ErrorKind::WouldBlock, message), entry.work));
-        }
-        self.detach(self.post(entry, route))
     }
 
-    #[inline]
-    fn detach(&self, posting: Posting) -> Result<(), Failure<Work>> {
-        if posting?.1 == Posted::AtNextPoll {
-            self.shared_queue().demand.kick();
+    #[cold]
+    fn no_room(&self, kind: Kind) -> Error {
+        if kind == Kind::Receive && self.0.shared_receives.is_some() {
+            return Error::invalid(
+                "this queue pair's receives are posted on its shared receive queue",
+            );
         }
-        Ok(())
-    }
-}
-
-/// Work on its way into the queue.
-struct Admission<'a> {
-    pair: &'a QueuePair,
-    entry: Option<Entry>,
-    room: Reservation<'a>,
-}
-
-impl<'a> Admission<'a> {
-    #[inline]
-    fn new(pair: &'a QueuePair, entry: Entry) -> Self {
-        let room = pair.0.ledger.room_for(&entry.work).reserve(entry.work.requests().len());
-        Self { pair, entry: Some(entry), room }
+        Error::new(ErrorKind::WouldBlock, "the queue is full; take some of its results first")
     }
 
-    #[inline]
-    fn poll(&mut self, waker: &Waker, route: Route) -> Poll<Posting> {
-        let entry = self.entry.take().expect("an operation was polled after it finished");
-        if let Err(error) = self.pair.check(&entry.work) {
-            return Poll::Ready(Err(Failure::new(error, entry.work)));
+    /// Checks the work and takes room for it, keeping its place in the line in `place`.
+    #[inline(always)]
+    pub(super) fn poll_room<'a>(
+        &'a self,
+        work: &Work,
+        place: &mut Option<Reservation<'a>>,
+        waker: &Waker,
+    ) -> Poll<Result<Summary>> {
+        let summary = self.check(work)?;
+        let room = self.0.ledger.room_for(summary.kind);
+        if place.is_none() && room.try_take(summary.requests) {
+            return Poll::Ready(Ok(summary));
         }
-        if self.room.poll(waker).is_ready() {
-            return Poll::Ready(self.pair.post(entry, route));
+        self.poll_in_line(place.get_or_insert_with(|| room.reserve(summary.requests)), waker)
+            .map_ok(|()| summary)
+    }
+
+    #[cold]
+    fn poll_in_line(&self, place: &mut Reservation<'_>, waker: &Waker) -> Poll<Result<()>> {
+        if place.poll(waker).is_ready() {
+            return Poll::Ready(Ok(()));
         }
         // A failure just before this joined the line has not woken it.
-        if let Some(cause) = self.pair.error() {
-            return Poll::Ready(Err(Failure::new(cause, entry.work)));
-        }
-        self.entry = Some(entry);
-        Poll::Pending
-    }
-}
-
-/// The future of [`QueuePair::execute`].
-#[must_use = "an operation is posted only when polled"]
-pub struct Operation<'a> {
-    admission: Admission<'a>,
-    slot: Option<u16>,
-    waiter: Waiter<'a>,
-}
-
-impl Operation<'_> {
-    /// Whether the work is with the device. Work that is posted from now on is ordered after it.
-    pub fn is_posted(&self) -> bool {
-        self.slot.is_some()
-    }
-}
-
-impl Future for Operation<'_> {
-    type Output = Result<Completion, Failure<Work>>;
-
-    #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.get_mut();
-        let pair = this.admission.pair;
-        let (index, posted) = match this.slot {
-            Some(index) => (index, Posted::Now),
-            None => {
-                let (key, posted) = ready!(this.admission.poll(cx.waker(), Route::Future))?;
-                (*this.slot.insert(key.index), posted)
-            }
-        };
-        let ledger = &*pair.0.ledger;
-        let register = || ledger.slots.register(index, cx.waker());
-        let check = || match ledger.collect(index) {
-            Some((_, result)) => Some(result),
-            None => ledger.cause_if_stranded().map(|cause| {
-                pair.abandon(index);
-                Err(Failure::empty_handed(cause.clone()))
-            }),
-        };
-        let result = ready!(if posted == Posted::AtNextPoll {
-            // Draining now would send this alone. The driver sends it with what others post.
-            pair.shared_queue().demand.kick();
-            this.waiter.sleep(check, register)
-        } else {
-            this.waiter.poll(check, register)
-        });
-        this.slot = None;
-        Poll::Ready(result)
-    }
-}
-
-impl Drop for Operation<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(index) = self.slot {
-            self.admission.pair.abandon(index);
-        }
-    }
-}
-
-impl fmt::Debug for Operation<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Operation").field("posted", &self.slot.is_some()).finish()
+        self.error().map_or(Poll::Pending, |cause| Poll::Ready(Err(cause)))
     }
 }

@@ -3,110 +3,154 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering;
 
+use super::check::Summary;
 use super::ledger::Entry;
-use super::{QueuePair, Shape, WorkId};
-use crate::memory::MAX_LEN;
+use super::{QueuePair, WorkId};
 use crate::provider::{PostError, Posted};
-use crate::sync::{Kind, Route, SlotKey};
-use crate::{Error, ErrorKind, Failure, Request, RequestKind, Result, Work};
+use crate::sync::{Claim, Kind, Route, SlotKey};
+use crate::{Error, Failure, Request, Result, Work};
 
-impl QueuePair {
-    /// Refuses what the device would, so that the error can name the limit and the queue pair
-    /// survives.
-    #[inline]
-    pub(super) fn check(&self, work: &Work) -> Result<()> {
-        if let Some(cause) = self.0.ledger.cause.get() {
-            return Err(cause.clone());
-        }
-        let (requests, receive) = (work.requests(), work.is_receive());
-        if !receive && !self.0.connected.load(Ordering::Acquire) {
-            return Err(Error::new(ErrorKind::NotConnected, "connect the queue pair first"));
-        }
-        let depth = self.0.options.send_depth;
-        if !receive && !(1..=depth).contains(&requests.len()) {
-            return Err(Error::invalid(format!(
-                "a batch holds 1 to {depth} requests, the queue pair's `send_depth`, not {}",
-                requests.len()
-            )));
-        }
-        requests.iter().try_for_each(|request| self.check_request(request, receive))
+/// Work, and the slot that it has while the device may use its buffers. Dropping it then moves
+/// them into the slot, and nothing lends them meanwhile.
+pub(super) struct Lent<'a> {
+    pub pair: &'a QueuePair,
+    work: Option<Work>,
+    claim: Option<Claim>,
+}
+
+impl<'a> Lent<'a> {
+    #[inline(always)]
+    pub fn new(pair: &'a QueuePair, work: Work) -> Self {
+        Self { pair, work: Some(work), claim: None }
     }
 
-    #[inline]
-    fn check_request(&self, request: &Request, receive: bool) -> Result<()> {
-        let (segments, len) = (request.buffers.len(), request.buffers.total_len());
-        let shape = self.0.ledger.shape;
-        let problem = if segments > self.0.options.max_segments {
-            let limit = self.0.options.max_segments;
-            format!(
-                "a request has {segments} buffers, and the queue pair's `max_segments` is {limit}"
-            )
-        } else if request.buffers.iter().any(|buffer| buffer.domain_id() != self.0.domain.id()) {
-            "the buffer is from another protection domain; copy it into one from this queue \
-             pair's, or share one domain"
-                .to_owned()
-        } else if receive {
-            return Ok(());
-        } else if len > MAX_LEN {
-            format!("a request of {len} bytes is past the limit of {MAX_LEN}; split it")
-        } else if len > request.remote_len as usize {
-            let room = request.remote_len;
-            format!("{len} bytes do not fit a remote region of {room}; shorten the buffer")
-        } else if request.kind == RequestKind::Receive {
-            "a receive cannot be part of a batch".to_owned()
-        } else if request.kind.fetches() && request.immediate.is_some() {
-            "only sends and writes carry immediate data".to_owned()
-        } else if shape != Shape::Connected
-            || request.kind.is_atomic()
-            || request.destination.is_some()
-        {
-            return shape.check(request, &self.0.domain);
-        } else {
-            return Ok(());
-        };
-        Err(Error::invalid(problem))
+    #[inline(always)]
+    pub fn claim(&self) -> Option<&Claim> {
+        self.claim.as_ref()
     }
 
-    /// Posts checked work whose room the caller has taken.
-    #[inline]
-    pub(super) fn post(
-        &self,
-        entry: Entry,
-        route: Route,
-    ) -> Result<(SlotKey, Posted), Failure<Work>> {
-        let ledger = &self.0.ledger;
-        let kind = entry.work.kind();
-        let Ok((key, entry)) = ledger.slots.occupy(entry, route, kind) else {
+    /// Unless the device has it, or it has been taken.
+    #[inline(always)]
+    pub fn work(&self) -> Option<&Work> {
+        self.work.as_ref().filter(|_| self.claim.is_none())
+    }
+
+    /// Unless the device has it, or it has been taken.
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<Work> {
+        if self.claim.is_none() { self.work.take() } else { None }
+    }
+
+    /// Posts the work, which has been checked, and whose room the caller has taken.
+    #[inline(always)]
+    pub fn post(&mut self, summary: Summary) -> Result<Posted> {
+        let pair = self.pair;
+        let (Some(work), Some(claim)) = (&self.work, pair.0.ledger.slots.claim(summary.kind))
+        else {
             unreachable!("each credit has a slot");
         };
+        let key = self.claim.insert(claim).key();
+        // SAFETY: while there is a claim, the work stays here or moves into the slot, out of every
+        // user's reach. The claim ends only in `settle` and `retract`.
+        match unsafe { pair.post(key, NonNull::from(work.requests()), summary) } {
+            Ok(posted) => Ok(posted),
+            Err(error) => Err(self.retract(error, summary)),
+        }
+    }
+
+    /// Offers `redeem` the claim, which it can use up only by freeing a slot that has completed.
+    #[inline(always)]
+    pub fn settle<T>(&mut self, redeem: impl FnOnce(&mut Option<Claim>) -> T) -> T {
+        redeem(&mut self.claim)
+    }
+
+    #[cold]
+    fn retract(&mut self, PostError { error, partly }: PostError, summary: Summary) -> Error {
+        let ledger = &self.pair.0.ledger;
+        if partly {
+            // What was accepted is unsignalled, so nothing will say when it has finished.
+            self.pair.strand(&error);
+            self.abandon();
+        } else if let Some(claim) = self.claim.take() {
+            ledger.slots.conclude(claim);
+            ledger.send_room.give(summary.requests);
+            ledger.changed.notify();
+        }
+        error
+    }
+
+    /// Leaves the work to the drainer, if the device has it.
+    #[cold]
+    pub fn abandon(&mut self) {
+        if let Some(claim) = self.claim.take()
+            && let Some(work) = self.work.take()
+        {
+            self.pair.abandon(self.pair.0.ledger.slots.deposit(claim, Entry { work, tag: 0 }));
+        }
+    }
+}
+
+impl Drop for Lent<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.claim.is_some() {
+            self.abandon();
+        }
+    }
+}
+
+impl QueuePair {
+    /// # Safety
+    ///
+    /// The requests must have been checked. They and their buffers must be kept, out of every
+    /// user's reach, until the device completes `key`, refuses all of them, or has destroyed the
+    /// queue pair.
+    #[inline(always)]
+    unsafe fn post(
+        &self,
+        key: SlotKey,
+        requests: NonNull<[Request]>,
+        summary: Summary,
+    ) -> Result<Posted, PostError> {
+        let ledger = &self.0.ledger;
         let id = WorkId::new(ledger.index, key);
-        // SAFETY: the slot cannot complete, and so cannot be taken, before it has been posted.
-        let work = &unsafe { entry.as_ref() }.work;
-        ledger.tally.posted(key.index, work);
-        let requests = NonNull::from(work.requests());
-        // SAFETY: the slot keeps the requests and their buffers, out of every user's reach, until
-        // the device completes `id`, refuses all of them (see `retract`), or has destroyed the
-        // queue pair. `check` has limited the number of requests and of buffers.
-        let posted = unsafe {
-            if kind == Kind::Receive {
+        ledger.tally.posted(key.index, summary);
+        // SAFETY: the caller's promise. The check has limited the number of requests and of buffers.
+        unsafe {
+            if summary.kind == Kind::Receive {
                 self.0.provider.post_receive(requests.cast(), id).map(|()| Posted::Now)
             } else {
                 self.0.provider.post_send(requests, id)
             }
-        };
-        match posted {
-            Ok(posted) => Ok((key, posted)),
-            Err(error) => Err(self.retract(key, error)),
         }
+    }
+
+    /// Posts checked work that no future waits for, and whose room the caller has taken.
+    #[inline]
+    pub(super) fn post_detached(
+        &self,
+        entry: Entry,
+        summary: Summary,
+        route: Route,
+    ) -> Result<(), Failure<Work>> {
+        let Ok((key, entry)) = self.0.ledger.slots.occupy(entry, route, summary.kind) else {
+            unreachable!("each credit has a slot");
+        };
+        // SAFETY: the slot cannot be taken before it has been posted, and keeps the work until the
+        // device completes it, refuses all of it, or has destroyed the queue pair.
+        let posted =
+            unsafe { self.post(key, NonNull::from(entry.as_ref().work.requests()), summary) };
+        if posted.map_err(|error| self.retract(key, error))? == Posted::AtNextPoll {
+            self.shared_queue().demand.kick();
+        }
+        Ok(())
     }
 
     #[cold]
     fn retract(&self, key: SlotKey, PostError { error, partly }: PostError) -> Failure<Work> {
         let ledger = &self.0.ledger;
         if partly {
-            // What was accepted is unsignalled, so nothing will say when it has finished.
             self.strand(&error);
             self.abandon(key.index);
             return Failure::empty_handed(error);
@@ -121,7 +165,7 @@ impl QueuePair {
 
     /// Leaves a slot to the drainer, which counts as a waiter so that the buffers do come back.
     #[cold]
-    pub(super) fn abandon(&self, index: u16) {
+    fn abandon(&self, index: u16) {
         let demand = &self.shared_queue().demand;
         demand.enter();
         if !self.0.ledger.slots.abandon(index) {

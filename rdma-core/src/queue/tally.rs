@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::QueuePair;
+use super::check::Summary;
 use super::ledger::Ledger;
 use crate::sync::{Kind, lock};
 use crate::work::Report;
-use crate::{Counters, Status, Work};
+use crate::{Counters, Status};
 
 /// Only the holder of the drain lock adds, so counting needs no read-modify-write.
 #[derive(Default)]
@@ -71,14 +72,12 @@ impl Tally {
 
     /// Call before the device gets the work.
     #[inline]
-    pub fn posted(&self, slot: u16, work: &Work) {
-        let requests = work.requests();
-        let bytes: u64 = requests.iter().map(|request| request.buffers.total_len() as u64).sum();
-        self.sizes[usize::from(slot)].store(bytes << 16 | requests.len() as u64, Ordering::Relaxed);
+    pub fn posted(&self, slot: u16, Summary { requests, bytes, .. }: Summary) {
+        self.sizes[usize::from(slot)].store(bytes << 16 | requests as u64, Ordering::Relaxed);
     }
 
     /// Call with a slot's last completion, before the slot is completed.
-    #[inline]
+    #[inline(always)]
     pub fn completed(&self, slot: u16, kind: Kind, report: &Report) {
         let (totals, size) = (&*self.totals, self.sizes[usize::from(slot)].load(Ordering::Relaxed));
         match (kind, report.status() == Status::SUCCESS) {

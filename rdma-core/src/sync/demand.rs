@@ -34,6 +34,7 @@ impl DemandSnapshot {
 
 impl Demand {
     /// Counts one more waiter, until the matching [`leave`](Self::leave).
+    #[inline]
     pub fn enter(&self) {
         if self.state.fetch_add(ARRIVAL + 1, Ordering::AcqRel) & ON_CALL != 0 {
             self.state.fetch_and(!ON_CALL, Ordering::AcqRel);
@@ -41,6 +42,7 @@ impl Demand {
         }
     }
 
+    #[inline]
     pub fn leave(&self) {
         self.state.fetch_sub(1, Ordering::Relaxed);
     }

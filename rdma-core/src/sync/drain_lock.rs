@@ -23,7 +23,7 @@ impl<T> DrainLock<T> {
 
     /// Runs `drain` unless another thread is doing so; that thread is then told to go again.
     /// Returns the result, and whether this thread was told so meanwhile.
-    #[inline]
+    #[inline(always)]
     pub fn try_with<R>(&self, drain: impl FnOnce(&mut T) -> R) -> Option<(R, bool)> {
         let enter = |state| Some(if state == 0 { HELD } else { HELD | AGAIN });
         if self.state.fetch_update(Ordering::AcqRel, Ordering::Relaxed, enter) != Ok(0) {

@@ -11,10 +11,10 @@ use loom::{model, thread};
 
 use super::*;
 
-fn posted() -> (Arc<SlotTable<u8>>, SlotKey) {
+fn posted() -> (Arc<SlotTable<u8>>, Claim) {
     let table = Arc::new(SlotTable::new(1));
-    let (key, _) = table.occupy(7, Route::Future, super::Kind::Message).unwrap();
-    (table, key)
+    let claim = table.claim(super::Kind::Message).unwrap();
+    (table, claim)
 }
 
 /// What a drainer does with one completion. Returns the value if it had to reclaim it.
@@ -29,16 +29,22 @@ fn deliver(table: &SlotTable<u8>, key: SlotKey) -> Option<u8> {
 #[test]
 fn a_completion_reaches_its_future() {
     model(|| {
-        let (table, key) = posted();
+        let (table, claim) = posted();
+        let key = claim.key();
         let drainer = thread::spawn({
             let table = table.clone();
             move || deliver(&table, key)
         });
-        let taken = block_on(poll_fn(|cx| {
-            table.register(key.index, cx.waker());
-            table.take(key.index).map_or(Poll::Pending, Poll::Ready)
+        let mut held = Some(claim);
+        let outcome = block_on(poll_fn(|cx| {
+            let claim = held.take().unwrap();
+            table.register(&claim, cx.waker());
+            table
+                .release(claim)
+                .map_err(|claim| held = Some(claim))
+                .map_or(Poll::Pending, Poll::Ready)
         }));
-        assert_eq!(taken, (7, [1, 2, 3, 4]));
+        assert_eq!(outcome, [1, 2, 3, 4]);
         assert_eq!(drainer.join().unwrap(), None);
     });
 }
@@ -46,12 +52,14 @@ fn a_completion_reaches_its_future() {
 #[test]
 fn an_abandoned_slot_is_reclaimed_exactly_once() {
     model(|| {
-        let (table, key) = posted();
+        let (table, claim) = posted();
+        let key = claim.key();
         let drainer = thread::spawn({
             let table = table.clone();
             move || deliver(&table, key)
         });
-        let by_future = (!table.abandon(key.index)).then(|| table.take(key.index).unwrap().0);
+        let by_future =
+            (!table.abandon(table.deposit(claim, 7))).then(|| table.take(key.index).unwrap().0);
         assert_eq!(by_future.xor(drainer.join().unwrap()), Some(7));
     });
 }
@@ -59,7 +67,8 @@ fn an_abandoned_slot_is_reclaimed_exactly_once() {
 #[test]
 fn a_watcher_sees_the_completion_or_is_reported_to_the_drainer() {
     model(|| {
-        let (table, key) = posted();
+        let (table, claim) = posted();
+        let key = claim.key();
         let drainer = thread::spawn({
             let table = table.clone();
             move || table.in_flight(key).unwrap().complete().watched
@@ -69,9 +78,21 @@ fn a_watcher_sees_the_completion_or_is_reported_to_the_drainer() {
 }
 
 #[test]
+fn a_watcher_is_reported_to_a_future_that_drains_its_own_completion() {
+    model(|| {
+        let (table, claim) = posted();
+        let future = thread::spawn({
+            let table = table.clone();
+            move || table.conclude(claim)
+        });
+        assert_eq!(table.watch_a_send(), future.join().unwrap());
+    });
+}
+
+#[test]
 fn a_stranded_future_is_woken() {
     model(|| {
-        let (table, key) = posted();
+        let (table, claim) = posted();
         let stranded = Arc::new(AtomicBool::new(false));
         thread::spawn({
             let (table, stranded) = (table.clone(), stranded.clone());
@@ -81,7 +102,7 @@ fn a_stranded_future_is_woken() {
             }
         });
         block_on(poll_fn(|cx| {
-            table.register(key.index, cx.waker());
+            table.register(&claim, cx.waker());
             if stranded.load(Ordering::Acquire) { Poll::Ready(()) } else { Poll::Pending }
         }));
     });

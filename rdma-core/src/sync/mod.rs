@@ -15,7 +15,7 @@ pub(crate) use credits::{Credits, Reservation};
 pub(crate) use demand::{Demand, DemandSnapshot};
 pub(crate) use drain_lock::DrainLock;
 pub(crate) use signal::Signal;
-pub(crate) use slot::{Kind, Outcome, Route, SlotKey, SlotTable};
+pub(crate) use slot::{Claim, Kind, Outcome, Route, SlotKey, SlotTable};
 
 /// Locks whether or not a holder panicked: `Drop` takes these locks and must not panic.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

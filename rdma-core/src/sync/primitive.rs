@@ -20,6 +20,7 @@ mod real {
             Self(std::cell::UnsafeCell::new(value))
         }
 
+        #[inline(always)]
         pub fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
             access(self.0.get())
         }

@@ -1,7 +1,10 @@
-//! Where an operation's buffers live while the device has them.
+//! An operation's place while the device has it.
+//!
+//! A future keeps its buffers to itself, and moves them here only if it is dropped early. If it is
+//! forgotten, they leak with it. The buffers of other operations are here from the start.
 //!
 //! ```text
-//! free --occupy--> POSTED --complete--> POSTED | DONE --take--> free
+//! free --claim, occupy--> POSTED --complete--> POSTED | DONE --release, take--> free
 //! ```
 //!
 //! While a slot is only POSTED, its future may add WAITING or ABANDONED and a bystander WATCHED.
@@ -27,6 +30,8 @@ const TO_STREAM: u32 = 1 << 7;
 const PROBE: u32 = 1 << 8;
 const MESSAGE: u32 = 1 << 9;
 const GENERATION_SHIFT: u32 = 10;
+/// With any of these, the slot has the value.
+const HOLDS_VALUE: u32 = ABANDONED | TO_INBOX | TO_STREAM;
 
 /// Who takes a slot's result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +63,15 @@ impl SlotKey {
     pub const GENERATION_BITS: u32 = 12;
 }
 
+/// A future's hold on its slot. There is one for each use.
+pub(crate) struct Claim(SlotKey);
+
+impl Claim {
+    pub fn key(&self) -> SlotKey {
+        self.0
+    }
+}
+
 /// What travels from the drainer to whoever takes the slot. The first word is zero until recorded.
 pub(crate) type Outcome = [u64; 4];
 
@@ -81,8 +95,9 @@ pub(crate) struct SlotTable<T> {
     free: ArrayQueue<u16>,
 }
 
-// SAFETY: a value is written by the one thread that popped its index from `free`, and moved out
-// by the one thread that wins the exchange in `take`. The state's release and acquire order the two.
+// SAFETY: a value is written by the one thread that popped its index from `free` or has its claim,
+// and moved out by the one thread that wins the exchange in `take`. The state's release and acquire
+// order the two.
 unsafe impl<T: Send> Sync for SlotTable<T> {}
 
 fn is_in_flight(state: u32) -> bool {
@@ -91,6 +106,10 @@ fn is_in_flight(state: u32) -> bool {
 
 fn is_send(state: u32) -> bool {
     state & (RECEIVE | PROBE) == 0
+}
+
+fn vacated(state: u32) -> u32 {
+    state >> GENERATION_SHIFT << GENERATION_SHIFT
 }
 
 fn generation(state: u32) -> u16 {
@@ -112,21 +131,30 @@ impl<T> SlotTable<T> {
         Self { slots: (0..len).map(slot).collect(), free }
     }
 
-    /// Moves `value` into a free slot. The pointer is valid until the slot is taken.
+    /// Takes a free slot for a future.
+    #[inline]
+    pub fn claim(&self, kind: Kind) -> Option<Claim> {
+        self.free.pop().map(|index| Claim(self.open(index, 0, kind)))
+    }
+
+    /// Moves `value` into a free slot, whose result goes to the inbox or else to the stream. The
+    /// pointer is valid until the slot is taken.
     #[inline]
     pub fn occupy(&self, value: T, route: Route, kind: Kind) -> Result<(SlotKey, NonNull<T>), T> {
         let Some(index) = self.free.pop() else { return Err(value) };
+        let cell = &self.slots[usize::from(index)].value;
+        // SAFETY: popping the index gave this thread the slot; it is not DONE, so `take` fails.
+        let value = cell.with_mut(|cell| NonNull::from(unsafe { &mut *cell }.insert(value)));
+        let route = if route == Route::Inbox { TO_INBOX } else { TO_STREAM };
+        Ok((self.open(index, route, kind), value))
+    }
+
+    #[inline]
+    fn open(&self, index: u16, route: u32, kind: Kind) -> SlotKey {
         let slot = &self.slots[usize::from(index)];
         let previous = generation(slot.state.load(Ordering::Relaxed));
         let generation = (previous + 1) % (1 << SlotKey::GENERATION_BITS);
-        // SAFETY: popping the index gave this thread the slot; it is not POSTED, so `take` fails.
-        let value = slot.value.with_mut(|cell| NonNull::from(unsafe { &mut *cell }.insert(value)));
         slot.outcome[0].store(0, Ordering::Relaxed);
-        let route = match route {
-            Route::Future => 0,
-            Route::Inbox => TO_INBOX,
-            Route::Stream => TO_STREAM,
-        };
         let kind = match kind {
             Kind::OneSided => 0,
             Kind::Message => MESSAGE,
@@ -135,7 +163,32 @@ impl<T> SlotTable<T> {
         };
         let flags = POSTED | route | kind;
         slot.state.store(u32::from(generation) << GENERATION_SHIFT | flags, Ordering::Release);
-        Ok((SlotKey { index, generation }, value))
+        SlotKey { index, generation }
+    }
+
+    /// Frees a future's slot if it has completed.
+    #[inline]
+    pub fn release(&self, claim: Claim) -> Result<Outcome, Claim> {
+        let slot = &self.slots[usize::from(claim.0.index)];
+        let state = slot.state.load(Ordering::Acquire);
+        if state & DONE == 0 {
+            return Err(claim);
+        }
+        slot.state.store(vacated(state), Ordering::Relaxed);
+        let outcome = slot.outcome.each_ref().map(|word| word.load(Ordering::Relaxed));
+        let _ = self.free.push(claim.0.index);
+        Ok(outcome)
+    }
+
+    /// Completes and frees at once, for a future that is the drainer and has found its own
+    /// completion. Returns whether the slot was watched.
+    #[inline]
+    pub fn conclude(&self, Claim(key): Claim) -> bool {
+        let slot = &self.slots[usize::from(key.index)];
+        let before =
+            slot.state.swap(u32::from(key.generation) << GENERATION_SHIFT, Ordering::AcqRel);
+        let _ = self.free.push(key.index);
+        before & WATCHED != 0
     }
 
     /// The slot, if `key` names an operation in flight. Keys come from the device.
@@ -154,16 +207,14 @@ impl<T> SlotTable<T> {
         })
     }
 
-    /// Frees a completed slot.
+    /// Frees a completed slot that has the value.
     #[inline]
     pub fn take(&self, index: u16) -> Option<(T, Outcome)> {
         let slot = &self.slots[usize::from(index)];
-        let claim = |state: u32| {
-            (state & (POSTED | DONE) == POSTED | DONE)
-                .then_some(state >> GENERATION_SHIFT << GENERATION_SHIFT)
-        };
+        let claim =
+            |state: u32| (state & DONE != 0 && state & HOLDS_VALUE != 0).then_some(vacated(state));
         slot.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, claim).ok()?;
-        // SAFETY: the exchange cleared POSTED, so no other `take` succeeds, and the index is not
+        // SAFETY: the exchange cleared DONE, so no other `take` succeeds, and the index is not
         // in `free` yet, so no `occupy` does.
         let value = slot.value.with_mut(|cell| unsafe { (*cell).take() })?;
         let outcome = slot.outcome.each_ref().map(|word| word.load(Ordering::Relaxed));
@@ -171,14 +222,24 @@ impl<T> SlotTable<T> {
         Some((value, outcome))
     }
 
-    /// Asks for a wake-up on completion. Try `take` afterwards.
-    pub fn register(&self, index: u16, waker: &Waker) {
-        let slot = &self.slots[usize::from(index)];
+    /// Asks for a wake-up on completion. Try `release` afterwards.
+    #[inline]
+    pub fn register(&self, claim: &Claim, waker: &Waker) {
+        let slot = &self.slots[usize::from(claim.0.index)];
         slot.waker.register(waker);
         slot.state.fetch_or(WAITING, Ordering::AcqRel);
     }
 
-    /// Leaves the slot to the drainer. False if it has completed: the caller must take it.
+    /// Takes a future's value, so that the slot can be [abandoned](Self::abandon).
+    pub fn deposit(&self, Claim(key): Claim, value: T) -> u16 {
+        let slot = &self.slots[usize::from(key.index)];
+        // SAFETY: the claim was the only one, and `take` fails until the slot is abandoned.
+        slot.value.with_mut(|cell| unsafe { *cell = Some(value) });
+        key.index
+    }
+
+    /// Leaves a slot that has its value to the drainer. False if it has completed: the caller must
+    /// take it.
     pub fn abandon(&self, index: u16) -> bool {
         let slot = &self.slots[usize::from(index)];
         drop(slot.waker.take());

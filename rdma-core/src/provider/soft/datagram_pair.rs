@@ -91,7 +91,7 @@ impl DatagramPair {
     /// # Safety
     ///
     /// See [`crate::provider::QueuePair::post_send`].
-    #[inline]
+    #[inline(never)]
     pub unsafe fn post_send(&self, requests: NonNull<[Request]>, id: WorkId) -> Posted {
         // SAFETY: the caller lends the requests, and the last completes after it has been read.
         let works = unsafe { each_of(requests, id) }.map(|(request, id, signalled, spans)| {
@@ -109,7 +109,7 @@ impl DatagramPair {
     /// # Safety
     ///
     /// See [`crate::provider::QueuePair::post_send`].
-    #[inline]
+    #[inline(never)]
     pub unsafe fn post_receive(
         &self,
         request: NonNull<Request>,

@@ -169,7 +169,7 @@ impl QueuePair {
     /// # Safety
     ///
     /// See [`crate::provider::QueuePair::post_send`].
-    #[inline]
+    #[inline(never)]
     pub unsafe fn post_send(
         &self,
         requests: NonNull<[Request]>,
@@ -193,7 +193,7 @@ impl QueuePair {
     /// # Safety
     ///
     /// See [`crate::provider::QueuePair::post_send`].
-    #[inline]
+    #[inline(never)]
     pub unsafe fn post_receive(
         &self,
         request: NonNull<Request>,

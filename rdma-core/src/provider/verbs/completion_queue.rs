@@ -145,7 +145,7 @@ impl CompletionQueue {
         self.fields.unwrap_or_default()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
         // SAFETY: the queue is live and of the kind that `fields` says, and the drainer is alone.
         let polled = unsafe {

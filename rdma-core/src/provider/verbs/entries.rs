@@ -32,7 +32,7 @@ trait Entry {
     fn add_fields(&self, _report: &mut Report, _is_receive: bool) {}
 }
 
-#[inline]
+#[inline(always)]
 fn translate(entry: &impl Entry) -> RawCompletion {
     let id = WorkId(entry.id() & !FROM_DATAGRAM);
     let status = Status::new(entry.status().try_into().unwrap_or(u8::MAX));
@@ -88,7 +88,7 @@ impl Entry for Plain {
 /// # Safety
 ///
 /// The queue must be live, and `poll` its context's.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn poll_plain(
     queue: *mut ibv_cq,
     poll: PollCq,
@@ -100,7 +100,9 @@ pub(super) unsafe fn poll_plain(
     let count = unsafe { poll(queue, POLL_BATCH as i32, entries) };
     let count = usize::try_from(count).map_err(|_| io::Error::other(format!("status {count}")))?;
     let count = count.min(POLL_BATCH);
-    (0..count).for_each(|index| each(translate(&Plain(entries.wrapping_add(index)))));
+    for index in 0..count {
+        each(translate(&Plain(entries.wrapping_add(index))));
+    }
     Ok(count)
 }
 

@@ -22,15 +22,13 @@ thread_local! {
     static CHAIN: Cell<(Vec<ibv_send_wr>, Vec<ibv_sge>)> = const { Cell::new((Vec::new(), Vec::new())) };
 }
 
-/// Empty buffers are left out: some devices take a length of 0 for 2 GiB.
-#[inline]
-fn segments_of(request: &Request) -> impl Iterator<Item = ibv_sge> {
-    request.buffers.iter().filter_map(|buffer| {
-        // SAFETY: only the span's address and length are used here.
-        let span = unsafe { buffer.span(request.kind == RequestKind::Receive) };
-        let length = span.len() as u32;
-        (length > 0).then(|| ibv_sge { addr: span.address(), length, lkey: buffer.local_key() })
-    })
+/// An empty buffer has none: some devices take a length of 0 for 2 GiB.
+#[inline(always)]
+fn segment_of(buffer: &Buffer, whole: bool) -> Option<ibv_sge> {
+    // SAFETY: only the span's address and length are used here.
+    let span = unsafe { buffer.span(whole) };
+    let length = span.len() as u32;
+    (length > 0).then(|| ibv_sge { addr: span.address(), length, lkey: buffer.local_key() })
 }
 
 /// Has `post` post a receive.
@@ -46,12 +44,14 @@ pub(super) unsafe fn receive(
 ) -> c_int {
     let mut segments = Segments::new();
     // SAFETY: the caller's promise.
-    segments.extend(segments_of(unsafe { request.as_ref() }));
+    for buffer in unsafe { request.as_ref() }.buffers.iter() {
+        segment_of(buffer, true).map(|segment| segments.try_push(segment));
+    }
     let (num_sge, sg_list) = (segments.len() as c_int, segments.as_mut_ptr());
     post(&mut ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge }, &mut ptr::null_mut())
 }
 
-#[inline]
+#[inline(always)]
 fn target_of(request: &Request) -> Target {
     let Request {
         remote_address: remote_addr,
@@ -76,29 +76,63 @@ fn target_of(request: &Request) -> Target {
     target
 }
 
+/// All but the segments.
+#[inline(always)]
+fn describe(request: &Request, id: WorkId, followers: usize, inline: bool) -> ibv_send_wr {
+    let opcode = match (request.kind, request.immediate) {
+        (RequestKind::Read, _) => IBV_WR_RDMA_READ,
+        (RequestKind::FetchAdd, _) => IBV_WR_ATOMIC_FETCH_AND_ADD,
+        (RequestKind::CompareSwap, _) => IBV_WR_ATOMIC_CMP_AND_SWP,
+        (RequestKind::Write, None) => IBV_WR_RDMA_WRITE,
+        (RequestKind::Write, Some(_)) => IBV_WR_RDMA_WRITE_WITH_IMM,
+        (_, None) => IBV_WR_SEND,
+        (_, Some(_)) => IBV_WR_SEND_WITH_IMM,
+    };
+    ibv_send_wr {
+        wr_id: id.followed_by(followers).0,
+        next: ptr::null_mut(),
+        sg_list: ptr::null_mut(),
+        num_sge: 0,
+        opcode,
+        send_flags: if followers == 0 { IBV_SEND_SIGNALED } else { 0 }
+            | if inline { IBV_SEND_INLINE } else { 0 },
+        imm_data: request.immediate.unwrap_or(0).to_be(),
+        wr: target_of(request),
+        _other_kinds: [0; 7],
+    }
+}
+
 impl QueuePair {
     /// # Safety
     ///
     /// See [`crate::provider::QueuePair::post_send`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_send(
         &self,
         requests: NonNull<[Request]>,
         id: WorkId,
     ) -> Result<Posted, PostError> {
         // SAFETY: the requests are valid, and this reference is last used before they are posted.
-        let [request] = (unsafe { requests.as_ref() }) else {
-            // SAFETY: the caller's promise is passed on.
-            return unsafe { self.post_batch(requests, id) };
-        };
-        let mut segments = Segments::new();
-        segments.extend(segments_of(request));
-        let mut work = self.describe(request, id, 0, segments.len());
-        work.sg_list = segments.as_mut_ptr();
-        // SAFETY: the chain is one request on this stack, and the caller answers for its memory.
-        unsafe { self.post_chain(&mut work) }
+        if let [request] = unsafe { requests.as_ref() }
+            && let Some(buffer) = request.buffers.single()
+            && let Some(mut segment) = segment_of(buffer, false)
+        {
+            let inline = self.takes_inline(request, buffer.len(), buffer.is_on_host());
+            let mut work = describe(request, id, 0, inline);
+            (work.sg_list, work.num_sge) = (&mut segment, 1);
+            // SAFETY: the chain is one request on this stack, and the caller answers for its memory.
+            return unsafe { self.post_chain(&mut work) };
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.post_batch(requests, id) }
     }
 
+    #[inline(always)]
+    fn takes_inline(&self, request: &Request, len: usize, is_on_host: bool) -> bool {
+        !request.kind.fetches() && (1..=self.max_inline).contains(&len) && is_on_host
+    }
+
+    #[inline(never)]
     unsafe fn post_batch(
         &self,
         requests: NonNull<[Request]>,
@@ -110,9 +144,14 @@ impl QueuePair {
         // SAFETY: the requests are valid, and this reference is last used before they are posted.
         let batch = unsafe { requests.as_ref() };
         for (request, followers) in batch.iter().zip((0..batch.len()).rev()) {
-            let before = segments.len();
-            segments.extend(segments_of(request));
-            chain.push(self.describe(request, id, followers, segments.len() - before));
+            let (before, mut len, mut is_on_host) = (segments.len(), 0, true);
+            for buffer in request.buffers.iter() {
+                segments.extend(segment_of(buffer, false));
+                (len, is_on_host) = (len + buffer.len(), is_on_host && buffer.is_on_host());
+            }
+            let work =
+                describe(request, id, followers, self.takes_inline(request, len, is_on_host));
+            chain.push(ibv_send_wr { num_sge: (segments.len() - before) as c_int, ..work });
         }
         let (first, mut list) = (chain.as_mut_ptr(), segments.as_mut_ptr());
         // SAFETY: neither vector changes from here on, and each request's count of segments lies
@@ -132,7 +171,7 @@ impl QueuePair {
     }
 
     /// Resumes from a refused request for as long as the device takes some more.
-    #[inline]
+    #[inline(always)]
     unsafe fn post_chain(&self, first: *mut ibv_send_wr) -> Result<Posted, PostError> {
         let mut next = first;
         loop {
@@ -147,40 +186,6 @@ impl QueuePair {
                 return Err(self.refusal("a request", code, refused != first));
             }
             next = refused;
-        }
-    }
-
-    #[inline]
-    fn describe(
-        &self,
-        request: &Request,
-        id: WorkId,
-        followers: usize,
-        segments: usize,
-    ) -> ibv_send_wr {
-        let opcode = match (request.kind, request.immediate) {
-            (RequestKind::Read, _) => IBV_WR_RDMA_READ,
-            (RequestKind::FetchAdd, _) => IBV_WR_ATOMIC_FETCH_AND_ADD,
-            (RequestKind::CompareSwap, _) => IBV_WR_ATOMIC_CMP_AND_SWP,
-            (RequestKind::Write, None) => IBV_WR_RDMA_WRITE,
-            (RequestKind::Write, Some(_)) => IBV_WR_RDMA_WRITE_WITH_IMM,
-            (_, None) => IBV_WR_SEND,
-            (_, Some(_)) => IBV_WR_SEND_WITH_IMM,
-        };
-        let inline = !request.kind.fetches()
-            && (1..=self.max_inline).contains(&request.buffers.total_len())
-            && request.buffers.iter().all(Buffer::is_on_host);
-        ibv_send_wr {
-            wr_id: id.followed_by(followers).0,
-            next: ptr::null_mut(),
-            sg_list: ptr::null_mut(),
-            num_sge: segments as c_int,
-            opcode,
-            send_flags: if followers == 0 { IBV_SEND_SIGNALED } else { 0 }
-                | if inline { IBV_SEND_INLINE } else { 0 },
-            imm_data: request.immediate.unwrap_or(0).to_be(),
-            wr: target_of(request),
-            _other_kinds: [0; 7],
         }
     }
 
