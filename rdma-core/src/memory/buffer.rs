@@ -89,7 +89,8 @@ impl Store {
             len: 0,
             capacity: self.buffer_len,
             domain: self.domain.id(),
-            home: Home::Pool(self.clone()),
+            store: Some(self.clone()),
+            lease: None,
         })
     }
 
@@ -136,14 +137,10 @@ pub struct Buffer {
     capacity: u32,
     key: u32,
     domain: u32,
-    home: Home,
-}
-
-/// What keeps a buffer's bytes registered.
-enum Home {
-    Pool(Arc<Store>),
-    /// The buffer is a transfer's view of a user's memory, and no user sees it.
-    Lease(Arc<Lease>),
+    /// One of these keeps the bytes registered. With a lease, the buffer is a transfer's view of a
+    /// user's memory, and no user sees it. They are no enum for the sake of a request's layout.
+    store: Option<Arc<Store>>,
+    lease: Option<Arc<Lease>>,
 }
 
 // SAFETY: a buffer is the sole owner of its bytes, as a `Box<[u8]>` is.
@@ -164,7 +161,15 @@ impl Buffer {
     ) -> Self {
         let start = NonNull::new(span.as_ptr()).expect("no span starts at address zero");
         let len = span.len() as u32;
-        Self { start, len, capacity: len, key, domain: domain.id(), home: Home::Lease(lease) }
+        Self {
+            start,
+            len,
+            capacity: len,
+            key,
+            domain: domain.id(),
+            store: None,
+            lease: Some(lease),
+        }
     }
 
     /// The length of the contents.
@@ -215,10 +220,7 @@ impl Buffer {
     /// Whether the CPU can read the bytes, as posting them inline does.
     #[inline]
     pub(crate) fn is_on_host(&self) -> bool {
-        match &self.home {
-            Home::Pool(_) => true,
-            Home::Lease(lease) => lease.is_on_host(),
-        }
+        self.lease.as_ref().is_none_or(|lease| lease.is_on_host())
     }
 
     pub(crate) fn local_key(&self) -> u32 {
@@ -246,7 +248,7 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are mapped while `home` lives, were zeroed by the kernel, and are
+        // SAFETY: the bytes are mapped while `store` lives, were zeroed by the kernel, and are
         // lent to a device only while no user can reach the buffer.
         unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len as usize) }
     }
@@ -290,7 +292,7 @@ impl io::Write for Buffer {
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
-        if let Home::Pool(store) = &self.home {
+        if let Some(store) = &self.store {
             let _ = store.free.push(Place { start: self.start, key: self.key });
             store.credits.give(1);
         }

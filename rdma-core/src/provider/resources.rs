@@ -157,6 +157,11 @@ impl CompletionQueue {
         either!(self, queue => queue.poll(each))
     }
 
+    /// Changes when a poll has served a peer, which is a reason to go on polling.
+    pub fn arrivals(&self) -> u64 {
+        if let Self::Soft(queue) = self { queue.arrivals() } else { 0 }
+    }
+
     pub fn fields(&self) -> Fields {
         either!(self, queue => queue.fields())
     }

@@ -93,7 +93,11 @@ impl CompletionChannel {
     /// Returns whether anything was delivered since the last call, by anybody.
     fn drain(&mut self) -> bool {
         let drained = self.queue.drain();
-        let progress = self.queue.progress.load(Ordering::Relaxed);
+        let progress = self
+            .queue
+            .progress
+            .load(Ordering::Relaxed)
+            .wrapping_add(self.queue.provider.arrivals());
         let progressed = std::mem::replace(&mut self.progress, progress) != progress;
         if progressed {
             self.spinner.progressed();

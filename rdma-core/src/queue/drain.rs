@@ -64,6 +64,7 @@ pub(super) struct Own<'a> {
     kind: Kind,
     /// Taken when the operation has succeeded.
     claim: &'a mut Option<Claim>,
+    /// A plain success until then.
     report: &'a mut Report,
     was_watched: bool,
 }
@@ -105,7 +106,9 @@ impl Taker for Own<'_> {
         let Some(claim) = self.claim.take_if(is_due) else { return false };
         queue.count_wake_up(self.ledger);
         self.ledger.tally.completed(claim.key().index, self.kind, &completion.report);
-        *self.report = completion.report;
+        if completion.report.has_fields() {
+            *self.report = completion.report;
+        }
         self.was_watched = self.ledger.slots.conclude(claim);
         true
     }

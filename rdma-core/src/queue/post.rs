@@ -46,11 +46,8 @@ impl<'a> Lent<'a> {
     #[inline(always)]
     pub fn post(&mut self, summary: Summary) -> Result<Posted> {
         let pair = self.pair;
-        let (Some(work), Some(claim)) = (&self.work, pair.0.ledger.slots.claim(summary.kind))
-        else {
-            unreachable!("each credit has a slot");
-        };
-        let key = self.claim.insert(claim).key();
+        let Some(work) = &self.work else { unreachable!("the work was checked just now") };
+        let key = self.claim.insert(pair.0.ledger.slots.claim(summary.kind)).key();
         // SAFETY: while there is a claim, the work stays here or moves into the slot, out of every
         // user's reach. The claim ends only in `settle` and `retract`.
         match unsafe { pair.post(key, NonNull::from(work.requests()), summary) } {
@@ -134,9 +131,7 @@ impl QueuePair {
         summary: Summary,
         route: Route,
     ) -> Result<(), Failure<Work>> {
-        let Ok((key, entry)) = self.0.ledger.slots.occupy(entry, route, summary.kind) else {
-            unreachable!("each credit has a slot");
-        };
+        let (key, entry) = self.0.ledger.slots.occupy(entry, route, summary.kind);
         // SAFETY: the slot cannot be taken before it has been posted, and keeps the work until the
         // device completes it, refuses all of it, or has destroyed the queue pair.
         let posted =

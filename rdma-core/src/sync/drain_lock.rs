@@ -31,7 +31,10 @@ impl<T> DrainLock<T> {
         }
         // SAFETY: this thread took the state from 0 to HELD, and nobody else reaches the value
         // until the swap below. A panic in `drain` leaves the lock held for good.
-        let result = self.value.with_mut(|value| drain(unsafe { &mut *value }));
+        let result = self.value.with_mut(
+            #[inline(always)]
+            |value| drain(unsafe { &mut *value }),
+        );
         Some((result, self.state.swap(0, Ordering::AcqRel) & AGAIN != 0))
     }
 }

@@ -13,7 +13,7 @@ use super::*;
 
 fn posted() -> (Arc<SlotTable<u8>>, Claim) {
     let table = Arc::new(SlotTable::new(1));
-    let claim = table.claim(super::Kind::Message).unwrap();
+    let claim = table.claim(super::Kind::Message);
     (table, claim)
 }
 

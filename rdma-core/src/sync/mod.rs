@@ -3,6 +3,7 @@
 mod credits;
 mod demand;
 mod drain_lock;
+mod free_list;
 #[cfg(all(test, rdma_loom))]
 mod loom_models;
 mod primitive;

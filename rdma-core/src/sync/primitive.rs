@@ -7,6 +7,7 @@ pub(super) use real::*;
 
 #[cfg(not(all(test, rdma_loom)))]
 mod real {
+    pub use std::hint::spin_loop;
     pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
     pub use std::sync::{Mutex, MutexGuard};
 
@@ -32,6 +33,7 @@ mod modelled {
     use std::task::Waker;
 
     pub use loom::cell::UnsafeCell;
+    pub use loom::hint::spin_loop;
     pub use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
     pub use loom::sync::{Mutex, MutexGuard};
 

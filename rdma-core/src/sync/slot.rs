@@ -15,8 +15,7 @@
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use crossbeam_queue::ArrayQueue;
-
+use super::free_list::FreeList;
 use super::primitive::{AtomicU32, AtomicU64, AtomicWaker, Ordering, UnsafeCell};
 
 const POSTED: u32 = 1;
@@ -41,8 +40,9 @@ pub(crate) enum Route {
     Stream,
 }
 
-/// What a slot holds.
+/// What a slot holds. A whole word, so that copying what contains it needs no partial loads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
 pub(crate) enum Kind {
     /// Work of which some goes into one of the peer's receives.
     Message,
@@ -92,7 +92,7 @@ struct Slot<T> {
 
 pub(crate) struct SlotTable<T> {
     slots: Box<[Slot<T>]>,
-    free: ArrayQueue<u16>,
+    free: FreeList,
 }
 
 // SAFETY: a value is written by the one thread that popped its index from `free` or has its claim,
@@ -118,35 +118,31 @@ fn generation(state: u32) -> u16 {
 
 impl<T> SlotTable<T> {
     pub fn new(len: u16) -> Self {
-        let free = ArrayQueue::new(usize::from(len.max(1)));
-        let slot = |index| {
-            let _ = free.push(index);
-            Slot {
-                state: AtomicU32::new(0),
-                outcome: std::array::from_fn(|_| AtomicU64::new(0)),
-                waker: AtomicWaker::default(),
-                value: UnsafeCell::new(None),
-            }
+        let slot = |_| Slot {
+            state: AtomicU32::new(0),
+            outcome: std::array::from_fn(|_| AtomicU64::new(0)),
+            waker: AtomicWaker::default(),
+            value: UnsafeCell::new(None),
         };
-        Self { slots: (0..len).map(slot).collect(), free }
+        Self { slots: (0..len).map(slot).collect(), free: FreeList::new(len) }
     }
 
-    /// Takes a free slot for a future.
+    /// Takes a free slot for a future. There must be one.
     #[inline]
-    pub fn claim(&self, kind: Kind) -> Option<Claim> {
-        self.free.pop().map(|index| Claim(self.open(index, 0, kind)))
+    pub fn claim(&self, kind: Kind) -> Claim {
+        Claim(self.open(self.free.pop(), 0, kind))
     }
 
-    /// Moves `value` into a free slot, whose result goes to the inbox or else to the stream. The
-    /// pointer is valid until the slot is taken.
+    /// Moves `value` into a free slot, of which there must be one. Its result goes to the inbox or
+    /// else to the stream. The pointer is valid until the slot is taken.
     #[inline]
-    pub fn occupy(&self, value: T, route: Route, kind: Kind) -> Result<(SlotKey, NonNull<T>), T> {
-        let Some(index) = self.free.pop() else { return Err(value) };
+    pub fn occupy(&self, value: T, route: Route, kind: Kind) -> (SlotKey, NonNull<T>) {
+        let index = self.free.pop();
         let cell = &self.slots[usize::from(index)].value;
         // SAFETY: popping the index gave this thread the slot; it is not DONE, so `take` fails.
         let value = cell.with_mut(|cell| NonNull::from(unsafe { &mut *cell }.insert(value)));
         let route = if route == Route::Inbox { TO_INBOX } else { TO_STREAM };
-        Ok((self.open(index, route, kind), value))
+        (self.open(index, route, kind), value)
     }
 
     #[inline]
@@ -176,7 +172,7 @@ impl<T> SlotTable<T> {
         }
         slot.state.store(vacated(state), Ordering::Relaxed);
         let outcome = slot.outcome.each_ref().map(|word| word.load(Ordering::Relaxed));
-        let _ = self.free.push(claim.0.index);
+        self.free.push(claim.0.index);
         Ok(outcome)
     }
 
@@ -187,7 +183,7 @@ impl<T> SlotTable<T> {
         let slot = &self.slots[usize::from(key.index)];
         let before =
             slot.state.swap(u32::from(key.generation) << GENERATION_SHIFT, Ordering::AcqRel);
-        let _ = self.free.push(key.index);
+        self.free.push(key.index);
         before & WATCHED != 0
     }
 
@@ -218,7 +214,7 @@ impl<T> SlotTable<T> {
         // in `free` yet, so no `occupy` does.
         let value = slot.value.with_mut(|cell| unsafe { (*cell).take() })?;
         let outcome = slot.outcome.each_ref().map(|word| word.load(Ordering::Relaxed));
-        let _ = self.free.push(index);
+        self.free.push(index);
         Some((value, outcome))
     }
 

@@ -8,9 +8,10 @@ use crate::{Buffer, Error, ErrorKind, Timestamp};
 
 /// An operation that succeeded.
 #[derive(Debug)]
+#[repr(C)]
 pub struct Completion {
-    pub(crate) work: Work,
     pub(crate) report: Report,
+    pub(crate) work: Work,
 }
 
 impl Completion {

@@ -88,6 +88,12 @@ impl Report {
         Status::new(self.status)
     }
 
+    /// Whether a send's success says more than that.
+    #[inline]
+    pub fn has_fields(&self) -> bool {
+        self.flags != 0
+    }
+
     pub fn followers(&self) -> u16 {
         self.detail
     }

@@ -8,6 +8,7 @@ use crate::{AddressHandle, Buffer, Buffers, RemoteRegion};
 /// What a [`Request`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u64)]
 pub enum RequestKind {
     /// Sends a message into one of the peer's receives.
     Send,
@@ -39,7 +40,10 @@ impl RequestKind {
 /// One operation, with the buffers that it owns.
 ///
 /// Sends and writes no longer than the queue pair's inline limit are posted inline.
+// The enums around a request keep their tags in `kind`. As its last word, after whole 16-byte
+// pieces, that is copied the same way in every move, and no load straddles two recent stores.
 #[derive(Debug)]
+#[repr(C)]
 pub struct Request {
     pub(crate) buffers: Buffers,
     pub(crate) remote_address: u64,
@@ -47,10 +51,11 @@ pub struct Request {
     /// How much the remote region holds, saturated; longer requests are refused before posting.
     pub(crate) remote_len: u32,
     pub(crate) immediate: Option<u32>,
-    pub(crate) kind: RequestKind,
     /// Of an atomic operation: what is added or expected, and what is swapped in.
     pub(crate) operands: [u64; 2],
     pub(crate) destination: Option<AddressHandle>,
+    _filler: std::mem::MaybeUninit<u64>,
+    pub(crate) kind: RequestKind,
 }
 
 impl Request {
@@ -67,6 +72,7 @@ impl Request {
             kind,
             operands: [0; 2],
             destination: None,
+            _filler: std::mem::MaybeUninit::uninit(),
         }
     }
 

@@ -45,11 +45,13 @@ impl Status {
     /// The peer did not acknowledge.
     pub const RETRY_EXCEEDED: Self = Self(12);
 
+    #[inline]
     pub(crate) const fn new(code: u8) -> Self {
         Self(code)
     }
 
     /// The value in verbs' `enum ibv_wc_status`.
+    #[inline]
     pub const fn code(self) -> u8 {
         self.0
     }

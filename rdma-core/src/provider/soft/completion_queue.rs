@@ -4,7 +4,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
 use std::sync::{Arc, Mutex, Weak};
 
 use arrayvec::ArrayVec;
@@ -21,10 +21,18 @@ use crate::{DeviceEvent, Error, Fields, Result};
 
 const TIMES: Fields = Fields::TIMESTAMP.union(Fields::WALL_CLOCK);
 
+/// What a poll took in.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Found {
+    Nothing,
+    Some,
+    /// And it may have left some behind.
+    More,
+}
+
 /// What completes requests only when it is polled.
 pub(super) trait Feed: Send + Sync {
-    /// Returns whether it may have left work undone.
-    fn poll(&self) -> bool;
+    fn poll(&self) -> Found;
 
     /// One of these is readable whenever there is something to poll for.
     fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2>;
@@ -34,7 +42,7 @@ pub(super) trait Feed: Send + Sync {
 }
 
 impl Feed for Adapter {
-    fn poll(&self) -> bool {
+    fn poll(&self) -> Found {
         (**self).poll()
     }
 
@@ -93,6 +101,8 @@ impl Sink for Arc<Entries> {
 pub(crate) struct CompletionQueue {
     pub(super) entries: Arc<Entries>,
     channel: OwnedFd,
+    /// Polls that took something in. One-sided operations leave no completion to show for it.
+    arrivals: AtomicU64,
     /// Each with the number of queue pairs here that use it.
     feeds: Mutex<Vec<(Arc<dyn Feed>, usize)>>,
     /// The feeds' descriptors are in the channel. Changed only under their lock.
@@ -116,28 +126,47 @@ impl CompletionQueue {
             has_rung,
             bell,
         };
-        let (feeds, own) = Default::default();
-        Ok(Arc::new(Self { entries: Arc::new(entries), channel, feeds, is_watching, own }))
+        let (feeds, own, arrivals) = Default::default();
+        Ok(Arc::new(Self {
+            entries: Arc::new(entries),
+            channel,
+            arrivals,
+            feeds,
+            is_watching,
+            own,
+        }))
     }
 
     pub fn fields(&self) -> Fields {
         self.entries.fields
     }
 
-    #[inline]
+    pub fn arrivals(&self) -> u64 {
+        self.arrivals.load(Ordering::Relaxed)
+    }
+
+    #[inline(never)]
     pub fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
         let entries = &*self.entries;
         if entries.queue.len() < POLL_BATCH {
-            entries.is_polling.store(true, Ordering::Relaxed);
-            let more = lock(&self.feeds).iter().fold(false, |more, (feed, _)| feed.poll() | more);
-            entries.is_polling.store(false, Ordering::Relaxed);
-            fence(Ordering::SeqCst);
-            // Packets that were already there raise no new event.
-            if more {
-                entries.ring_if_armed();
-            }
+            self.poll_feeds();
         }
         Ok(std::iter::from_fn(|| entries.queue.pop()).take(POLL_BATCH).map(each).count())
+    }
+
+    fn poll_feeds(&self) {
+        let entries = &*self.entries;
+        entries.is_polling.store(true, Ordering::Relaxed);
+        let found = lock(&self.feeds).iter().map(|(feed, _)| feed.poll()).max();
+        entries.is_polling.store(false, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        if found > Some(Found::Nothing) {
+            self.arrivals.store(self.arrivals().wrapping_add(1), Ordering::Relaxed);
+        }
+        // Packets that were already there raise no new event.
+        if found == Some(Found::More) {
+            entries.ring_if_armed();
+        }
     }
 
     pub fn arm(&self) -> Result<()> {

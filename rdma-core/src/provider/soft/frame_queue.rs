@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use arrayvec::ArrayVec;
 
-use super::completion_queue::{Entries, Feed};
+use super::completion_queue::{Entries, Feed, Found};
 use super::engine::{Receives, Sink};
 use super::net::{Frame, PacketSocket};
 use super::posting::{each_of, spans_of};
@@ -211,9 +211,13 @@ impl Tap {
 }
 
 impl Feed for Tap {
-    fn poll(&self) -> bool {
+    fn poll(&self) -> Found {
         let state = &mut *lock(&self.state);
-        (0..POLL_BATCH).all(|_| self.take_one(state))
+        match (0..POLL_BATCH).take_while(|_| self.take_one(state)).count() {
+            0 => Found::Nothing,
+            POLL_BATCH => Found::More,
+            _ => Found::Some,
+        }
     }
 
     fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2> {

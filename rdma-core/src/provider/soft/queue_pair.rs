@@ -187,7 +187,7 @@ impl QueuePair {
                 spans,
             )
         });
-        Ok(home.with(|station, _| station.engine.transport.post_send(self.number, works)))
+        Ok(home.post(|transport| transport.post_send(self.number, works)))
     }
 
     /// # Safety
@@ -202,8 +202,7 @@ impl QueuePair {
         // SAFETY: the caller lends the buffers, and the request is read before it can complete.
         let spans = unsafe { spans_of(request.as_ref()) };
         match self.home_or_lock() {
-            Ok(home) => home
-                .with(|station, _| station.engine.transport.post_receive(self.number, id, spans)),
+            Ok(home) => home.post(|transport| transport.post_receive(self.number, id, spans)),
             Err(unconnected) if unconnected.has_failed => self.flush(id),
             Err(mut unconnected) => unconnected.receives.push((id, spans.collect())),
         }

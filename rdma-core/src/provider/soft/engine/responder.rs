@@ -13,6 +13,9 @@ use crate::wire::roce::{
 use crate::work::{Reason, Report};
 use crate::{Access, QueuePairOptions, Status};
 
+/// So many messages at once are a stream, whose sender waits for the acknowledgement and no reply.
+const PATIENT_MESSAGES: u32 = 16;
+
 /// A key, an address and a length.
 type Range = (u32, u64, u32);
 
@@ -92,6 +95,8 @@ pub(super) struct Responder {
     beyond_gap: Option<u32>,
     /// The credits that the requester has left, as far as it knows.
     credits: u16,
+    /// Messages since the last acknowledgement.
+    unacknowledged: u32,
     /// A request was refused. The queue pair fails once earlier ones have been answered.
     verdict: Option<(Nak, Fault)>,
 }
@@ -108,6 +113,7 @@ impl Responder {
             owed: Owed::Nothing,
             beyond_gap: None,
             credits: u16::MAX,
+            unacknowledged: 0,
             verdict: None,
         }
     }
@@ -262,7 +268,9 @@ impl Responder {
             && let Some(id) = self.receives.pop()
         {
             self.credits = self.credits.saturating_sub(1);
-            self.owed = Owed::Later;
+            self.unacknowledged += 1;
+            self.owed =
+                if self.unacknowledged < PATIENT_MESSAGES { Owed::Later } else { Owed::Now };
             let report = Report::received(settings.number, len, immediate, remote_write);
             sink.complete(RawCompletion::new(id, report));
         } else if header.ack_request {
@@ -309,6 +317,7 @@ impl Responder {
             Owed::Nothing => return Ok(false),
             Owed::Refusal(syndrome) => self.answer(settings, self.expected, syndrome, outbox),
             Owed::Later | Owed::Now => {
+                self.unacknowledged = 0;
                 self.credits = statable_credits(self.receives.len());
                 // Shared receives are promised to nobody.
                 let credits = settings.shared_receives.is_none().then_some(self.credits);

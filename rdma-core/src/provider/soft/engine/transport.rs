@@ -201,6 +201,11 @@ impl<S: Sink> Transport<S> {
         self.schedule.ready(number, member);
     }
 
+    #[inline]
+    pub fn has_ready(&self) -> bool {
+        !self.schedule.ready.is_empty()
+    }
+
     /// Whether [`release`](Self::release) has anything to do.
     #[inline]
     pub fn is_holding(&self) -> bool {

@@ -14,8 +14,8 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 use super::socket::{Inlet, Socket};
 use super::standby::TICK;
 use super::{Bell, Mailbox};
-use crate::provider::soft::completion_queue::Entries;
-use crate::provider::soft::engine::{Engine, News, Outbox};
+use crate::provider::soft::completion_queue::{Entries, Found};
+use crate::provider::soft::engine::{Engine, News, Outbox, Transport};
 use crate::sync::lock;
 
 /// Outboxes sent in one call. What remains waits for the next poll, after others' packets.
@@ -103,9 +103,21 @@ impl Core {
         result
     }
 
-    /// Polls for the application. Returns whether packets may have been left in the socket.
+    /// [`with`](Self::with) for a post, which often leaves nothing new to send or to time.
     #[inline]
-    pub fn poll(&self) -> bool {
+    pub fn post<R>(&self, post: impl FnOnce(&mut Transport<Arc<Entries>>) -> R) -> R {
+        let mut station = lock(&self.station);
+        let transport = &mut station.engine.transport;
+        let result = post(transport);
+        if transport.has_ready() || transport.is_holding() != self.is_holding.load(Relaxed) {
+            self.pump(&mut station, Instant::now());
+        }
+        result
+    }
+
+    /// Polls for the application.
+    #[inline]
+    pub fn poll(&self) -> Found {
         self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
         self.release();
         self.take_in()
@@ -119,7 +131,7 @@ impl Core {
         }
     }
 
-    pub(super) fn take_in(&self) -> bool {
+    pub(super) fn take_in(&self) -> Found {
         let mut inlet = lock(&self.inlet);
         let mut has_errors = self.has_errors.load(Relaxed);
         let failed = self.socket.receive(&mut inlet).is_err();
@@ -140,7 +152,11 @@ impl Core {
                 }
             });
         }
-        more
+        match (more, inlet.is_empty()) {
+            (true, _) => Found::More,
+            (false, false) => Found::Some,
+            (false, true) => Found::Nothing,
+        }
     }
 
     #[cold]
@@ -154,7 +170,6 @@ impl Core {
         self.has_errors.store(true, Relaxed);
     }
 
-    #[inline]
     fn pump(&self, station: &mut Station, now: Instant) {
         let mut more = true;
         for _ in 0..MAX_BURSTS {

@@ -32,8 +32,14 @@ pub(super) struct Socket {
 /// Where received datagrams lie until the engine has taken them in.
 pub(super) struct Inlet {
     bytes: Vec<u8>,
+    /// Set up once, since most polls find nothing. Each points to its parts and its place.
+    messages: Vec<mmsghdr>,
+    _parts: Vec<(sockaddr_in6, iovec, Control)>,
     arrivals: ArrayVec<Filled, PLACES>,
 }
+
+// SAFETY: the pointers are into the inlet's own vectors, which never grow.
+unsafe impl Send for Inlet {}
 
 struct Filled {
     flow: Flow,
@@ -44,7 +50,20 @@ struct Filled {
 
 impl Inlet {
     pub fn new() -> Self {
-        Self { bytes: vec![0; PLACES * PLACE_LEN], arrivals: ArrayVec::new() }
+        let mut bytes = vec![0; PLACES * PLACE_LEN];
+        let start: *mut u8 = bytes.as_mut_ptr();
+        let parts = (0..PLACES).map(|index| {
+            let data = iovec {
+                iov_base: start.wrapping_add(index * PLACE_LEN).cast(),
+                iov_len: PLACE_LEN,
+            };
+            // SAFETY: all zeros is a valid address.
+            (unsafe { zeroed() }, data, [0; _])
+        });
+        let mut _parts: Vec<_> = parts.collect();
+        let messages =
+            _parts.iter_mut().map(|(name, data, control)| message(name, data, control)).collect();
+        Self { bytes, messages, _parts, arrivals: ArrayVec::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -166,24 +185,17 @@ impl Socket {
     /// Refills the inlet. An error is one from the error queue, and says nothing about the socket.
     pub fn receive(&self, inlet: &mut Inlet) -> io::Result<()> {
         inlet.arrivals.clear();
-        let mut parts = ArrayVec::<(sockaddr_in6, iovec, Control), PLACES>::new();
-        for place in inlet.bytes.chunks_mut(PLACE_LEN) {
-            let data = iovec { iov_base: place.as_mut_ptr().cast(), iov_len: place.len() };
-            parts.push((self.name_of(self.address), data, [0; _]));
-        }
-        let mut messages: ArrayVec<mmsghdr, PLACES> =
-            parts.iter_mut().map(|(name, data, control)| message(name, data, control)).collect();
         let socket = self.socket.as_raw_fd();
-        // SAFETY: each message points into `parts` and the inlet, which outlive the call.
+        // SAFETY: each message points into the inlet, to as much room as it says.
         let count = unsafe {
-            libc::recvmmsg(socket, messages.as_mut_ptr(), PLACES as u32, 0, ptr::null_mut())
+            libc::recvmmsg(socket, inlet.messages.as_mut_ptr(), PLACES as u32, 0, ptr::null_mut())
         };
         let count = match counted(count) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
             count => count?,
         };
-        for message in messages.iter().take(count) {
-            let (len, message) = ((message.msg_len as usize).min(PLACE_LEN), &message.msg_hdr);
+        for message in inlet.messages.iter_mut().take(count) {
+            let (len, message) = ((message.msg_len as usize).min(PLACE_LEN), &mut message.msg_hdr);
             // SAFETY: the kernel has filled the message in, and each kind is read as its type.
             let (remote, segment, destination) = unsafe {
                 let v4 = find::<libc::in_pktinfo>(message, IPPROTO_IP, libc::IP_PKTINFO)
@@ -197,6 +209,8 @@ impl Socket {
             let segment_len = segment.map_or(len, |len| len as usize).max(1);
             // SAFETY: the kernel has filled the message in.
             let stamp = unsafe { control::arrival_time(message) };
+            (message.msg_namelen, message.msg_controllen) =
+                (size_of::<sockaddr_in6>() as _, size_of::<Control>() as _);
             inlet.arrivals.push(Filled { flow: Flow { local, remote }, len, segment_len, stamp });
         }
         Ok(())
