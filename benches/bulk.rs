@@ -10,8 +10,8 @@ use std::time::Instant;
 
 use futures::future::try_join_all;
 use rdma_async::{
-    Access, Buffer, ByteStream, Connection, ConnectionOptions, Device, Listener, LocalMemory, Page,
-    RemoteRegion, Transfer,
+    Access, Buffer, ByteStream, Connection, ConnectionOptions, Device, Listener, LocalMemory,
+    Mapping, Page, RemoteRegion, Transfer,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
@@ -28,6 +28,7 @@ const SLICE: usize = 256 << 10;
 enum Contender {
     Bare(usize),
     Write,
+    WriteVector,
     Read,
     Scattered,
     Stream,
@@ -40,6 +41,7 @@ impl Contender {
                 format!("bare WRITEs, {} x {} KiB", BARE[index].1, BARE[index].0 >> 10)
             }
             Self::Write => "transfer, write".into(),
+            Self::WriteVector => "transfer, write from a Vec".into(),
             Self::Read => "transfer, read".into(),
             Self::Scattered => "transfer, scattered 4 KiB pages".into(),
             Self::Stream => "byte stream".into(),
@@ -52,7 +54,9 @@ struct Client {
     connection: Connection,
     stream: ByteStream,
     remote: RemoteRegion,
-    memory: LocalMemory<Vec<u8>>,
+    /// Page-aligned, as the bare buffers are. A vector is not.
+    memory: LocalMemory<Mapping>,
+    vector: LocalMemory<Vec<u8>>,
     plain: Vec<u8>,
     /// The block again, for each of `BARE`: a list of buffers for each WRITE in flight.
     buffers: Vec<Vec<Vec<Buffer>>>,
@@ -72,9 +76,12 @@ impl Client {
                 })
                 .collect()
         };
+        let mut mapping = Mapping::new(len)?;
+        mapping.fill(7);
         Ok(Self {
             buffers: BARE.into_iter().map(cut).collect::<Result<_>>()?,
-            memory: connection.domain().register(vec![7; len])?,
+            memory: connection.domain().register(mapping)?,
+            vector: connection.domain().register(vec![7; len])?,
             plain: vec![7; len],
             stream: ByteStream::connect(address).await?,
             connection,
@@ -83,11 +90,12 @@ impl Client {
     }
 
     async fn run(&mut self, contender: Contender) -> Result {
-        let Self { connection, stream, remote, memory, plain, buffers } = self;
+        let Self { connection, stream, remote, memory, vector, plain, buffers } = self;
         let over = [&*connection];
         match contender {
             Contender::Bare(index) => write_bare(connection, *remote, &mut buffers[index]).await?,
             Contender::Write => Transfer::write(memory, *remote).over(over).await?,
+            Contender::WriteVector => Transfer::write(vector, *remote).over(over).await?,
             Contender::Read => Transfer::read(memory, *remote).over(over).await?,
             Contender::Scattered => {
                 let count = memory.len() / PAGE;
@@ -160,8 +168,8 @@ async fn main() -> Result {
     let Ok(address) = address.await else { return server.join().expect("the server panicked") };
     let mut client = Client::connect(address, len).await?;
 
-    use Contender::{Bare, Read, Scattered, Stream, Write};
-    let contenders = [Bare(0), Bare(1), Bare(2), Write, Stream, Read, Scattered];
+    use Contender::{Bare, Read, Scattered, Stream, Write, WriteVector};
+    let contenders = [Bare(0), Bare(1), Bare(2), Write, Stream, WriteVector, Read, Scattered];
     let mut rates = contenders.map(|_| Vec::new());
     for round in 0..=rounds {
         for (&contender, rates) in contenders.iter().zip(&mut rates) {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-/// The longest request. Short enough to share a transfer evenly among its connections.
-pub(super) const PIECE: usize = 256 << 10;
+/// The longest request: long enough to be efficient, and short enough to stripe evenly.
+pub(super) const PIECE: usize = 1 << 20;
 /// A batch takes no further request once it is this long.
 const BATCH_LEN: usize = 1 << 20;
 

@@ -13,7 +13,7 @@ const MAX_NOTIFYING_PAGE: usize = 8 << 20;
 
 /// A copy of any size between [`LocalMemory`] and a peer's exposed memory, as one future.
 ///
-/// It is cut into requests of at most 256 KiB, which are posted in batches with one completion
+/// It is cut into requests of at most 1 MiB, which are posted in batches with one completion
 /// each, four batches at a time on each connection. Pages may arrive in any order.
 #[must_use = "a transfer starts when the result of `over` is awaited"]
 pub struct Transfer<'a> {
