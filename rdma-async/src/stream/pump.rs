@@ -124,8 +124,9 @@ impl Pump {
 
     fn send<'a>(&mut self, shared: &'a Shared, in_flight: &mut InFlight<'a>, cx: &mut Context<'_>) {
         let pair: &rdma_core::QueuePair = shared.connection.queue_pair();
+        // Only once: reaping polls the device, which would send each message by itself.
+        self.reap(in_flight, cx);
         loop {
-            self.reap(in_flight, cx);
             let unposted = in_flight.back().is_some_and(|(_, send)| !send.is_posted());
             if !unposted {
                 let Some((header, payload)) = self.next_message() else { return };
