@@ -18,7 +18,9 @@ mod manual {
 
     pages! {
         readme: "../../README.md",
+        bulk: "../../docs/bulk.md",
         guide: "../../docs/guide.md",
         queues: "../../docs/queues.md",
+        streams: "../../docs/streams.md",
     }
 }

@@ -94,7 +94,9 @@ impl Pump {
         match header.kind {
             Kind::Hello => {
                 let len = frame::parse_hello(&payload)?.min(payload.capacity());
-                self.shared.chunk_len.store(len, Ordering::Relaxed);
+                // With the header, a full message's last packet is then as long as the others,
+                // which lets the embedded provider send many messages as one segmented datagram.
+                self.shared.chunk_len.store(len - size_of::<u32>(), Ordering::Relaxed);
             }
             Kind::Data => {
                 // Packed together, small messages cannot use up the window with a few bytes.
