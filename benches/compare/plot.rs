@@ -1,0 +1,109 @@
+//! Latency and throughput by message size.
+
+use std::error::Error;
+
+use plotters::coord::Shift;
+use plotters::prelude::*;
+
+use crate::cases::{KIB, baseline, depth_for, ours, ucx};
+use crate::table::{Probe, medians};
+
+const SIZES: [usize; 8] = [64, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, KIB * KIB];
+const LINES: [(&str, RGBColor); 4] = [
+    ("embedded provider", RGBColor(0, 114, 178)),
+    ("tokio TCP", RGBColor(213, 94, 0)),
+    ("UCX over TCP", RGBColor(0, 158, 115)),
+    ("UCX over shared memory", RGBColor(120, 120, 120)),
+];
+
+pub fn draw(path: &str) -> Result<(), Box<dyn Error>> {
+    let count = |size: usize| (100 * KIB * KIB / size).min(10_000);
+    let round_trips = measure(
+        "Round trip, µs",
+        |_, time| time / 1e3,
+        |size| {
+            [
+                ours(&format!("send --latency --size {size} --seconds 0.3")),
+                baseline(&format!("tcp --echo --size {size} --seconds 0.3")),
+                ucx("tcp", "tag_lat", size, count(size)),
+                ucx("shm", "tag_lat", size, count(size)),
+            ]
+        },
+    );
+    let streams = measure(
+        "Messages in one direction, GB/s",
+        |size, time| size as f64 / time,
+        |size| {
+            let flags = format!("--size {size} --depth {} --seconds 0.3", depth_for(size));
+            [
+                ours(&format!("send {flags}")),
+                baseline(&format!("tcp {flags}")),
+                ucx("tcp", "tag_bw", size, 3 * count(size)),
+                ucx("shm", "tag_bw", size, 3 * count(size)),
+            ]
+        },
+    );
+    let page = SVGBackend::new(path, (1000, 420)).into_drawing_area();
+    page.fill(&WHITE)?;
+    let (left, right) = page.split_horizontally(500);
+    panel(&left, &round_trips)?;
+    panel(&right, &streams)?;
+    Ok(page.present()?)
+}
+
+/// A title, and for each size a value for each line.
+type Panel = (&'static str, Vec<Vec<f64>>);
+
+fn measure(
+    title: &'static str,
+    value: impl Fn(usize, f64) -> f64,
+    probes: impl Fn(usize) -> [Probe; 4],
+) -> Panel {
+    println!("\n| {title} | {} |\n|---|---|---|---|---|", LINES.map(|line| line.0).join(" | "));
+    let row = |size| {
+        let values: Vec<_> =
+            medians(&probes(size).each_ref()).into_iter().map(|time| value(size, time)).collect();
+        let cells: Vec<_> = values.iter().map(|value| format!("{value:.3}")).collect();
+        println!("| {} | {} |", name(size), cells.join(" | "));
+        values
+    };
+    (title, SIZES.map(row).into())
+}
+
+fn name(size: usize) -> String {
+    let exponent = size.ilog2() as usize / 10;
+    format!("{} {}", size >> (10 * exponent), ["B", "KiB", "MiB"][exponent])
+}
+
+fn panel(
+    area: &DrawingArea<SVGBackend<'_>, Shift>,
+    (title, rows): &Panel,
+) -> Result<(), Box<dyn Error>> {
+    let values = || rows.iter().flatten().copied();
+    let range = values().fold(f64::MAX, f64::min) / 2.0..values().fold(0.0, f64::max) * 2.0;
+    let mut chart = ChartBuilder::on(area)
+        .caption(title, ("sans-serif", 20))
+        .margin(20)
+        .x_label_area_size(25)
+        .y_label_area_size(45)
+        .build_cartesian_2d(0..SIZES.len() - 1, range.log_scale())?;
+    chart
+        .configure_mesh()
+        .max_light_lines(0)
+        .x_label_formatter(&|&index| name(SIZES[index]))
+        .y_label_formatter(&|value| format!("{}", *value as f32))
+        .draw()?;
+    for (line, (label, colour)) in LINES.into_iter().enumerate() {
+        let style = colour.stroke_width(2);
+        let series = LineSeries::new(rows.iter().map(|row| row[line]).enumerate(), style);
+        chart
+            .draw_series(series)?
+            .label(label)
+            .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+    }
+    Ok(chart
+        .configure_series_labels()
+        .position(SeriesLabelPosition::LowerRight)
+        .background_style(WHITE)
+        .draw()?)
+}
