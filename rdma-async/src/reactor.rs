@@ -1,5 +1,6 @@
 //! Puts rdma-core's event sources on tokio's mio reactor.
 
+use std::future::poll_fn;
 use std::os::fd::AsRawFd;
 use std::task::{Context, Poll, ready};
 
@@ -69,33 +70,40 @@ impl<T: Source> Registered<T> {
 impl Registered<CompletionChannel> {
     /// Serves the channel's queue until the device fails or the runtime shuts down.
     pub async fn drive(mut self) {
-        let mut slept = false;
-        let mut turn = move |cx: &mut Context<'_>| {
-            // The turn deals with whatever ended the sleep, so that must not cause another.
-            if std::mem::take(&mut slept) {
-                let _ = self.poll_signalled(cx)?;
-            }
-            while self.0.get_mut().poll_turn(cx)?.is_pending() {
-                if self.poll_signalled(cx)?.is_pending() {
-                    slept = true;
-                    return Poll::Pending;
-                }
-            }
-            Poll::Ready(Ok::<_, Error>(()))
-        };
-        // Yielding has the runtime poll for I/O, which is a system call. Going to the back of the
-        // queue instead would make a runtime with several threads wake another of them.
+        // Going to the back of the queue makes a runtime with several threads wake another.
         let is_alone = Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread;
-        while std::future::poll_fn(&mut turn).await.is_ok() {
-            if is_alone { requeue().await } else { tokio::task::yield_now().await }
+        let mut slept = false;
+        while poll_fn(|cx| self.poll_turn(cx, &mut slept)).await.is_ok() {
+            // Yielding costs a poll for I/O, which tasks that keep the queue busy can do without.
+            // Nothing less lets the future of `block_on` run, though.
+            if is_alone {
+                requeue().await;
+            }
+            if !(is_alone && self.get().has_new_waiter()) {
+                tokio::task::yield_now().await;
+            }
         }
+    }
+
+    fn poll_turn(&mut self, cx: &mut Context<'_>, slept: &mut bool) -> Poll<Result<()>> {
+        // The turn deals with whatever ended the sleep, so that must not cause another.
+        if std::mem::take(slept) {
+            let _ = self.poll_signalled(cx)?;
+        }
+        while self.0.get_mut().poll_turn(cx)?.is_pending() {
+            if self.poll_signalled(cx)?.is_pending() {
+                *slept = true;
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
 /// Lets the tasks run that are ready now.
 fn requeue() -> impl Future<Output = ()> {
     let mut has_waited = false;
-    std::future::poll_fn(move |cx| {
+    poll_fn(move |cx| {
         if std::mem::replace(&mut has_waited, true) {
             return Poll::Ready(());
         }

@@ -86,6 +86,11 @@ impl CompletionChannel {
         Poll::Ready(Ok(()))
     }
 
+    /// Whether a future has begun to wait since the last [`poll_turn`](Self::poll_turn).
+    pub fn has_new_waiter(&self) -> bool {
+        self.queue.demand.snapshot().arrivals() != self.demand.arrivals()
+    }
+
     fn check(&self) -> Result<()> {
         self.queue.halted.get().cloned().map_or(Ok(()), Err)
     }

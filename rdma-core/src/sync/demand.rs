@@ -53,6 +53,10 @@ impl Demand {
         }
     }
 
+    pub fn snapshot(&self) -> DemandSnapshot {
+        DemandSnapshot(self.state.load(Ordering::Relaxed))
+    }
+
     /// The driver is awake, and will answer any kick made so far.
     pub fn begin_turn(&self) -> DemandSnapshot {
         DemandSnapshot(self.state.fetch_and(!(ON_CALL | KICKED), Ordering::AcqRel))
