@@ -45,6 +45,7 @@ pub mod resolve;
 mod source;
 mod sync;
 mod transfer;
+pub mod vnic;
 pub mod wire;
 mod work;
 

@@ -130,12 +130,7 @@ impl FromStr for Lid {
 
     /// Reads decimal, or hex after `0x`.
     fn from_str(text: &str) -> Result<Self> {
-        let trimmed = text.trim();
-        let value = match strip_hex_prefix(trimmed) {
-            Some(digits) => parse_digits(digits, 16),
-            None => parse_digits(trimmed, 10),
-        };
-        value.and_then(|value| u16::try_from(value).ok()).map(Self).ok_or_else(|| {
+        parse_number(text).and_then(|value| u16::try_from(value).ok()).map(Self).ok_or_else(|| {
             Error::invalid(format!("{text:?} is not a LID; write 0 to 65535, or hex after 0x"))
         })
     }
@@ -157,6 +152,15 @@ macro_rules! debug_as_display {
     )*};
 }
 debug_as_display!(Gid, Guid, Lid);
+
+/// Decimal, or hex after `0x`.
+pub(crate) fn parse_number(text: &str) -> Option<u64> {
+    let trimmed = text.trim();
+    match strip_hex_prefix(trimmed) {
+        Some(digits) => parse_digits(digits, 16),
+        None => parse_digits(trimmed, 10),
+    }
+}
 
 fn strip_hex_prefix(text: &str) -> Option<&str> {
     text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"))

@@ -10,6 +10,7 @@ mod path;
 
 pub use datagram::DatagramAddress;
 pub use endpoint::Endpoint;
+pub(crate) use identifiers::parse_number;
 pub use identifiers::{Gid, Guid, Lid};
 pub use link::{LinkLayer, Mtu};
 pub use mac::Mac;

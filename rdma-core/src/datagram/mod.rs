@@ -3,6 +3,7 @@
 mod handle;
 mod options;
 mod pair;
+mod path;
 
 pub use handle::AddressHandle;
 pub use options::DatagramOptions;

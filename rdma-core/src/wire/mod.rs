@@ -5,3 +5,4 @@ pub(crate) mod grh;
 pub(crate) mod icrc;
 pub mod mad;
 pub(crate) mod roce;
+pub mod vnic;

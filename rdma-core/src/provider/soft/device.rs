@@ -121,7 +121,7 @@ fn scoped(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
 }
 
 /// The largest path MTU whose packets to `address` fit in `ip_mtu`.
-pub(super) fn path_mtu(ip_mtu: usize, address: IpAddr) -> Result<Mtu> {
+pub(crate) fn path_mtu(ip_mtu: usize, address: IpAddr) -> Result<Mtu> {
     Mtu::at_most(ip_mtu.saturating_sub(icrc::header_len(address) + roce::MAX_OVERHEAD)).ok_or_else(
         || {
             let message =

@@ -20,6 +20,7 @@ mod shared_receives;
 pub(super) use completion_queue::CompletionQueue;
 pub(super) use datagram_pair::DatagramPair;
 pub(super) use device::Device;
+pub(crate) use device::path_mtu;
 pub(super) use frame_queue::FrameQueue;
 pub(super) use host_watch::HostWatch;
 pub(super) use keys::{KeyTable, Registration};

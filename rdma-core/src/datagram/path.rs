@@ -1,0 +1,23 @@
+//! How much fits on the way to one peer.
+
+use std::net::SocketAddr;
+
+use super::DatagramPair;
+use crate::host::RouteProbe;
+use crate::provider::path_mtu;
+use crate::wire::roce::ROCE_PORT;
+use crate::{DatagramAddress, LinkLayer, Mtu};
+
+impl DatagramPair {
+    /// The longest datagram that is known to reach `address`: the [MTU](Self::mtu), or less if the
+    /// address's path or the kernel's route says so. Nothing is sent.
+    pub fn mtu_towards(&self, address: &DatagramAddress) -> Mtu {
+        let route = || {
+            let ip = address.gid.to_ip();
+            let ip_mtu = RouteProbe::new(SocketAddr::new(ip, ROCE_PORT)).ok()?.ip_mtu().ok()?;
+            Some(path_mtu(ip_mtu, ip).unwrap_or(Mtu::MIN))
+        };
+        let route = (address.link_layer == LinkLayer::Ethernet).then(route).flatten();
+        route.into_iter().chain(address.path.mtu).fold(self.mtu(), Mtu::min)
+    }
+}
