@@ -41,6 +41,7 @@ mod queue;
 mod reactor;
 mod resolve;
 mod stream;
+pub mod vnic;
 
 pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, RequestListener};
 pub use counter::WriteCounter;

@@ -120,6 +120,13 @@ impl Drop for Task {
     }
 }
 
+/// Runs a call that blocks. Cancelled, the call still ends, and its result is dropped.
+pub(crate) async fn unblock<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(call).await.unwrap_or_else(|_| Err(shutdown()))
+}
+
 pub(crate) fn shutdown() -> Error {
     Error::new(ErrorKind::Shutdown, "the runtime that this was made in has shut down")
 }

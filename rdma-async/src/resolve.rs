@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rdma_core::resolve::{NextHop, Resolution};
 
-use crate::reactor::{Registered, shutdown};
+use crate::reactor::{Registered, unblock};
 use crate::{Error, ErrorKind, Gid, Port, Result};
 
 /// Finds the MAC address and VLAN that frames for a GID need, from the kernel's routes and
@@ -63,6 +63,7 @@ impl Resolver {
         let (port, legacy) = (port.clone(), self.legacy);
         let mut started = None;
         let attempt = async {
+            // Netlink requests take a kernel lock, and a non-blocking socket does not change that.
             let start = move || Resolution::start(&port, gid_index, destination, legacy);
             let resolution = started.insert(Arc::new(unblock(start).await?));
             let changes = Registered::new(resolution.clone())?;
@@ -79,11 +80,4 @@ impl Resolver {
             Err(started.map_or(Error::new(ErrorKind::TimedOut, message), |r| r.unanswered()))
         })
     }
-}
-
-/// Netlink requests take a kernel lock, and a non-blocking socket does not change that.
-async fn unblock<T: Send + 'static>(
-    call: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(call).await.unwrap_or_else(|_| Err(shutdown()))
 }

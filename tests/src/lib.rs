@@ -1,9 +1,11 @@
 //! What the test suites share. They run on the device that `RDMA_DEVICE` names, and on the
 //! embedded provider without it.
 
+pub mod allocator;
 mod ends;
 mod fixture;
 mod subnet;
+pub mod vnic;
 
 pub use ends::two_ended;
 pub use fixture::*;

@@ -1,35 +1,41 @@
 //! The steady state allocates nothing, on any thread. Alone in its process, since the count is.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use rdma_async::{Access, BufferPool, Request, Wait, Work};
+use rdma_async::{Access, BufferPool, Mac, Request, Wait, Work};
+use rdma_tests::allocator::{Counting, allocations};
 use rdma_tests::*;
-
-struct Counting;
-
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-// SAFETY: every call goes to the system's allocator unchanged.
-#[allow(unsafe_code)]
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.dealloc(memory, layout) }
-    }
+#[test]
+fn the_steady_state_allocates_nothing() {
+    messages_reads_writes_and_batches();
+    vnic_frames();
 }
 
-#[test]
-fn messages_reads_writes_and_batches_allocate_nothing() {
+fn vnic_frames() {
+    run(async {
+        let vnics = vnic::fabric(&[&[1], &[1], &[1]]).await;
+        let [near, far, other] = [0, 1, 2].map(|index| &vnics[index].ports()[0]);
+        let (to_far, to_all) =
+            (vnic::bytes(far.config().mac(), None, 900), vnic::bytes(Mac::BROADCAST, None, 60));
+        let rounds = async |count| {
+            let before = allocations();
+            for _ in 0..count {
+                let frames = [vnic::frame(near, &to_far).await, vnic::frame(near, &to_all).await];
+                near.send_all(frames.into_iter()).await.unwrap();
+                for port in [far, far, other] {
+                    port.recv().await.unwrap();
+                }
+            }
+            allocations() - before
+        };
+        rounds(scaled(1000)).await;
+        assert_eq!(rounds(scaled(3000)).await, 0);
+    });
+}
+
+fn messages_reads_writes_and_batches() {
     for wait in [Wait::Sleep, Wait::default(), Wait::Spin] {
         run(async {
             let (client, server) = connections(&options().wait(wait).keep_alive(None)).await;
@@ -47,7 +53,7 @@ fn messages_reads_writes_and_batches_allocate_nothing() {
             let batch: Vec<_> = (0..8).map(|_| Request::write(buffer(), remote)).collect();
             let mut batch = Some(Work::from(batch));
             let mut rounds = async |count| {
-                let before = ALLOCATIONS.load(Ordering::Relaxed);
+                let before = allocations();
                 for _ in 0..count {
                     client.send_slice(&[1; 64]).await.unwrap();
                     client.send(message(&client).await).await.unwrap();
@@ -56,7 +62,7 @@ fn messages_reads_writes_and_batches_allocate_nothing() {
                         .unwrap();
                     batch = Some(pair.execute(batch.take().unwrap()).await.unwrap().into_work());
                 }
-                ALLOCATIONS.load(Ordering::Relaxed) - before
+                allocations() - before
             };
             assert!(rounds(scaled(1000)).await > 0, "the first buffer of a pool is counted");
             assert_eq!(rounds(scaled(3000)).await, 0, "{wait:?}");

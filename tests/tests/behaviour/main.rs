@@ -15,4 +15,5 @@ mod shared_receives;
 mod streams;
 mod transfers;
 mod two_ended;
+mod vnic;
 mod waiting;

@@ -1,0 +1,208 @@
+//! A port as a network interface of this host.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+use futures::FutureExt;
+use rustix::io::Errno;
+use tun_rs::{AsyncDevice, DeviceBuilder, Layer, SyncDevice};
+
+use super::{Carrier, DatagramCarrier, Fault, Frame, VnicPort};
+use crate::reactor::unblock;
+use crate::{Error, ErrorKind, Mac, Result};
+
+/// The most frames that are read before they are sent together.
+const BATCH_LEN: usize = 64;
+/// How often the link's state and groups are read for a manager.
+const REPORT_PERIOD: Duration = Duration::from_secs(1);
+
+/// A TAP interface for a [`VnicPort`]. Dropping it removes the interface, unless that was made
+/// persistent beforehand.
+pub struct Tap<C = DatagramCarrier> {
+    device: Arc<AsyncDevice>,
+    name: String,
+    port: VnicPort<C>,
+    /// What the interface was given when it was opened.
+    settings: Settings,
+}
+
+#[derive(Clone, Copy)]
+struct Settings {
+    mtu: u16,
+    mac: Mac,
+}
+
+impl<C: Carrier> Tap<C> {
+    /// Makes the interface `name`, or attaches to it, and brings it up with the port's MAC address
+    /// and MTU. That needs `CAP_NET_ADMIN`.
+    ///
+    /// Cancelled, it removes the interface again.
+    pub async fn open(name: &str, port: VnicPort<C>) -> Result<Self> {
+        let is_odd = |c: char| c.is_control() || c.is_whitespace() || "/:".contains(c);
+        if !(1..16).contains(&name.len()) || name.contains(is_odd) {
+            let rule = "an interface's name has 1 to 15 bytes, and no space, slash or colon";
+            return Err(Error::new(ErrorKind::InvalidInput, format!("{name:?}: {rule}")));
+        }
+        let (wanted, settings) = (name.to_owned(), Settings::of(&port));
+        let (device, name) =
+            unblock(move || create(&wanted, settings).map_err(|e| refusal(&wanted, e))).await?;
+        let device = AsyncDevice::new(device).map_err(|error| refusal(&name, error))?.into();
+        Ok(Self { device, name, port, settings })
+    }
+
+    /// The interface's name when it was opened.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Carries frames both ways until the interface is deleted or the carrier stops. The interface
+    /// follows changes to the port's MAC address and MTU.
+    ///
+    /// Cancelling loses the frames in hand, at most 65, and drops the interface.
+    pub async fn run(self) -> Result<Infallible> {
+        futures::try_join!(self.outward(), self.inward(), self.follow(), self.report())
+            .map(|ends| ends.0)
+    }
+
+    async fn outward(&self) -> Result<Infallible> {
+        let mut frames = Vec::with_capacity(BATCH_LEN);
+        loop {
+            self.device.readable().await.map_err(|error| self.failed("wait for", error))?;
+            // Waiting for a buffer while holding others could starve every port of the carrier.
+            let mut spare = Some(self.port.frame().await?);
+            while let Some(frame) = spare.take().and_then(|frame| self.read(frame).transpose()) {
+                frames.push(frame?);
+                if frames.len() < BATCH_LEN {
+                    spare = self.port.frame().now_or_never().transpose()?;
+                }
+            }
+            let is_flooded = frames.len() == BATCH_LEN;
+            self.port.send_all(frames.drain(..)).await?;
+            // A batch spends little of the task's budget, so a flood would starve the way in.
+            if is_flooded {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn read(&self, mut frame: Frame) -> Result<Option<Frame>> {
+        match frame.fill(|room| self.device.try_recv(room)) {
+            Ok(()) => Ok(Some(frame)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+            Err(error) => Err(self.failed("read from", error)),
+        }
+    }
+
+    async fn inward(&self) -> Result<Infallible> {
+        loop {
+            let frame = self.port.recv_uncounted().await?;
+            let Err(error) = self.device.send(&frame).await else {
+                self.port.count_received(&frame);
+                continue;
+            };
+            let fault = match Errno::from_io_error(&error) {
+                Some(Errno::IO) => Fault::RxDropState,
+                Some(Errno::NOMEM | Errno::NOBUFS) => Fault::RxNoBuffer,
+                _ => return Err(self.failed("write to", error)),
+            };
+            self.port.count_dropped(fault, 1);
+        }
+    }
+
+    async fn follow(&self) -> Result<Infallible> {
+        let (mut applied, mut seen) = (self.settings, self.port.config());
+        loop {
+            let (device, old, new) = (self.device.clone(), applied, Settings::of(&self.port));
+            if let Err(error) = unblock(move || Ok(new.apply(old, &device))).await? {
+                tracing::warn!(name = self.name, %error, "cannot change the interface");
+            }
+            applied = new;
+            seen = self.port.reconfigured(&seen).await;
+        }
+    }
+
+    async fn report(&self) -> Result<Infallible> {
+        loop {
+            let device = self.device.clone();
+            let look = move || io::Result::Ok((device.is_running()?, groups(&device.name()?)?));
+            // An interface that was moved to another namespace still carries frames.
+            if let Ok((is_up, groups)) = unblock(move || Ok(look())).await? {
+                self.port.report_interface(is_up, &groups);
+            }
+            tokio::time::sleep(REPORT_PERIOD).await;
+        }
+    }
+
+    fn failed(&self, action: &str, error: io::Error) -> Error {
+        match Errno::from_io_error(&error) {
+            // The second is what a read gives while the kernel is removing it.
+            Some(Errno::BADFD | Errno::FAULT) => Error::new(
+                ErrorKind::DeviceLost,
+                format!("the interface {} was deleted", self.name),
+            ),
+            _ => Error::os(format_args!("{action} the interface {}", self.name), error),
+        }
+    }
+}
+
+impl Settings {
+    fn of<C>(port: &VnicPort<C>) -> Self {
+        Self { mtu: port.mtu() as u16, mac: port.config().mac() }
+    }
+
+    /// Touches only what differs from `old`, which spares what an administrator has set.
+    fn apply(self, old: Self, device: &tun_rs::DeviceImpl) -> io::Result<()> {
+        if self.mtu != old.mtu {
+            device.set_mtu(self.mtu)?;
+        }
+        if self.mac != old.mac && self.mac != Mac::default() {
+            device.set_mac_address(self.mac.octets())?;
+        }
+        Ok(())
+    }
+}
+
+fn create(name: &str, settings: Settings) -> io::Result<(SyncDevice, String)> {
+    let device =
+        DeviceBuilder::new().name(name).layer(Layer::L2).inherit_enable_state().build_sync()?;
+    settings
+        .apply(Settings { mtu: device.mtu()?, mac: Mac::new(device.mac_address()?) }, &device)?;
+    device.enabled(true)?;
+    device.name().map(|name| (device, name))
+}
+
+fn refusal(name: &str, error: io::Error) -> Error {
+    let (kind, remedy) = match Errno::from_io_error(&error) {
+        Some(Errno::PERM | Errno::ACCESS) => {
+            (ErrorKind::PermissionDenied, "it needs root or CAP_NET_ADMIN")
+        }
+        Some(Errno::BUSY) => (ErrorKind::AddressInUse, "another process has it open"),
+        Some(Errno::INVAL) => {
+            (ErrorKind::InvalidInput, "an interface of another kind may have the name")
+        }
+        Some(Errno::NOENT | Errno::NODEV) => {
+            (ErrorKind::NoDevice, "load the module tun, or give the container /dev/net/tun")
+        }
+        _ => return Error::os(format_args!("open the TAP interface {name}"), error),
+    };
+    Error::new(kind, format!("cannot open the TAP interface {name}: {error}; {remedy}"))
+}
+
+/// The multicast addresses that an interface listens to.
+fn groups(name: &str) -> io::Result<Vec<Mac>> {
+    let table = fs::read("/proc/thread-self/net/dev_mcast")?;
+    let group = |line: &str| {
+        let mut columns = line.split_whitespace();
+        columns.nth(1).filter(|&interface| interface == name)?;
+        columns.last()?.parse().ok()
+    };
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(group).collect())
+}
+
+impl<C> fmt::Debug for Tap<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tap").field("name", &self.name).field("port", &*self.port).finish()
+    }
+}
