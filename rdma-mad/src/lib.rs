@@ -26,6 +26,7 @@ mod engine;
 mod error;
 mod message;
 mod transport;
+pub mod vnic;
 
 pub use client::{Agent, Client, ClientBuilder, Subscription};
 pub use error::{Error, ErrorKind, Result};
