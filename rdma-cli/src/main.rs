@@ -34,6 +34,8 @@ enum Command {
     Capture(commands::capture::Arguments),
     /// Measure latency and throughput
     Bench(commands::bench::Arguments),
+    /// Carry Ethernet between a TAP interface and other VNIC ports; Ctrl-C prints the statistics
+    Vnic(commands::vnic::Arguments),
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
@@ -50,6 +52,7 @@ impl Command {
             Self::Capture(arguments) => commands::capture::run(&arguments).await,
             Self::Doctor(arguments) => commands::doctor::run(&arguments).await,
             Self::Resolve(arguments) => commands::resolve::run(&arguments).await,
+            Self::Vnic(arguments) => commands::vnic::run(&arguments).await,
         }
     }
 }

@@ -9,3 +9,4 @@ pub mod discover;
 pub mod doctor;
 pub mod resolve;
 pub mod sa;
+pub mod vnic;

@@ -1,0 +1,183 @@
+//! `rdmactl vnic`
+
+mod file;
+mod plan;
+mod report;
+mod source;
+mod values;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use rdma_async::vnic::{CarrierOptions, DatagramCarrier, PortConfig, Tap, Vnic};
+use rdma_async::{
+    Capabilities, DatagramOptions, DatagramPair, Device, ErrorKind, Gid, ProtectionDomain,
+    QueuePairOptions, Result,
+};
+use rdma_mad::vnic::{self, EthernetAgent};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+
+use self::plan::{DEFAULT_SWITCH, Given, Plan};
+use self::report::Report;
+use self::source::Source;
+use self::values::{EthernetMtu, Host, PeerAddress, PortLid, SwitchId};
+use crate::Outcome;
+use crate::output::{Format, remark};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The TAP interface to make
+    #[arg(long, value_name = "NAME", required_unless_present = "config")]
+    tap: Option<String>,
+    /// This host's address on the carrying network; the UDP port is 4791 by default
+    #[arg(long, value_name = "IP[:PORT]", required_unless_present = "config")]
+    listen: Option<Host>,
+    /// This port's LID, in decimal or in hex after 0x
+    #[arg(long, required_unless_present = "config")]
+    lid: Option<PortLid>,
+    /// Another port's LID and address; repeat for each
+    #[arg(long, value_name = "LID=IP[:PORT]", num_args = 1.., value_parser = peer)]
+    peer: Vec<(PortLid, PeerAddress)>,
+    /// The virtual switch, 0 to 4095 [default: 1]
+    #[arg(long, value_name = "ID")]
+    switch: Option<SwitchId>,
+    /// A ceiling for the interface's MTU [default: all that the path MTU allows]
+    #[arg(long)]
+    mtu: Option<EthernetMtu>,
+    /// The device that carries the packets [default: RDMA_DEVICE, or else the embedded one]
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
+    /// Obey Get and Set from an Ethernet Manager at this address
+    #[arg(long, value_name = "GID-OR-IP")]
+    manager: Option<Gid>,
+    /// The full configuration, in place of the flags above; SIGHUP reads its peers again
+    #[arg(long, value_name = "FILE.toml")]
+    #[arg(conflicts_with_all = ["tap", "listen", "lid", "peer", "switch", "mtu", "device", "manager"])]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+fn peer(text: &str) -> Result<(PortLid, PeerAddress), String> {
+    let (lid, address) = text.split_once('=').ok_or("write LID=IP, like 2=192.0.2.2")?;
+    Ok((lid.parse()?, address.parse()?))
+}
+
+impl Arguments {
+    fn plan(&self) -> Result<Plan, String> {
+        let (Some(tap), Some(listen), Some(lid)) = (&self.tap, self.listen, self.lid) else {
+            return file::plan(&Source::read(self.config.as_deref().unwrap_or(Path::new("")))?);
+        };
+        let mut plan = Plan::new(Given { value: listen.0, place: "--listen".into() });
+        plan.device = self.device.clone().map(|value| Given { value, place: "--device".into() });
+        plan.manager = self.manager;
+        for (lid, address) in &self.peer {
+            plan.add_peer(lid.0, address.0).map_err(|problem| format!("--peer: {problem}"))?;
+        }
+        let config = PortConfig::new(lid.0, self.switch.map_or(DEFAULT_SWITCH, |id| id.0 as u16));
+        let mtu = self.mtu.map_or(config.mtu(), |mtu| mtu.0 as u16);
+        plan.ports
+            .push((Given { value: tap.clone(), place: "--tap".into() }, config.with_mtu(mtu)));
+        Ok(plan)
+    }
+}
+
+pub async fn run(arguments: &Arguments) -> Outcome {
+    let plan = arguments.plan()?;
+    // Before any interface appears, since that is what a script waits for.
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut show = signal(SignalKind::user_defined1())?;
+    let mut reload = arguments.config.as_ref().map(|_| signal(SignalKind::hangup())).transpose()?;
+
+    let mut tasks = JoinSet::new();
+    let (vnic, names) = start(&plan, &mut tasks).await?;
+    let print = || {
+        let mut ports = names.iter().zip(vnic.ports());
+        ports.try_for_each(|(name, port)| arguments.format.print(&Report::new(name, port)))
+    };
+    let outcome: Outcome = loop {
+        tokio::select! {
+            _ = interrupt.recv() => break Ok(()),
+            _ = terminate.recv() => break Ok(()),
+            _ = show.recv() => print()?,
+            Some(()) = async { reload.as_mut()?.recv().await } => match reload_peers(arguments, &vnic).await {
+                Ok(()) => remark("the peers have been read again"),
+                Err(error) => remark(format_args!("the peers stay as they were: {error}")),
+            },
+            Some(ended) = tasks.join_next() => {
+                let Err(error) = ended?;
+                break Err(error.into());
+            }
+        }
+    };
+    tasks.shutdown().await;
+    outcome.and(print())
+}
+
+/// Returns the interfaces' names too.
+async fn start(
+    plan: &Plan,
+    tasks: &mut JoinSet<Result<Infallible>>,
+) -> Result<(Vnic, Vec<String>), String> {
+    let device = match &plan.device {
+        Some(name) => Device::open(&name.value).map_err(|error| name.blame(error))?,
+        None => default_device().map_err(|error| error.to_string())?,
+    };
+    let listen = plan.listen.value;
+    let options = CarrierOptions::new().gid(listen.ip().into()).udp_port(listen.port());
+    let options = plan.path_mtu.into_iter().fold(options, CarrierOptions::mtu);
+    let carrier = DatagramCarrier::open(&device, &options, &plan.peers).await;
+    let configs = plan.ports.iter().map(|(_, config)| config.clone());
+    let vnic = carrier.and_then(|carrier| Vnic::new(carrier, configs));
+    let vnic = vnic.map_err(|error| match error.kind() {
+        ErrorKind::AddressInUse | ErrorKind::AddressUnavailable => plan.listen.blame(error),
+        _ => error.to_string(),
+    })?;
+    remark(format_args!("the carrier is at {}", vnic.carrier().address()));
+
+    if let Some(manager) = plan.manager {
+        let pair = agent_pair(&device, listen).map_err(|error| plan.listen.blame(error))?;
+        remark(format_args!("the agent is at {}", pair.address()));
+        let agent = EthernetAgent::new(vnic.switchboard());
+        tasks.spawn(async move { agent.serve(&pair, manager).await });
+    }
+
+    let mut names = Vec::new();
+    for ((name, config), port) in plan.ports.iter().zip(vnic.ports()) {
+        let tap = Tap::open(&name.value, port.clone()).await.map_err(|error| name.blame(error))?;
+        let (lid, switch, mac, mtu) = (config.lid(), config.switch_id(), config.mac(), port.mtu());
+        let caveat = if mtu < 1280 { " (too small for IPv6)" } else { "" };
+        remark(format_args!(
+            "{} is up: LID {lid}, switch {switch}, {mac}, MTU {mtu}{caveat}",
+            tap.name()
+        ));
+        names.push(tap.name().to_owned());
+        tasks.spawn(tap.run());
+    }
+    Ok((vnic, names))
+}
+
+/// Where the number can be chosen, it is the management class's.
+fn agent_pair(device: &Device, listen: SocketAddr) -> Result<DatagramPair> {
+    let source = QueuePairOptions::new().gid(listen.ip().into());
+    let mut options = DatagramOptions::new().queue_pair(source).udp_port(listen.port());
+    if device.capabilities().contains(Capabilities::CHOSEN_NUMBERS) {
+        options = options.number(vnic::CLASS.id().into());
+    }
+    DatagramPair::new(&ProtectionDomain::new(device)?, &options)
+}
+
+/// Only an embedded carrier can be found by its IP address alone, so an adapter must be asked for.
+fn default_device() -> Result<Device> {
+    match std::env::var_os("RDMA_DEVICE") {
+        Some(name) if !name.is_empty() => Device::preferred(),
+        _ => Device::open(Device::SOFT),
+    }
+}
+
+async fn reload_peers(arguments: &Arguments, vnic: &Vnic) -> Outcome {
+    Ok(vnic.carrier().set_peers(&arguments.plan()?.peers).await?)
+}
