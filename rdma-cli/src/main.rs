@@ -1,13 +1,14 @@
 //! `rdmactl`: a thin shell over the public API.
 
 mod commands;
+mod help;
 mod management;
 mod output;
 
 use std::io;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{FromArgMatches, Parser};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -15,17 +16,8 @@ use tracing_subscriber::filter::LevelFilter;
 #[derive(Parser)]
 #[command(name = "rdmactl", version)]
 enum Command {
-    /// Send a file, or receive one
-    Copy(commands::copy::Arguments),
     /// List the devices of both providers, with their ports and GIDs
     Devices(commands::devices::Arguments),
-    /// Ask an InfiniBand subnet's administrator
-    #[command(subcommand)]
-    Sa(commands::sa::Command),
-    /// Read an InfiniBand port's error and traffic counters
-    Counters(commands::counters::Arguments),
-    /// Find every node and cable of an InfiniBand fabric
-    Discover(commands::discover::Arguments),
     /// Say why RDMA does not work here, with a remedy for each cause
     Doctor(commands::doctor::Arguments),
     /// Find the MAC address and VLAN that frames for a GID need
@@ -34,8 +26,19 @@ enum Command {
     Capture(commands::capture::Arguments),
     /// Measure latency and throughput
     Bench(commands::bench::Arguments),
+    /// Send a file, or receive one
+    Copy(commands::copy::Arguments),
+    /// Ask an InfiniBand subnet's administrator
+    #[command(subcommand)]
+    Sa(commands::sa::Command),
+    /// Read an InfiniBand port's error and traffic counters
+    Counters(commands::counters::Arguments),
+    /// Find every node and cable of an InfiniBand fabric
+    Discover(commands::discover::Arguments),
     /// Carry Ethernet between a TAP interface and other VNIC ports; Ctrl-C prints the statistics
     Vnic(commands::vnic::Arguments),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
@@ -52,6 +55,7 @@ impl Command {
             Self::Capture(arguments) => commands::capture::run(&arguments).await,
             Self::Doctor(arguments) => commands::doctor::run(&arguments).await,
             Self::Resolve(arguments) => commands::resolve::run(&arguments).await,
+            Self::Completions { shell } => help::print_completions(shell),
             Self::Vnic(arguments) => commands::vnic::run(&arguments).await,
         }
     }
@@ -64,7 +68,8 @@ async fn main() -> ExitCode {
         .with_env_filter(filter.from_env_lossy())
         .with_writer(io::stderr)
         .init();
-    match Command::parse().run().await {
+    let command = Command::from_arg_matches(&help::command().get_matches());
+    match command.unwrap_or_else(|error| error.exit()).run().await {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Err(error) => {

@@ -1,0 +1,88 @@
+//! `rdmactl bench` and what every command shares, as a user runs them. Nothing here is timed.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+
+fn rdmactl(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rdmactl"));
+    command.args(line.split_whitespace()).env("RDMA_DEVICE", "soft").env_remove("RUST_LOG");
+    command
+}
+
+fn report(line: &str) -> Value {
+    let output = rdmactl(&format!("{line} --seconds 0.05 --json")).output().unwrap();
+    assert!(output.status.success(), "{line}: {output:?}");
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn complaint(line: &str) -> String {
+    let Output { status, stdout, stderr } = rdmactl(line).output().unwrap();
+    assert!(!status.success() && stdout.is_empty(), "{line}");
+    String::from_utf8(stderr).unwrap()
+}
+
+#[test]
+fn every_operation_gives_figures_that_agree_with_each_other() {
+    for (operation, size) in [("send", 64.0), ("write", 64.0), ("read", 64.0), ("atomic", 8.0)] {
+        for flags in
+            ["", "--depth 3 --batch 5", "--latency --wait sleep", "--latency --depth 2 --batch 2"]
+        {
+            let report = report(&format!("bench {operation} --loopback {flags}"));
+            let figure = |name: &str| report[name].as_f64();
+            let (rate, batch) = (figure("ops_per_s").unwrap(), figure("batch").unwrap());
+            assert!(rate > 0.0 && figure("operations").unwrap() % batch == 0.0, "{report}");
+            assert!((figure("ns_per_op").unwrap() * rate / 1e9 - 1.0).abs() < 1e-9, "{report}");
+            assert!((figure("bytes_per_s").unwrap() / rate - size).abs() < 1e-6, "{report}");
+            assert_eq!(figure("p50_us").is_some(), flags.contains("--latency"));
+            assert!(figure("p50_us") <= figure("p99_us"));
+        }
+    }
+}
+
+#[test]
+fn a_server_refuses_another_operation_and_then_serves_one_run() {
+    let mut server =
+        rdmactl("bench send --listen 127.0.0.1:0").stderr(Stdio::piped()).spawn().unwrap();
+    let mut remarks = BufReader::new(server.stderr.take().unwrap()).lines();
+    let address = remarks.next().unwrap().unwrap().rsplit(' ').next().unwrap().to_owned();
+    assert!(complaint(&format!("bench read {address}")).contains("it serves send, not read"));
+    assert_eq!(report(&format!("bench send {address} --size 100000 --latency"))["size"], 100_000);
+    assert!(server.wait().unwrap().success());
+}
+
+#[test]
+fn mistakes_are_named_on_standard_error() {
+    for (line, words) in [
+        ("bench write", "--loopback"),
+        ("bench write --loopback --depth 0", "--depth times --batch"),
+        ("bench write --loopback --depth 200 --batch 200", "16384"),
+        ("bench write --loopback --size 0", "--size"),
+        ("bench atomic --loopback --size 64", "8 bytes"),
+        ("bench write --loopback --seconds NaN", "0.001"),
+        ("bench write --loopback --device mlx9", "soft"),
+    ] {
+        assert!(complaint(line).contains(words), "{line}: {}", complaint(line));
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_a_command_quietly() {
+    for line in ["devices", "completions bash", "--help", "--version"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = rdmactl(line).stdout(writer).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
+    }
+}
+
+#[test]
+fn the_log_is_plain_text_on_standard_error() {
+    let output = rdmactl("devices --json").env("RUST_LOG", "debug").output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(log.contains("device opened") && !log.contains('\x1b'), "{log}");
+    let devices: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let soft = devices.as_array().unwrap().last().unwrap();
+    assert_eq!([&soft["provider"], &soft["ports"][0]["link_layer"]], ["soft", "ethernet"]);
+}
