@@ -97,17 +97,19 @@ impl CompletionChannel {
 
     /// Returns whether anything was delivered since the last call, by anybody.
     fn drain(&mut self) -> bool {
-        let drained = self.queue.drain();
-        let progress = self
-            .queue
-            .progress
-            .load(Ordering::Relaxed)
-            .wrapping_add(self.queue.provider.arrivals());
+        // What others have delivered goes to its tasks first. A poll now would send the
+        // acknowledgements that could ride with their replies.
+        self.has_progressed() || (self.queue.drain() == Drained::Partly) | self.has_progressed()
+    }
+
+    fn has_progressed(&mut self) -> bool {
+        let delivered = self.queue.progress.load(Ordering::Relaxed);
+        let progress = delivered.wrapping_add(self.queue.provider.arrivals());
         let progressed = std::mem::replace(&mut self.progress, progress) != progress;
         if progressed {
             self.spinner.progressed();
         }
-        progressed || drained == Drained::Partly
+        progressed
     }
 }
 
