@@ -1,7 +1,7 @@
 //! Completion queues, their channels, and queue pairs.
 //!
 //! ```text
-//! task --takes a slot, moves its buffer in--> post --> device --> CQ
+//! task --takes a credit and a slot----------> post --> device --> CQ
 //!   ^                                                              |
 //!   +--wake-- slot <--index and generation in the id-- drain <-----+-- channel descriptor
 //! ```
