@@ -83,7 +83,7 @@ impl Pump {
         })
         .await;
         // Acknowledgements that came before the disconnect still count.
-        poll_fn(|cx| Poll::Ready(self.reap(&mut in_flight, cx))).await;
+        futures::future::lazy(|cx| self.reap(&mut in_flight, cx)).await;
         cause
     }
 

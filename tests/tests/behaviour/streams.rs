@@ -258,9 +258,12 @@ fn a_runtime_that_shuts_down_answers_a_reader_elsewhere() {
     });
 }
 
-const HELLO: (u32, &[u8]) = (0x0100_0004, b"RDBS\0\0\0\x01\0\0\x04\0");
+/// A header and a payload.
+type Raw = (u32, &'static [u8]);
 
-async fn send_raw(connection: &Connection, (header, payload): (u32, &[u8])) {
+const HELLO: Raw = (0x0100_0004, b"RDBS\0\0\0\x01\0\0\x04\0");
+
+async fn send_raw(connection: &Connection, (header, payload): Raw) {
     let request = Request::send(filled(connection.domain(), payload)).with_immediate(header);
     // The stream may disconnect before it acknowledges.
     let _ = connection.queue_pair().execute(request).await;
@@ -290,8 +293,8 @@ fn a_peer_that_follows_the_documented_format_is_understood() {
 
 #[test]
 fn a_peer_that_breaks_the_rules_is_named_and_cut_off() {
-    let full: (u32, &[u8]) = (0x0200_0000, &[0; 1024]);
-    let cases: [(&[(u32, &[u8])], &str); 5] = [
+    let full: Raw = (0x0200_0000, &[0; 1024]);
+    let cases: [(&[Raw], &str); 5] = [
         (&[(0, b"GET / HTTP/1.1")], "both ends"),
         (&[(0x0100_0004, b"RDBS\0\0\0\x02")], "version 2"),
         (&[HELLO, HELLO], "second hello"),
