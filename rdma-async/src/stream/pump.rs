@@ -83,7 +83,11 @@ impl Pump {
         })
         .await;
         // Acknowledgements that came before the disconnect still count.
-        poll_fn(|cx| Poll::Ready(self.reap(&mut in_flight, cx))).await;
+        poll_fn(|cx| {
+            self.reap(&mut in_flight, cx);
+            Poll::Ready(())
+        })
+        .await;
         cause
     }
 
