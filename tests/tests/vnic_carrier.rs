@@ -1,14 +1,15 @@
-//! A carrier from outside the crates: a loop with one packet's room.
+//! What a VNIC port does whichever provider carries it.
 
+use futures::FutureExt;
 use rdma_async::vnic::{
-    Carrier, Cast, ExtendedLid, Fault, Metadata, PortConfig, ServiceClass, Vnic,
+    Carrier, Cast, ExtendedLid, Fault, Metadata, PortConfig, ServiceClass, Vnic, VnicPort,
 };
 use rdma_async::{Buffer, BufferPool, Error, ErrorKind, Mac, ProtectionDomain, Result};
 use rdma_tests::vnic::*;
 use rdma_tests::*;
 use tokio::sync::{Mutex, mpsc};
 
-/// Loses what is on lane 1, and stops at what is on lane 2.
+/// A carrier from outside the crates. It loses what is on lane 1, and stops at what is on lane 2.
 #[derive(Debug)]
 struct Loop {
     pool: BufferPool,
@@ -76,5 +77,26 @@ fn a_port_runs_on_any_carrier_and_yields_its_frames_before_the_carriers_failure(
         for _ in 0..2 {
             assert_fails(port.recv().await, ErrorKind::DeviceLost, &["unplugged"]);
         }
+    });
+}
+
+#[test]
+fn a_port_that_nobody_reads_drops_its_excess_and_holds_up_no_other() {
+    run(async {
+        let to = |port: &VnicPort, len| bytes(port.config().mac(), None, len);
+        let vnics = fabric(&[&[1, 2], &[1, 2]]).await;
+        let ([unread, near], [full, far]) = (vnics[0].ports(), vnics[1].ports()) else { panic!() };
+        for _ in 0..43 {
+            for _ in 0..24 {
+                send(unread, &to(full, 60)).await;
+            }
+            assert!(far.recv().now_or_never().is_none());
+            assert_arrives(near, &to(far, 60), &[far]).await;
+        }
+        assert_eq!(full.statistics().dropped(Fault::RxNoBuffer), 8);
+        for _ in 0..1024 {
+            full.recv().await.unwrap();
+        }
+        assert_arrives(unread, &to(full, 61), &[full]).await;
     });
 }

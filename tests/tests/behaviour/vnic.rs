@@ -139,26 +139,6 @@ fn a_frame_that_cannot_be_sent_comes_back_with_the_reason() {
 }
 
 #[test]
-fn a_port_that_nobody_reads_drops_its_excess_and_holds_up_no_other() {
-    run(async {
-        let vnics = fabric(&[&[1, 2], &[1, 2]]).await;
-        let ([unread, near], [full, far]) = (vnics[0].ports(), vnics[1].ports()) else { panic!() };
-        for _ in 0..43 {
-            for _ in 0..24 {
-                send(unread, &to(full, 60)).await;
-            }
-            assert!(far.recv().now_or_never().is_none());
-            assert_arrives(near, &to(far, 60), &[far]).await;
-        }
-        assert_eq!(full.statistics().dropped(Fault::RxNoBuffer), 8);
-        for _ in 0..1024 {
-            full.recv().await.unwrap();
-        }
-        assert_arrives(unread, &to(full, 61), &[full]).await;
-    });
-}
-
-#[test]
 fn the_mtu_is_the_narrowest_paths_and_a_bad_table_is_refused() {
     run(async {
         let (wide, device) = (carrier().await, device());
