@@ -56,7 +56,7 @@ impl Reply {
             Self::Freed => vec![1],
             Self::Stored => vec![2],
             Self::Failed(why) => {
-                [&[3], why[..why.floor_char_boundary(MAX_REASON)].as_bytes()].concat()
+                [&[3], &why.as_bytes()[..why.floor_char_boundary(MAX_REASON)]].concat()
             }
         }
     }
