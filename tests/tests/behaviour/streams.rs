@@ -291,7 +291,8 @@ fn a_peer_that_follows_the_documented_format_is_understood() {
 #[test]
 fn a_peer_that_breaks_the_rules_is_named_and_cut_off() {
     let full: (u32, &[u8]) = (0x0200_0000, &[0; 1024]);
-    let cases: [(&[(u32, &[u8])], &str); 5] = [
+    type Message<'a> = (u32, &'a [u8]);
+    let cases: [(&[Message<'_>], &str); 5] = [
         (&[(0, b"GET / HTTP/1.1")], "both ends"),
         (&[(0x0100_0004, b"RDBS\0\0\0\x02")], "version 2"),
         (&[HELLO, HELLO], "second hello"),
