@@ -37,6 +37,9 @@ mod datagram;
 mod device;
 mod error;
 mod frames;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod host;
 mod memory;
 mod provider;

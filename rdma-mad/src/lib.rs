@@ -24,6 +24,9 @@ mod client;
 pub mod discovery;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod message;
 mod transport;
 pub mod vnic;

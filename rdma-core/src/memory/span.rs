@@ -108,7 +108,7 @@ impl Span {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 impl Span {
     /// Memory for a single-threaded test, which keeps the vector and leaves it alone.
     pub fn lend(bytes: &mut Vec<u8>) -> Self {

@@ -21,6 +21,8 @@ pub(super) use completion_queue::CompletionQueue;
 pub(super) use datagram_pair::DatagramPair;
 pub(super) use device::Device;
 pub(crate) use device::path_mtu;
+#[cfg(any(test, fuzzing))]
+pub(crate) use engine::fuzzing::run as fuzz_engine;
 pub(super) use frame_queue::FrameQueue;
 pub(super) use host_watch::HostWatch;
 pub(super) use keys::{KeyTable, Registration};

@@ -449,7 +449,7 @@ impl Handshakes {
         self.timers.extend(timer.map(|timer| (timer, id)));
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn is_empty(&self) -> bool {
         self.sessions.is_empty() && self.by_peer.is_empty() && self.lingering == 0
     }

@@ -2,6 +2,8 @@
 //! and the next deadline come out.
 
 mod datagrams;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod handshake;
 mod outbox;
 mod pacing;
