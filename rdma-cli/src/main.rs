@@ -24,6 +24,8 @@ enum Command {
     Resolve(commands::resolve::Arguments),
     /// Print the Ethernet frames that arrive, with their VLAN tags and times
     Capture(commands::capture::Arguments),
+    /// Time READs and WRITEs against another rdmactl ping, or against rping
+    Ping(commands::ping::Arguments),
     /// Measure latency and throughput
     Bench(commands::bench::Arguments),
     /// Send a file, or receive one
@@ -48,6 +50,7 @@ impl Command {
         match self {
             Self::Copy(arguments) => commands::copy::run(arguments).await,
             Self::Devices(arguments) => commands::devices::run(&arguments),
+            Self::Ping(arguments) => commands::ping::run(&arguments).await,
             Self::Sa(command) => commands::sa::run(&command).await,
             Self::Counters(arguments) => commands::counters::run(&arguments).await,
             Self::Discover(arguments) => commands::discover::run(&arguments).await,

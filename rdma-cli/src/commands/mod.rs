@@ -7,6 +7,7 @@ pub mod counters;
 pub mod devices;
 pub mod discover;
 pub mod doctor;
+pub mod ping;
 pub mod resolve;
 pub mod sa;
 pub mod vnic;

@@ -1,0 +1,106 @@
+//! rping's protocol. In each round the client names a source, which the server READs, and then a
+//! sink, to which the server WRITEs the same bytes. The server confirms each step with a message.
+
+use std::time::{Duration, Instant};
+
+use rdma_async::{Access, Connection, Error, ErrorKind, ExposedMemory, RemoteRegion, Result};
+
+/// The most that rping takes.
+pub const MAX_SIZE: u32 = 65_535;
+/// An address (8 bytes), a key (4) and a length (4), big-endian. A confirmation is as long.
+const MESSAGE_LEN: usize = 16;
+/// How long a server that is alive may take over one round.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Client<'a> {
+    connection: &'a Connection,
+    source: ExposedMemory,
+    sink: ExposedMemory,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(connection: &'a Connection, size: u32) -> Result<Self> {
+        let domain = connection.domain();
+        let source = domain.expose(domain.allocate(size as usize)?, Access::READ)?;
+        let sink = domain.expose(domain.allocate(size as usize)?, Access::WRITE)?;
+        Ok(Self { connection, source, sink })
+    }
+
+    /// Returns how long the round took.
+    pub async fn ping(&self, sequence: u32) -> Result<Duration> {
+        // rping writes back a C string, so the only zero is the last byte.
+        let letters = (b'A'..=b'Z').cycle().skip(sequence as usize % 26);
+        let len = self.source.remote().len() as usize;
+        let sent = Vec::from_iter(letters.take(len - 1).chain([0]));
+        let mut returned = vec![0xff; len];
+        self.source.write_at(0, &sent)?;
+        self.sink.write_at(0, &returned)?;
+
+        let start = Instant::now();
+        tokio::time::timeout(PATIENCE, self.round()).await.map_err(|_| {
+            let message =
+                format!("ping {sequence} got no answer in {PATIENCE:?}; is it a ping server?");
+            Error::new(ErrorKind::TimedOut, message)
+        })??;
+        let time = start.elapsed();
+
+        self.sink.read_at(0, &mut returned)?;
+        match sent.iter().zip(&returned).position(|(sent, returned)| sent != returned) {
+            None => Ok(time),
+            Some(at) => Err(violation(format!("ping {sequence} came back changed at byte {at}"))),
+        }
+    }
+
+    async fn round(&self) -> Result<()> {
+        for region in [self.source.remote(), self.sink.remote()] {
+            let last = u64::from(region.key()) << 32 | region.len();
+            let message = u128::from(region.address()) << 64 | u128::from(last);
+            self.connection.send_slice(&message.to_be_bytes()).await?;
+            next_region(self.connection).await?.ok_or_else(|| {
+                let message = "the server disconnected; if it is rping, its -S may be too small";
+                Error::new(ErrorKind::Disconnected, message)
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns how many pings there were.
+pub async fn serve(connection: &Connection) -> Result<u64> {
+    let (pair, mut count) = (connection.queue_pair(), 0);
+    let mut buffer = connection.domain().allocate(MAX_SIZE as usize)?;
+    while let Some(source) = next_region(connection).await? {
+        let len = source.len();
+        if len > MAX_SIZE.into() {
+            return Err(violation(format!(
+                "a ping of {len} bytes is past the limit of {MAX_SIZE}"
+            )));
+        }
+        buffer.set_len(len as usize)?;
+        buffer = pair.read(buffer, source).await?;
+        connection.send_slice(&[0; MESSAGE_LEN]).await?;
+        let Some(sink) = next_region(connection).await? else { break };
+        buffer = pair.write(buffer, sink).await?;
+        count += 1;
+        match connection.send_slice(&[0; MESSAGE_LEN]).await {
+            // A client that has all it wants may leave before it has acknowledged.
+            Err(error) if error.kind() == ErrorKind::Disconnected => break,
+            sent => sent?,
+        }
+    }
+    Ok(count)
+}
+
+async fn next_region(connection: &Connection) -> Result<Option<RemoteRegion>> {
+    let Some(message) = connection.recv().await? else { return Ok(None) };
+    let fields = u128::from_be_bytes(message[..].try_into().map_err(|_| {
+        let len = message.len();
+        violation(format!("the peer sent {len} bytes, where rping's messages have {MESSAGE_LEN}"))
+    })?);
+    let (address, key, len) = ((fields >> 64) as u64, (fields >> 32) as u32, fields as u32);
+    Ok(Some(RemoteRegion::new(address, len.into(), key)))
+}
+
+fn violation(message: String) -> Error {
+    Error::new(ErrorKind::Other, message)
+}
