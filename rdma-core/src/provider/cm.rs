@@ -128,6 +128,14 @@ impl Link {
     }
 }
 
+/// librdmacm lets a listener give no reason but its application's, so this one goes in the data.
+pub(super) const MTU_TOO_LARGE: &[u8] = b"path MTU exceeds the port's\0";
+
+/// Whether the peer might accept the same request with a smaller MTU.
+pub(super) fn is_about_mtu(reason: RejectReason, private_data: &[u8]) -> bool {
+    reason == RejectReason::INVALID_MTU || private_data.starts_with(MTU_TOO_LARGE)
+}
+
 /// Both providers word a failed handshake alike.
 pub(super) fn rejection(peer: SocketAddr, reason: RejectReason, private_data: &[u8]) -> Error {
     let explanation = match reason {

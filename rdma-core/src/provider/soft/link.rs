@@ -15,7 +15,7 @@ use super::net::{Adapter, Mailbox};
 use super::queue_pair::{Agreement, standard_adapter};
 use crate::host::RouteProbe;
 use crate::provider::LinkChange;
-use crate::provider::cm::{no_answer, nobody_listens, rejection, unreachable_host};
+use crate::provider::cm::{is_about_mtu, no_answer, nobody_listens, rejection, unreachable_host};
 use crate::sync::lock;
 use crate::wire::cm::{Offer, RejectReason, Request};
 use crate::wire::roce::ROCE_PORT;
@@ -156,7 +156,7 @@ impl Link {
                     self.turned_away(state, index)?
                 }
                 LinkNews::Rejected(reason, private_data) => {
-                    if reason != RejectReason::INVALID_MTU || !self.lower_mtu(state, index) {
+                    if !is_about_mtu(reason, &private_data) || !self.lower_mtu(state, index) {
                         return Err(rejection(self.peer, reason, &private_data));
                     }
                 }

@@ -3,14 +3,18 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::Mutex;
 
 use super::QueuePair;
 use super::abi::*;
 use super::cm_id::{Event, Id};
-use crate::provider::cm::{no_answer, nobody_listens, rejection, unreachable_host};
+use crate::provider::cm::{
+    MTU_TOO_LARGE, is_about_mtu, no_answer, nobody_listens, rejection, unreachable_host,
+};
 use crate::provider::{LinkChange, RequestDetails};
+use crate::sync::lock;
 use crate::wire::cm::RejectReason;
-use crate::{Error, ErrorKind, QueuePairOptions, Result};
+use crate::{Error, ErrorKind, Mtu, QueuePairOptions, Result};
 
 /// The adapter and port that serve one of this host's addresses.
 pub(crate) fn adapter_at(local: SocketAddr) -> Result<(String, u8)> {
@@ -55,6 +59,10 @@ impl Listener {
             self.id.next_event().map_err(failed)?
         {
             match child {
+                Some(Ok(id)) if id.exceeds_port_mtu() => {
+                    tracing::info!(peer = ?id.addresses()[1], "request rejected for its MTU");
+                    let _ = id.reject(MTU_TOO_LARGE);
+                }
                 Some(Ok(id)) => {
                     if let (Some((device, port)), [Some(local), Some(peer)]) =
                         (id.device(), id.addresses())
@@ -80,7 +88,7 @@ pub(crate) struct Incoming {
 
 impl Incoming {
     pub fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
-        let link = Link { id: self.id, peer: self.peer, request_data: Vec::new() };
+        let link = Link { id: self.id, peer: self.peer, request: None };
         let reads = link.bring_up(pair, self.reads)?;
         link.step("accept", link.id.propose(true, pair.number(), reads, private_data))?;
         Ok(link)
@@ -95,8 +103,15 @@ impl Incoming {
 pub(crate) struct Link {
     id: Id,
     peer: SocketAddr,
-    /// What to send once the route is known.
-    request_data: Vec<u8>,
+    /// Only the connecting side has one.
+    request: Option<Request>,
+}
+
+/// What the connecting side asks for, once the address is resolved.
+struct Request {
+    private_data: Vec<u8>,
+    /// In place of the kernel's route, whose MTU the peer has refused.
+    path: Mutex<Option<ibv_path_data>>,
 }
 
 impl Link {
@@ -106,11 +121,27 @@ impl Link {
         pair: &QueuePair,
         data: &[u8],
     ) -> Result<Self> {
-        let link = Self { id: Id::new()?, peer, request_data: data.to_vec() };
-        // The request carries the timeout to the peer's queue pair.
-        link.step("connect to", link.id.set_ack_timeout(pair.options.ack_timeout_code()))?;
-        link.step("resolve", link.id.resolve_address(local, peer))?;
+        let request = Some(Request { private_data: data.to_vec(), path: Mutex::default() });
+        let link = Self { id: Id::new()?, peer, request };
+        link.begin(local, pair)?;
         Ok(link)
+    }
+
+    fn begin(&self, local: SocketAddr, pair: &QueuePair) -> Result<()> {
+        // The request carries the timeout to the peer's queue pair.
+        self.step("connect to", self.id.set_ack_timeout(pair.options.ack_timeout_code()))?;
+        self.step("resolve", self.id.resolve_address(local, self.peer))
+    }
+
+    /// Asks again with the next smaller MTU.
+    fn lower_mtu(&self, request: &Request, pair: &QueuePair) -> Result<()> {
+        let path = self.id.path().filter(|path| path.mtu > Mtu::MIN.code());
+        let path = path.ok_or_else(|| rejection(self.peer, RejectReason::INVALID_MTU, &[]))?;
+        *lock(&request.path) = Some(ibv_path_data { mtu: path.mtu - 1, ..path });
+        let mut local = self.local_addr();
+        local.set_port(0);
+        self.step("connect to", self.id.renew())?;
+        self.begin(local, pair)
     }
 
     pub fn local_addr(&self) -> SocketAddr {
@@ -128,24 +159,33 @@ impl Link {
 
     pub fn next_change(&self, pair: &QueuePair) -> Result<Option<LinkChange>> {
         while let Some(event) = self.step("follow the connection to", self.id.next_event())? {
-            match event.kind {
-                RDMA_CM_EVENT_ADDR_RESOLVED => {
-                    self.step("find a route to", self.id.resolve_route())?
+            match (event.kind, &self.request) {
+                (RDMA_CM_EVENT_ADDR_RESOLVED, Some(request)) => {
+                    let found = match *lock(&request.path) {
+                        Some(path) => self.id.set_path(path),
+                        None => self.id.resolve_route(),
+                    };
+                    self.step("find a route to", found)?
                 }
-                RDMA_CM_EVENT_ROUTE_RESOLVED => {
+                (RDMA_CM_EVENT_ROUTE_RESOLVED, Some(request)) => {
                     let reads = (pair.device().reads(), pair.device().reads());
-                    let sent = self.id.propose(false, pair.number(), reads, &self.request_data);
+                    let sent = self.id.propose(false, pair.number(), reads, &request.private_data);
                     self.step("connect to", sent)?;
                 }
-                RDMA_CM_EVENT_CONNECT_RESPONSE => {
+                (RDMA_CM_EVENT_CONNECT_RESPONSE, _) => {
                     self.bring_up(pair, event.reads)?;
                     self.step("confirm the connection to", self.id.establish())?;
                     return Ok(Some(LinkChange::Established { private_data: event.private_data }));
                 }
-                RDMA_CM_EVENT_ESTABLISHED => {
+                (RDMA_CM_EVENT_ESTABLISHED, _) => {
                     return Ok(Some(LinkChange::Established { private_data: event.private_data }));
                 }
-                RDMA_CM_EVENT_DISCONNECTED => return Ok(Some(LinkChange::Disconnected)),
+                (RDMA_CM_EVENT_DISCONNECTED, _) => return Ok(Some(LinkChange::Disconnected)),
+                (RDMA_CM_EVENT_REJECTED, Some(request))
+                    if is_about_mtu(RejectReason(event.status as u16), &event.private_data) =>
+                {
+                    self.lower_mtu(request, pair)?
+                }
                 _ => self.check(&event)?,
             }
         }

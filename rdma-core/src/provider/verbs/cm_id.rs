@@ -16,8 +16,8 @@ use socket2::{SockAddr, SockAddrStorage};
 use zerocopy::FromZeros;
 
 use super::abi::*;
-use super::device::name_of;
-use super::library::Rdmacm;
+use super::device::{name_of, query_port};
+use super::library::{Rdmacm, Verbs};
 use super::{created, set_nonblocking, status, warn_if_leaked};
 use crate::sync::lock;
 use crate::{Error, ErrorKind, QueuePairOptions, Result};
@@ -44,6 +44,15 @@ impl Channel {
         let channel = Self { library, raw };
         set_nonblocking(channel.descriptor())?;
         Ok(channel)
+    }
+
+    fn create_id(&self) -> io::Result<NonNull<rdma_cm_id>> {
+        let (channel, mut raw) = (self.raw.as_ptr(), ptr::null_mut());
+        // SAFETY: the channel is live, and `raw` is a valid place.
+        status(unsafe {
+            (self.library.rdma_create_id)(channel, &mut raw, ptr::null_mut(), RDMA_PS_TCP)
+        })?;
+        created(raw)
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -83,19 +92,18 @@ unsafe impl Sync for Id {}
 
 impl Id {
     pub fn new() -> Result<Self> {
-        let (channel, mut raw) = (Channel::new()?, ptr::null_mut());
-        // SAFETY: the channel is live, and `raw` is a valid place.
-        status(unsafe {
-            (channel.library.rdma_create_id)(
-                channel.raw.as_ptr(),
-                &mut raw,
-                ptr::null_mut(),
-                RDMA_PS_TCP,
-            )
-        })
-        .and_then(|()| created(raw))
-        .map(|raw| Self { raw: Mutex::new(raw), channel })
-        .map_err(|error| Error::os("make a connection identifier", error))
+        let channel = Channel::new()?;
+        let raw = channel
+            .create_id()
+            .map_err(|error| Error::os("make a connection identifier", error))?;
+        Ok(Self { raw: Mutex::new(raw), channel })
+    }
+
+    /// Starts afresh on the same descriptor: an identifier that was rejected cannot ask again.
+    pub fn renew(&self) -> io::Result<()> {
+        let old = std::mem::replace(&mut *lock(&self.raw), self.channel.create_id()?);
+        // SAFETY: nothing has the old identifier any more, and each event is acknowledged at once.
+        status(unsafe { (self.channel.library.rdma_destroy_id)(old.as_ptr()) })
     }
 
     /// Lends the live identifier to one call.
@@ -172,6 +180,52 @@ impl Id {
     pub fn resolve_route(&self) -> io::Result<()> {
         // SAFETY: only the live identifier is passed.
         self.call(|library, id| unsafe { (library.rdma_resolve_route)(id, RESOLVE_TIMEOUT_MS) })
+    }
+
+    /// The resolved route, in the form that [`set_path`](Self::set_path) takes.
+    pub fn path(&self) -> Option<ibv_path_data> {
+        let raw = lock(&self.raw);
+        // SAFETY: the identifier is live, and owns its path if it has one.
+        let path = unsafe { raw.as_ref().path.as_ref() }?;
+        let flow_label = u32::from_be(path.flow_label);
+        Some(ibv_path_data {
+            flags: IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL,
+            dgid: path.dgid,
+            sgid: path.sgid,
+            dlid: path.dlid,
+            slid: path.slid,
+            flow_and_hops: (flow_label << 8 | u32::from(path.hop_limit)).to_be(),
+            traffic_class: path.traffic_class,
+            reversible: 1 << 7,
+            pkey: path.pkey,
+            sl: u16::from(path.sl).to_be(),
+            mtu: path.mtu,
+            rate: path.rate,
+            packet_life_time: path.packet_life_time,
+            ..FromZeros::new_zeroed()
+        })
+    }
+
+    /// Takes the place of [`resolve_route`](Self::resolve_route).
+    pub fn set_path(&self, mut path: ibv_path_data) -> io::Result<()> {
+        let (path, len) = ((&raw mut path).cast(), size_of::<ibv_path_data>());
+        // SAFETY: the option is a whole struct of that length, which outlives the call.
+        self.call(|library, id| unsafe {
+            (library.rdma_set_option)(id, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, path, len)
+        })
+    }
+
+    /// Whether the path's MTU is above the port's, which the kernel does not check in a request.
+    pub fn exceeds_port_mtu(&self) -> bool {
+        let (Some(path), Ok(verbs)) = (self.path(), Verbs::get()) else { return false };
+        let raw = lock(&self.raw);
+        // SAFETY: the identifier is live, and keeps its context open if it has one.
+        unsafe {
+            let context = NonNull::new(raw.as_ref().verbs);
+            context
+                .and_then(|context| query_port(verbs, context, raw.as_ref().port_num).ok())
+                .is_some_and(|port| u32::from(path.mtu) > port.active_mtu)
+        }
     }
 
     /// The attributes, and their mask, that take a queue pair to `state` for this connection.

@@ -60,6 +60,21 @@ pub(super) unsafe fn name_of(device: *mut ibv_device) -> String {
     unsafe { CStr::from_ptr((&raw const (*device).name).cast()) }.to_string_lossy().into_owned()
 }
 
+/// # Safety
+///
+/// The context must be open.
+pub(super) unsafe fn query_port(
+    verbs: &Verbs,
+    context: NonNull<ibv_context>,
+    number: u8,
+) -> io::Result<ibv_port_attr> {
+    // Later releases have lengthened the struct, and write all of theirs.
+    let mut room = <[ibv_port_attr; 4]>::new_zeroed();
+    // SAFETY: the caller's promise, and `room` is larger than any release's struct.
+    status(unsafe { (verbs.ibv_query_port)(context.as_ptr(), number, room.as_mut_ptr()) })?;
+    Ok(room[0])
+}
+
 pub(crate) fn adapter_names() -> Vec<String> {
     DeviceList::get().map_or(Vec::new(), |list| list.devices().map(|(_, name)| name).collect())
 }
@@ -214,13 +229,8 @@ impl Device {
     }
 
     fn query_port(&self, number: u8) -> io::Result<ibv_port_attr> {
-        // Later releases have lengthened the struct, and write all of theirs.
-        let mut room = <[ibv_port_attr; 4]>::new_zeroed();
-        // SAFETY: the context is open, and `room` is larger than any release's struct.
-        status(unsafe {
-            (self.verbs.ibv_query_port)(self.context.as_ptr(), number, room.as_mut_ptr())
-        })?;
-        Ok(room[0])
+        // SAFETY: the context is open.
+        unsafe { query_port(self.verbs, self.context, number) }
     }
 
     pub(super) fn partition_index(&self, port: u8, key: u16) -> Result<u16> {

@@ -29,6 +29,8 @@ constants! {
         IBV_QP_DEST_QPN = 1 << 20,
         RDMA_OPTION_ID = 0,
         RDMA_OPTION_ID_ACK_TIMEOUT = 3,
+        RDMA_OPTION_IB = 1,
+        RDMA_OPTION_IB_PATH = 1,
     }
     u8 {
         IBV_LINK_LAYER_INFINIBAND = 1,
@@ -103,6 +105,9 @@ constants! {
         IBV_WC_RECV_RDMA_WITH_IMM = 129,
         IBV_WC_GRH = 1,
         IBV_WC_WITH_IMM = 1 << 1,
+        IBV_PATH_FLAG_GMP = 1,
+        IBV_PATH_FLAG_PRIMARY = 2,
+        IBV_PATH_FLAG_BIDIRECTIONAL = 40,
         RDMA_PS_TCP = 0x106,
         RDMA_CM_EVENT_ADDR_RESOLVED = 0,
         RDMA_CM_EVENT_ADDR_ERROR = 1,
