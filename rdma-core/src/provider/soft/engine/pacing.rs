@@ -54,6 +54,8 @@ impl Timeout {
     /// Above the time for which a responder holds an acknowledgement back.
     const MIN: Duration = Duration::from_millis(5);
     const INITIAL: Duration = Duration::from_millis(50);
+    /// However patient the user, a peer that comes back is found this soon.
+    const MAX: Duration = Duration::from_secs(2);
 
     pub fn new(patience: Duration) -> Self {
         Self { estimate: None, expiries: 0, first_expiry: None, patience }
@@ -69,7 +71,7 @@ impl Timeout {
     pub fn duration(&self) -> Duration {
         let base = self.estimate.map_or(Self::INITIAL, |(mean, spread)| mean + spread * 4);
         // Many tries fit in the patience, so that heavy loss is not taken for a dead peer.
-        (base.max(Self::MIN) * (1 << self.expiries.min(16))).min(self.patience / 16)
+        (base.max(Self::MIN) * (1 << self.expiries.min(16))).min(Self::MAX.min(self.patience / 16))
     }
 
     /// Whether the last thing to happen was a timeout.
@@ -88,4 +90,11 @@ impl Timeout {
         let silent_for = now - *self.first_expiry.get_or_insert(now);
         self.expiries <= QueuePairOptions::RETRIES.into() || silent_for < self.patience
     }
+}
+
+#[test]
+fn great_patience_does_not_make_the_tries_rare() {
+    let (mut timeout, now) = (Timeout::new(Duration::from_secs(3600)), Instant::now());
+    assert!((0..20).all(|_| timeout.expire(now)));
+    assert_eq!(timeout.duration(), Timeout::MAX);
 }
