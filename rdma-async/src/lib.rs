@@ -54,11 +54,14 @@ pub use rdma_core::resolve::NextHop;
 pub use rdma_core::{
     Access, AddressHandle, Buffer, BufferPool, Buffers, Capabilities, Clock, Completion,
     CompletionQueueOptions, Counters, Datagram, DatagramAddress, DatagramOptions, Device,
-    DeviceChoice, DeviceEvent, Endpoint, Error, ErrorKind, ExposedMemory, Failure, Fields,
+    DeviceChoice, DeviceEvent, Drops, Endpoint, Error, ErrorKind, ExposedMemory, Failure, Fields,
     ForeignMemory, FrameOptions, Gid, GidEntry, GidKind, Guid, HugePages, Lid, Limits, LinkLayer,
     LocalMemory, Mac, Mapping, Mtu, Page, Path, Port, PortState, Progress, ProtectionDomain,
     Provider, QueuePairOptions, RemoteRegion, Request, RequestKind, Result, RunningTransfer,
     Status, Storage, Tagged, TakeBuffer, Timestamp, Transfer, VlanTag, Wait, Work,
 };
 pub use resolve::Resolver;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub use stream::fuzzing::frames as fuzz_stream;
 pub use stream::{ByteStream, ReadHalf, StreamListener, WriteHalf};

@@ -55,8 +55,8 @@ mod work;
 pub use address::{DatagramAddress, Endpoint, Gid, Guid, Lid, LinkLayer, Mac, Mtu, Path};
 pub use datagram::{AddressHandle, Datagram, DatagramOptions, DatagramPair};
 pub use device::{
-    Capabilities, Clock, Counters, Device, DeviceChoice, DeviceEvent, DeviceEvents, GidEntry,
-    GidKind, Limits, Port, PortState, Provider, Timestamp,
+    Capabilities, Clock, Counters, Device, DeviceChoice, DeviceEvent, DeviceEvents, Drops,
+    GidEntry, GidKind, Limits, Port, PortState, Provider, Timestamp,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use frames::{FrameOptions, HashingPair, RawPacketPair};

@@ -9,6 +9,8 @@ mod byte_stream;
 mod conduit;
 mod flow;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod listener;
 mod pump;
 mod read;

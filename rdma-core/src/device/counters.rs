@@ -16,6 +16,7 @@ pub struct Counters {
     pub(crate) wake_ups: u64,
     pub(crate) retransmissions: Option<u64>,
     pub(crate) rnr_waits: Option<u64>,
+    pub(crate) drops: Option<Drops>,
     pub(crate) send_slots_in_use: usize,
     pub(crate) receive_slots_in_use: usize,
 }
@@ -67,6 +68,11 @@ impl Counters {
         self.rnr_waits
     }
 
+    /// The packets that arrived and were turned away, if the device tells.
+    pub fn drops(&self) -> Option<Drops> {
+        self.drops
+    }
+
     /// Requests that take up room in the send queue now: all of it while some wait for room.
     pub fn send_slots_in_use(&self) -> usize {
         self.send_slots_in_use
@@ -75,5 +81,40 @@ impl Counters {
     /// Receives that are posted now, or finished and not yet taken.
     pub fn receive_slots_in_use(&self) -> usize {
         self.receive_slots_in_use
+    }
+}
+
+/// Packets that were turned away, by cause. None of them changed any memory.
+///
+/// A connected queue pair counts the stray and refused packets that named it. The device counts all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub struct Drops {
+    pub(crate) corrupt: u64,
+    pub(crate) stray: u64,
+    pub(crate) shed: u64,
+    pub(crate) refused: u64,
+}
+
+impl Drops {
+    /// With a wrong ICRC, or headers that make no sense.
+    pub fn corrupt(&self) -> u64 {
+        self.corrupt
+    }
+
+    /// For no queue pair, from another source than its peer, or with a wrong queue key.
+    pub fn stray(&self) -> u64 {
+        self.stray
+    }
+
+    /// Sound, but past a limit: a request to connect while the backlog is full, or a datagram that
+    /// finds no receive to hold it.
+    pub fn shed(&self) -> u64 {
+        self.shed
+    }
+
+    /// The peer's requests with a wrong key, range, access or form. Each ended its connection.
+    pub fn refused(&self) -> u64 {
+        self.refused
     }
 }

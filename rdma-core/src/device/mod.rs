@@ -15,7 +15,7 @@ pub use capabilities::Capabilities;
 pub use choice::DeviceChoice;
 pub(crate) use choice::warn_of_fallback;
 pub use clock::{Clock, Timestamp};
-pub use counters::Counters;
+pub use counters::{Counters, Drops};
 pub use description::{GidEntry, GidKind, Limits, Port, PortState, Provider};
 pub use events::{DeviceEvent, DeviceEvents};
 
@@ -135,7 +135,8 @@ impl Device {
     /// all processes; only Soft-RoCE's are known.
     pub fn counters(&self) -> Counters {
         let (retransmissions, rnr_waits) = self.0.provider.setbacks().unzip();
-        Counters { retransmissions, rnr_waits, ..self.0.census.sum() }
+        let drops = self.0.provider.drops();
+        Counters { retransmissions, rnr_waits, drops, ..self.0.census.sum() }
     }
 
     /// The ports, as they are now.

@@ -183,6 +183,10 @@ impl QueuePair {
         if let Self::Soft(pair) = self { Some(pair.setbacks.get()) } else { None }
     }
 
+    pub fn drops(&self) -> Option<crate::Drops> {
+        if let Self::Soft(pair) = self { Some(pair.setbacks.drops()) } else { None }
+    }
+
     pub fn endpoint(&self) -> Result<Endpoint> {
         match self {
             Self::Verbs(pair) => pair.endpoint(),

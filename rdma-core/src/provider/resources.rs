@@ -70,6 +70,10 @@ impl Device {
         either!(self, device => device.setbacks())
     }
 
+    pub fn drops(&self) -> Option<crate::Drops> {
+        if let Self::Soft(device) = self { Some(device.drops()) } else { None }
+    }
+
     pub fn ports(&self) -> Result<Vec<Port>> {
         either!(self, device => device.ports())
     }

@@ -143,6 +143,6 @@ fn unexplained_flush() -> Error {
     Error::new(
         ErrorKind::QueuePairFailed,
         "the queue pair entered the error state and the device gave no reason; a peer that uses \
-         a wrong or revoked key causes this",
+         a wrong or revoked key causes this, as does a link that goes down",
     )
 }

@@ -148,11 +148,12 @@ fn add_slots(ledger: &Ledger, sum: &mut Counters) {
 }
 
 impl QueuePair {
-    /// What the queue pair has done so far. Only the embedded provider tells its retransmissions
-    /// and receiver-not-ready waits.
+    /// What the queue pair has done so far. Only the embedded provider tells its retransmissions,
+    /// receiver-not-ready waits and drops.
     pub fn counters(&self) -> Counters {
         let (retransmissions, rnr_waits) = self.0.provider.setbacks().unzip();
-        let mut counters = Counters { retransmissions, rnr_waits, ..Counters::default() };
+        let drops = self.0.provider.drops();
+        let mut counters = Counters { retransmissions, rnr_waits, drops, ..Counters::default() };
         self.0.ledger.tally.totals.add_to(&mut counters);
         add_slots(&self.0.ledger, &mut counters);
         counters

@@ -61,6 +61,10 @@ impl Device {
         Some(SETBACKS.get())
     }
 
+    pub fn drops(&self) -> crate::Drops {
+        SETBACKS.drops()
+    }
+
     pub fn ports(&self) -> Result<Vec<Port>> {
         let entry = |(index, interface): (u32, if_addrs::Interface)| GidEntry {
             index,

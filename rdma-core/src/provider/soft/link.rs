@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use super::QueuePair;
 use super::device::{GUID, path_mtu};
-use super::engine::{Flow, LinkNews};
+use super::engine::{Flow, LinkNews, trim};
 use super::net::{Adapter, Mailbox};
 use super::queue_pair::{Agreement, standard_adapter};
 use crate::host::RouteProbe;
@@ -32,6 +32,7 @@ impl Drop for Session {
     fn drop(&mut self) {
         self.adapter.with(|station, now| {
             station.links.remove(&self.id);
+            trim(&mut station.links);
             station.engine.handshakes.abandon(self.id, now);
         });
     }

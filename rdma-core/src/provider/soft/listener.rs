@@ -16,6 +16,9 @@ use crate::wire::cm::{Offer, RejectReason, Request};
 use crate::wire::roce::ROCE_PORT;
 use crate::{Device, Error, ErrorKind, QueuePairOptions, Result};
 
+/// Requests rejected in one call, so that a flood of them cannot keep the caller's thread.
+const MAX_REFUSALS: usize = 16;
+
 pub(crate) struct Listener {
     address: SocketAddr,
     adapters: Vec<Arc<Adapter>>,
@@ -82,7 +85,7 @@ impl Listener {
                 request,
             })
         };
-        loop {
+        for _ in 0..MAX_REFUSALS {
             let incoming = self.adapters.iter().find_map(next)?;
             let Incoming { session: Session { flow, .. }, request } = &incoming;
             let mut peer = flow.remote;
@@ -106,6 +109,8 @@ impl Listener {
                 Err(error) => tracing::warn!(%peer, %error, "request rejected"),
             }
         }
+        self.bell.ring();
+        None
     }
 }
 

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use rustc_hash::FxHashMap;
 
 use super::spans::{Extent, SpanQueue};
-use super::{Arrival, Flow, Outbox, Receives, Sink, Stamped};
+use super::{Arrival, Flow, Outbox, Receives, Setback, Sink, Stamped};
 use crate::Status;
 use crate::memory::Span;
 use crate::provider::RawCompletion;
@@ -120,16 +120,21 @@ impl<S: Sink> Datagrams<S> {
         false
     }
 
-    pub(super) fn receive(&mut self, arrival: Arrival<'_>, header: &Header, payload: &[u8]) {
-        let Operation::Datagram { qkey, source, immediate } = header.operation else { return };
+    pub(super) fn receive(
+        &mut self,
+        arrival: Arrival<'_>,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<(), Setback> {
+        let Operation::Datagram { qkey, source, immediate } = header.operation else {
+            return Ok(());
+        };
         let (number, remote) = (header.destination, arrival.flow.remote);
-        let takes = |pair: &&mut Pair<S>| {
-            let DatagramSettings { qkey: own, mtu, .. } = pair.settings;
-            qkey == own && payload.len() <= mtu && pair.receives.fill(GRH_LEN, payload)
-        };
-        let Some(pair) = self.pairs.get_mut(&number).filter(takes) else {
-            return tracing::trace!(%remote, number, "datagram dropped");
-        };
+        let pair = self.pairs.get_mut(&number).filter(|pair| pair.settings.qkey == qkey);
+        let pair = pair.ok_or(Setback::Stray)?;
+        if payload.len() > pair.settings.mtu || !pair.receives.fill(GRH_LEN, payload) {
+            return Err(Setback::Shed);
+        }
         pair.receives.fill(0, &grh::from_source(remote.ip().into()));
         let link =
             if header.psn == embedded_psn(remote.port()) { remote.port() } else { ROCE_PORT };
@@ -144,6 +149,7 @@ impl<S: Sink> Datagrams<S> {
         if let Some(id) = pair.receives.pop() {
             Stamped(&pair.sink, arrival.stamp).complete(RawCompletion::new(id, report));
         }
+        Ok(())
     }
 }
 

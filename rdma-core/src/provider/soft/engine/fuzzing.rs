@@ -105,7 +105,7 @@ impl Bench {
         let (local, remote) = (([192, 0, 2, 1], 4791).into(), ([192, 0, 2, 2], 4791).into());
         let (flow, keys) = (Flow { local, remote }, Arc::<KeyTable>::default());
         let mut bench = Self {
-            engine: Engine::new(425_984),
+            engine: Engine::for_tests(),
             flow,
             now: Instant::now(),
             outbox: Outbox::new(true),
@@ -136,6 +136,7 @@ impl Bench {
             receive_depth: DEPTH,
             max_segments: 2,
             keys,
+            setbacks: Arc::default(),
             shared_receives: None,
         };
         bench.engine.transport.add(settings, bench.pending.clone());

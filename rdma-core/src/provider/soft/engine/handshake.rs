@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use super::{Flow, GSI, Outbox};
+use super::{Flow, GSI, Outbox, Setback, trim};
 use crate::Guid;
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
 use crate::wire::mad::GSI_QKEY;
@@ -26,6 +26,8 @@ const DISCONNECT_TRIES: u32 = 7;
 /// How long, and how many, abandoned sessions stay to repeat their last word.
 const LINGER: Duration = Duration::from_secs(4);
 const MAX_LINGERING: usize = 4096;
+/// While this many messages wait to go out, none is taken in: each might add an answer.
+const MAX_OUTGOING: usize = 1024;
 
 /// Something that a session's or a service's owner should hear.
 #[derive(Debug, PartialEq, Eq)]
@@ -196,7 +198,15 @@ impl Handshakes {
     }
 
     /// Returns the local queue pair's number if the peer has ended its connection.
-    pub(super) fn receive(&mut self, flow: &Flow, message: Message, now: Instant) -> Option<u32> {
+    pub(super) fn receive(
+        &mut self,
+        flow: &Flow,
+        message: Message,
+        now: Instant,
+    ) -> Result<Option<u32>, Setback> {
+        if self.outgoing.len() >= MAX_OUTGOING {
+            return Err(Setback::Shed);
+        }
         let Message { transaction, sender_id, receiver_id, body } = message;
         // A requester that gives up early does not know this end's id.
         let passive = self.by_peer.get(&(flow.remote.ip(), sender_id)).copied();
@@ -207,8 +217,8 @@ impl Handshakes {
                 && (!answered || session.remote_id == sender_id)
         });
         let Some(session) = known else {
-            self.receive_from_stranger(flow, Message { transaction, sender_id, receiver_id, body });
-            return None;
+            let message = Message { transaction, sender_id, receiver_id, body };
+            return self.receive_from_stranger(flow, message).map(|()| None);
         };
         let (flow, number) = (session.flow, session.local_number);
         let answer =
@@ -232,7 +242,7 @@ impl Handshakes {
             (Body::Reject { .. }, State::Closed) => {}
             (Body::Reject { .. }, State::Established | State::DisconnectSent) => {
                 self.enter(id, State::Closed, LinkNews::Disconnected, now);
-                return Some(number);
+                return Ok(Some(number));
             }
             (Body::Reject { reason, private_data, .. }, _) => {
                 self.enter(id, State::Closed, LinkNews::Rejected(reason, private_data), now);
@@ -245,7 +255,7 @@ impl Handshakes {
                 }
                 if state != State::Closed {
                     self.enter(id, State::Closed, LinkNews::Disconnected, now);
-                    return Some(number);
+                    return Ok(Some(number));
                 }
             }
             (Body::Disconnected, State::DisconnectSent) => {
@@ -253,10 +263,10 @@ impl Handshakes {
             }
             _ => {}
         }
-        None
+        Ok(None)
     }
 
-    fn receive_from_stranger(&mut self, arrival: &Flow, message: Message) {
+    fn receive_from_stranger(&mut self, arrival: &Flow, message: Message) -> Result<(), Setback> {
         let Message { transaction, sender_id, receiver_id, body } = message;
         let mut flow = *arrival;
         let embedded = match &body {
@@ -270,24 +280,26 @@ impl Handshakes {
             |rejected, reason| Body::Reject { rejected, reason, info: 0, private_data: Vec::new() };
         let body = match body {
             Body::Request(request) => match self.admit(flow, transaction, sender_id, request) {
-                Ok(()) => return,
+                Ok(admitted) => return admitted.then_some(()).ok_or(Setback::Shed),
                 Err(reason) => reject(Rejected::Request, reason),
             },
             Body::Reply(_) => reject(Rejected::Reply, RejectReason::STALE),
             Body::Disconnect { .. } => Body::Disconnected,
-            _ => return,
+            _ => return Ok(()),
         };
         let answer = Message { transaction, sender_id: receiver_id, receiver_id: sender_id, body };
         self.outgoing.push_back((flow, answer));
+        Ok(())
     }
 
+    /// False if the backlog is full. As with TCP, nothing is said then, and the peer tries again.
     fn admit(
         &mut self,
         flow: Flow,
         transaction: u64,
         remote_id: u32,
         request: Request,
-    ) -> Result<(), RejectReason> {
+    ) -> Result<bool, RejectReason> {
         let port = request.destination.port();
         let service = [flow.local.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
             .into_iter()
@@ -298,14 +310,8 @@ impl Handshakes {
         if !request.reliable_connected {
             return Err(RejectReason::INVALID_TRANSPORT);
         }
-        // As with TCP, a full backlog says nothing, and the peer tries again.
-        if self
-            .services
-            .get(&service)
-            .is_some_and(|service| service.waiting.len() >= service.backlog)
-        {
-            tracing::debug!(peer = %flow.remote, %service, "the backlog is full");
-            return Ok(());
+        if self.services.get(&service).is_some_and(|own| own.waiting.len() >= own.backlog) {
+            return Ok(false);
         }
         let id = self.open(flow, State::RequestReceived);
         self.update(id, |session| {
@@ -315,7 +321,7 @@ impl Handshakes {
         self.by_peer.insert((flow.remote.ip(), remote_id), id);
         self.services.entry(service).and_modify(|service| service.waiting.push_back((id, request)));
         self.news.push(News::Requested(service));
-        Ok(())
+        Ok(true)
     }
 
     pub(super) fn undeliverable(&mut self, remote: SocketAddr, code: i32) {
@@ -351,6 +357,9 @@ impl Handshakes {
                 Header { destination: GSI, psn: self.counter, ack_request: false, operation };
             let mad = message.emit();
             outbox.push_with(&flow, &header, mad.len(), |bytes| bytes.extend_from_slice(&mad));
+        }
+        if self.outgoing.is_empty() {
+            self.outgoing.shrink_to(Outbox::MAX_BATCHES);
         }
         !self.outgoing.is_empty()
     }
@@ -463,5 +472,7 @@ impl Handshakes {
         if self.by_peer.get(&key) == Some(&id) {
             self.by_peer.remove(&key);
         }
+        trim(&mut self.sessions);
+        trim(&mut self.by_peer);
     }
 }

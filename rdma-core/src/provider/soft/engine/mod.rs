@@ -17,6 +17,8 @@ mod simulation;
 mod spans;
 mod transport;
 
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash};
 use std::io;
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -30,6 +32,7 @@ pub(super) use requester::SendWork;
 pub(super) use setbacks::Setbacks;
 pub(super) use transport::Transport;
 
+use self::setbacks::Setback;
 use crate::provider::RawCompletion;
 use crate::wire::mad::GSI_QKEY;
 use crate::wire::roce::{Header, Operation};
@@ -77,34 +80,60 @@ impl<S: Sink> Sink for Stamped<'_, S> {
     }
 }
 
+/// Gives back the room that a crowd, or a flood, has left in `table`.
+pub(super) fn trim<K: Eq + Hash, V, S: BuildHasher>(table: &mut HashMap<K, V, S>) {
+    if table.capacity() > 8 * table.len().max(4) {
+        table.shrink_to(2 * table.len());
+    }
+}
+
 pub(super) struct Engine<S> {
     pub transport: Transport<S>,
     pub datagrams: Datagrams<S>,
     pub handshakes: Handshakes,
+    /// Counts the packets that no queue pair answers for.
+    setbacks: &'static Setbacks,
 }
 
 impl<S: Sink> Engine<S> {
     /// `local_buffer` is the size of the socket's receive buffer.
-    pub fn new(local_buffer: usize) -> Self {
+    pub fn new(local_buffer: usize, setbacks: &'static Setbacks) -> Self {
         let (datagrams, handshakes) = (Datagrams::new(), Handshakes::default());
-        Self { transport: Transport::new(local_buffer), datagrams, handshakes }
+        Self { transport: Transport::new(local_buffer), datagrams, handshakes, setbacks }
+    }
+
+    /// With the buffer that Linux's defaults allow.
+    #[cfg(any(test, fuzzing))]
+    fn for_tests() -> Self {
+        static UNREAD: Setbacks = Setbacks::new(None);
+        Self::new(425_984, &UNREAD)
     }
 
     #[inline]
     pub fn receive(&mut self, arrival: Arrival<'_>, datagram: &[u8], now: Instant) {
+        if let Err(why) = self.dispatch(arrival, datagram, now) {
+            tracing::trace!(from = %arrival.flow.remote, len = datagram.len(), ?why, "dropped");
+            self.setbacks.count(why);
+        }
+    }
+
+    #[inline]
+    fn dispatch(
+        &mut self,
+        arrival: Arrival<'_>,
+        datagram: &[u8],
+        now: Instant,
+    ) -> Result<(), Setback> {
         let Arrival { flow, position, .. } = arrival;
         let packet = icrc::verify(flow.remote, flow.local, position, datagram);
-        let Some((header, payload)) = packet.and_then(Header::parse) else {
-            tracing::trace!(from = %flow.remote, len = datagram.len(), "not a valid RoCE packet");
-            return;
-        };
+        let (header, payload) = packet.and_then(Header::parse).ok_or(Setback::Corrupt)?;
         match header.operation {
             Operation::Datagram { qkey: GSI_QKEY, .. } if header.destination == GSI => {
-                let message = cm::Message::parse(payload);
-                let ended = message.and_then(|message| self.handshakes.receive(flow, message, now));
-                if let Some(number) = ended {
+                let message = cm::Message::parse(payload).ok_or(Setback::Corrupt)?;
+                if let Some(number) = self.handshakes.receive(flow, message, now)? {
                     self.transport.fail(number, Fault::flush(Reason::PeerDisconnected));
                 }
+                Ok(())
             }
             Operation::Datagram { .. } => self.datagrams.receive(arrival, &header, payload),
             _ => self.transport.receive(arrival, &header, payload, now),

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::pair::{Fault, PairSettings, distance};
-use super::{Outbox, Receives, Sink};
+use super::{Outbox, Receives, Setback, Sink};
 use crate::memory::{MAX_LEN, Span};
 use crate::provider::RawCompletion;
 use crate::queue::WorkId;
@@ -168,6 +168,7 @@ impl Responder {
                 (self.beyond_gap, self.credits) = (Some(header.psn), 0);
             }
             Err(Problem::Fatal(nak, fault)) => {
+                settings.setbacks.count(Setback::Refused);
                 self.verdict = Some((nak, fault));
                 self.repeat_verdict();
             }
@@ -372,8 +373,11 @@ impl Responder {
         Ok(())
     }
 
-    /// Fails every receive, the oldest with `status`. An owed acknowledgement stays owed.
+    /// Fails every receive, the oldest with `status`. An owed acknowledgement waits no longer.
     pub fn flush(&mut self, status: Status, reason: Reason, sink: &impl Sink) {
+        if self.owed == Owed::Later {
+            self.owed = Owed::Now;
+        }
         self.receives.flush(status, reason, sink);
         self.replies.clear();
     }

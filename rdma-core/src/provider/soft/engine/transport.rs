@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::pair::{Fault, Pair, PairSettings};
 use super::requester::{READ_PIECE, SendWork, Stop};
 use super::responder::Owed;
-use super::{Arrival, Outbox, Sink};
+use super::{Arrival, Outbox, Setback, Sink, trim};
 use crate::memory::Span;
 use crate::provider::Posted;
 use crate::queue::WorkId;
@@ -126,6 +126,10 @@ impl<S: Sink> Transport<S> {
     /// Afterwards nothing here refers to the queue pair's memory.
     pub fn remove(&mut self, number: u32) {
         let Some(member) = self.members.remove(&number) else { return };
+        trim(&mut self.members);
+        if self.members.is_empty() {
+            self.schedule = Schedule::default();
+        }
         let remote = member.pair.settings.flow.remote;
         let Some(peer) = self.peers.get_mut(&remote) else { return };
         peer.used -= member.charged;
@@ -133,6 +137,7 @@ impl<S: Sink> Transport<S> {
         peer.line.retain(|&waiting| waiting != number);
         if peer.pairs == 0 {
             self.peers.remove(&remote);
+            trim(&mut self.peers);
         } else if let Some(&next) = peer.line.front() {
             self.wake(next);
         }
@@ -189,16 +194,16 @@ impl<S: Sink> Transport<S> {
         header: &Header,
         payload: &[u8],
         now: Instant,
-    ) {
-        let (number, source) = (header.destination, arrival.flow.remote);
-        let Some(member) =
-            self.members.get_mut(&number).filter(|member| member.pair.is_peer(source))
-        else {
-            tracing::trace!(%source, number, "packet for no queue pair of that peer");
-            return;
-        };
-        member.pair.receive(header, payload, arrival.stamp, now);
-        self.schedule.ready(number, member);
+    ) -> Result<(), Setback> {
+        let number = header.destination;
+        let member = self.members.get_mut(&number).ok_or(Setback::Stray)?;
+        if member.pair.is_peer(arrival.flow.remote) {
+            member.pair.receive(header, payload, arrival.stamp, now);
+            self.schedule.ready(number, member);
+        } else {
+            member.pair.settings.setbacks.count(Setback::Stray);
+        }
+        Ok(())
     }
 
     #[inline]

@@ -15,6 +15,7 @@ use super::socket::{Inlet, Socket};
 use super::standby::TICK;
 use super::{Bell, Mailbox};
 use crate::provider::soft::completion_queue::{Entries, Found};
+use crate::provider::soft::device::SETBACKS;
 use crate::provider::soft::engine::{Engine, News, Outbox, Transport};
 use crate::sync::lock;
 
@@ -59,7 +60,7 @@ impl Core {
         let socket = Socket::bind(address)?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let station = Station {
-            engine: Engine::new(socket.receive_buffer()?),
+            engine: Engine::new(socket.receive_buffer()?, &SETBACKS),
             links: HashMap::new(),
             listeners: HashMap::new(),
             outbox: Outbox::new(socket.can_segment()),

@@ -3,7 +3,7 @@
 use super::for_each_seed;
 use super::network::{Faults, Network};
 use crate::provider::soft::engine::{EMBEDDED_GUID_PREFIX, LinkNews, News};
-use crate::wire::cm::{Offer, RejectReason, Request};
+use crate::wire::cm::{Body, Message, Offer, RejectReason, Request};
 use crate::{Guid, Mtu};
 
 fn offer(number: u32) -> Offer {
@@ -66,4 +66,18 @@ fn one_request_makes_one_connection_or_one_rejection() {
         assert!(network.engines[1].handshakes.next_request(service, network.now).is_none());
         assert!(network.engines.iter().all(|engine| engine.handshakes.is_empty()));
     });
+}
+
+#[test]
+fn strangers_that_outrun_the_answers_are_shed() {
+    let mut network = Network::new(fastrand::Rng::with_seed(0), Faults::default());
+    let (flow, handshakes) = (network.flows[0], &mut network.engines[0].handshakes);
+    let body = Body::Disconnect { number: 2 };
+    let message = Message { transaction: 0, sender_id: 1, receiver_id: 2, body };
+    let taken =
+        (0..5000).filter(|_| handshakes.receive(&flow, message.clone(), network.now).is_ok());
+    assert_eq!(taken.count(), 1024);
+    while network.step() {}
+    assert_eq!(network.sent, 1024);
+    assert!(network.engines[0].handshakes.receive(&flow, message, network.now).is_ok());
 }

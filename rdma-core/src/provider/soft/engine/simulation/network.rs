@@ -65,7 +65,7 @@ impl Network {
             [["192.0.2.1:5000", "192.0.2.2:6000"], ["[fd00::1]:5000", "[fd00::2]:6000"]];
         let [local, remote] = addresses[rng.usize(..2)].map(|address| address.parse().unwrap());
         Self {
-            engines: [(); 2].map(|()| Engine::new(425_984)),
+            engines: [(); 2].map(|()| Engine::for_tests()),
             flows: [Flow { local, remote }, Flow { local: remote, remote: local }],
             now: Instant::now(),
             faults,
