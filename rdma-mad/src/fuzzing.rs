@@ -1,4 +1,4 @@
-//! What the fuzz target calls. It takes any bytes, and panics only on a bug.
+//! What the fuzz targets call. Each takes any bytes, and panics only on a bug.
 
 use std::fmt::{Debug, Display};
 use std::hint::black_box;
@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use crate::attributes::*;
 use crate::engine::{Engine, Policy, Transaction, Waiter};
+pub use crate::vnic::fuzzing::traffic;
 use crate::{Address, Destination, DirectedRoute, Lid, Message, Method, Reply, Request, Result};
 
 /// A datagram as a request and as the reply to a transaction, and its data as every attribute.

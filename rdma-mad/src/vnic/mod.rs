@@ -8,6 +8,8 @@ mod agent;
 mod attributes;
 mod convert;
 mod datagrams;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 #[cfg(test)]
 mod tests;
 
