@@ -4,11 +4,14 @@
 pub mod allocator;
 mod ends;
 mod fixture;
+pub mod packets;
+mod peer;
 mod subnet;
 pub mod vnic;
 
 pub use ends::two_ended;
 pub use fixture::*;
+pub use peer::{Peer, Usage};
 pub use subnet::{Subnet, Wiring};
 
 /// The manual's samples, as doc tests.

@@ -33,6 +33,11 @@ fn be_busy(polls: c_int) {
     unsafe { control::<extern "C" fn(c_int)>("double_be_busy")(polls) }
 }
 
+fn haunt(on: bool) {
+    // SAFETY: this is the function's type.
+    unsafe { control::<extern "C" fn(bool)>("double_haunt")(on) }
+}
+
 fn skip_seconds(seconds: u32) {
     // SAFETY: this is the function's type.
     unsafe { control::<extern "C" fn(u32)>("double_skip_seconds")(seconds) }
@@ -210,5 +215,24 @@ fn events_are_translated_and_the_stream_ends_with_the_device() {
             DeviceEvent::DeviceLost,
         ];
         assert_eq!(events.collect::<Vec<_>>().await, expected);
+    });
+}
+
+#[test]
+#[ignore = "needs the libibverbs double"]
+fn repeated_and_unknown_completions_are_ignored() {
+    run(async {
+        let device = Device::open("double_eth").unwrap();
+        let queue = CompletionQueue::new(&device, &CompletionQueueOptions::new()).unwrap();
+        let (left, right) =
+            queue_pairs_on(&queue, &QueuePairOptions::new().send_depth(1).receive_depth(1));
+        haunt(true);
+        for len in 1..=100 {
+            right.post_recv(right.domain().allocate(100).unwrap()).unwrap();
+            left.send(filled(left.domain(), &vec![7; len])).await.unwrap();
+            assert_eq!(right.recv().await.unwrap().byte_len(), len);
+        }
+        haunt(false);
+        assert_eq!((left.counters().operations(), right.counters().receives()), (100, 100));
     });
 }

@@ -108,7 +108,7 @@ fn ud() {
         let is_embedded = device().name() == rdma_async::Device::SOFT;
         let options = if is_embedded { options.udp_port(4791) } else { options };
         let pair = DatagramPair::new(&domain.unwrap(), &options).unwrap();
-        let post = || pair.post_recv(pair.domain().allocate(SIZE).unwrap()).unwrap();
+        let post = || pair.post_recv(pair.domain().allocate(pair.mtu().bytes()).unwrap()).unwrap();
         post();
         let peer = introduction.trade(pair.address().number(), 0, |number, _, gid| {
             pair.address_handle(&DatagramAddress::roce(gid, number)).unwrap()

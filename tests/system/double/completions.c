@@ -12,6 +12,13 @@ static _Thread_local int busy_polls;
 // For tests: this thread's next `count` extended polls ask to be repeated.
 EXPORT void double_be_busy(int count) { busy_polls = count; }
 
+static _Thread_local bool haunted;
+static _Thread_local struct ibv_wc ghost = {.wr_id = UINT64_MAX};
+
+// For tests: this thread's plain polls follow each entry with the one before it, and with a
+// failure of a request that never was.
+EXPORT void double_haunt(bool on) { haunted = on; }
+
 // It serves one queue.
 struct channel {
   struct ibv_comp_channel channel;
@@ -156,8 +163,14 @@ int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc) {
   struct entry *entry;
   int taken = 0;
   pthread_spin_lock(&queue->lock);
-  while (taken < count && (entry = take(queue)))
+  while (taken < count && (entry = take(queue))) {
     wc[taken++] = entry->wc;
+    if (haunted && taken + 2 <= count) {
+      wc[taken++] = ghost;
+      wc[taken++] = (struct ibv_wc){.wr_id = ~entry->wc.wr_id, .status = IBV_WC_GENERAL_ERR};
+      ghost = entry->wc;
+    }
+  }
   pthread_spin_unlock(&queue->lock);
   return taken;
 }

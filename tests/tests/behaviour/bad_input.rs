@@ -107,3 +107,11 @@ fn a_completion_queue_admits_only_what_it_has_room_for() {
         QueuePair::with_queue(&domain, &queue, &options).unwrap();
     });
 }
+
+#[test]
+fn a_buffer_cannot_grow_past_what_was_registered() {
+    let mut buffer = ProtectionDomain::new(&device()).unwrap().allocate(8).unwrap();
+    let start = buffer.as_ptr();
+    assert!(buffer.set_len(9).is_err() && buffer.copy_from(&[0; 9]).is_err());
+    assert_eq!((buffer.as_ptr(), buffer.len(), buffer.capacity()), (start, 8, 8));
+}

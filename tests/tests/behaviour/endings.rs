@@ -4,7 +4,10 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::{StreamExt, poll};
-use rdma_async::{Error, ErrorKind, QueuePairOptions, Request, Wait};
+use rdma_async::{
+    CompletionQueue, CompletionQueueOptions, Connection, Error, ErrorKind, ProtectionDomain,
+    QueuePair, QueuePairOptions, Request, Wait,
+};
 use rdma_tests::*;
 
 #[test]
@@ -39,8 +42,7 @@ fn a_keep_alive_finds_a_peer_that_went_silent() {
         let watchful = options().peer_timeout(Duration::from_millis(200));
         let listener = listener(&options().keep_alive(None)).await;
         let watchful = watchful.keep_alive(Some(Duration::from_millis(20)));
-        let client =
-            rdma_async::Connection::connect_with(listener.local_addr(), &watchful).await.unwrap();
+        let client = Connection::connect_with(listener.local_addr(), &watchful).await.unwrap();
         let server = listener.accept().await.unwrap();
         server.queue_pair().fail(Error::new(ErrorKind::Other, "stops answering"));
         let error = client.recv().await.unwrap_err();
@@ -84,5 +86,65 @@ fn a_runtime_that_shuts_down_answers_waiters_elsewhere() {
         assert!(matches!(kind, ErrorKind::Shutdown | ErrorKind::Disconnected), "{kind:?}");
         assert!(received.map_or_else(|error| error.kind() == kind, |message| message.is_none()));
         assert_fails(accepted, ErrorKind::Shutdown, &["runtime"]);
+    });
+}
+
+#[test]
+fn a_task_that_panics_ends_its_own_connection_and_no_other() {
+    on_both_runtimes(async || {
+        let (client, server) = connections(&options().receive_depth(1)).await;
+        let (near, far) = connections(&options()).await;
+        let task = tokio::spawn(async move {
+            server.send_slice(b"fills the queue").await.unwrap();
+            let mut stuck = pin!(server.send_slice(b"stuck"));
+            assert!(poll!(&mut stuck).is_pending());
+            std::panic::resume_unwind(Box::new("on purpose"));
+        });
+        assert_eq!(task.await.unwrap_err().into_panic().downcast_ref(), Some(&"on purpose"));
+        assert_eq!(*message(&client).await, *b"fills the queue");
+        while client.recv().await.unwrap().is_some() {}
+        near.send_slice(b"unharmed").await.unwrap();
+        assert_eq!(*message(&far).await, *b"unharmed");
+    });
+}
+
+/// Destroying a queue or an identifier waits for its events to be acknowledged.
+#[test]
+fn a_panic_unwinds_through_resources_that_have_events_waiting() {
+    let outcome = std::panic::catch_unwind(|| {
+        run(async {
+            let options = options().wait(Wait::Sleep);
+            let (listener, (client, server)) =
+                (listener(&options).await, connections(&options).await);
+            let mut receiving = pin!(server.recv());
+            let mut connecting = pin!(Connection::connect_with(listener.local_addr(), &options));
+            assert!(poll!(&mut receiving).is_pending() && poll!(&mut connecting).is_pending());
+            tokio::task::yield_now().await;
+            let _ = poll!(pin!(client.send_slice(b"never taken")));
+            drop(client);
+            // Blocks the runtime, so that the events arrive and stay.
+            std::thread::sleep(Duration::from_millis(100));
+            std::panic::resume_unwind(Box::new("on purpose"));
+        })
+    });
+    assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&"on purpose"));
+}
+
+#[test]
+fn a_queue_pair_that_is_dropped_has_acknowledged_what_it_took() {
+    run(async {
+        let domain = ProtectionDomain::new(&device()).unwrap();
+        for _ in 0..20 {
+            // Polling one queue would send the acknowledgement for the other's sake.
+            let [left, right] = [(); 2].map(|()| {
+                let queue = CompletionQueue::new(&device(), &CompletionQueueOptions::new());
+                QueuePair::with_queue(&domain, &queue.unwrap(), &QueuePairOptions::new()).unwrap()
+            });
+            left.connect(&right.endpoint().unwrap()).unwrap();
+            right.connect(&left.endpoint().unwrap()).unwrap();
+            right.post_recv(domain.allocate(8).unwrap()).unwrap();
+            let take_and_leave = async move { drop(right.recv().await.unwrap()) };
+            tokio::join!(biased; left.send(filled(&domain, b"last")), take_and_leave).0.unwrap();
+        }
     });
 }

@@ -159,3 +159,20 @@ fn held_messages_stall_only_their_own_connection() {
         assert!(held.iter().map(|message| message[0]).eq(0..4));
     });
 }
+
+#[test]
+fn one_event_delivers_many_polls_worth_of_completions() {
+    const COUNT: usize = 2000;
+    run(async {
+        let options = QueuePairOptions::new().send_depth(COUNT).receive_depth(COUNT);
+        let (left, right) = queue_pairs(&options, Wait::Sleep);
+        let pool = rdma_async::BufferPool::new(left.domain(), 8, 2 * COUNT).unwrap();
+        (0..COUNT).for_each(|_| right.post_recv(pool.try_take().unwrap()).unwrap());
+        // The only waiter's completion comes after all the receives', which nobody waits for.
+        let send = |_| rdma_async::Request::send(pool.try_take().unwrap());
+        left.execute(Vec::from_iter((0..COUNT).map(send))).await.unwrap();
+        for _ in 0..COUNT {
+            right.recv().await.unwrap();
+        }
+    });
+}

@@ -1,0 +1,138 @@
+//! A process for tests to kill, stop, flood and weigh. It answers each line of standard input with
+//! one line, and ends with its input.
+//!
+//! | Command | Does |
+//! |---|---|
+//! | `timers KEEP_ALIVE PEER_TIMEOUT` | Sets both, in milliseconds, for what follows |
+//! | `listen ADDRESS` | Starts an echo server, and gives its address |
+//! | `open ADDRESS COUNT` | Makes so many connections at once, tries each, and keeps them |
+//! | `close` | Closes those |
+//! | `cycle ADDRESS COUNT` | Connects, tries the connection and closes it, so many times |
+//! | `stream ADDRESS COUNT` | Has so many full-sized messages echoed, as fast as they go |
+//! | `usage` | Gives the bytes on the heap, and the device's counters |
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use rdma_async::{Connection, ConnectionOptions, Listener, Request, Result};
+use rdma_tests::{device, filled, message, options, pattern};
+
+struct Weighing;
+
+static HEAP: AtomicUsize = AtomicUsize::new(0);
+
+#[global_allocator]
+static ALLOCATOR: Weighing = Weighing;
+
+// SAFETY: every call goes to the system's allocator unchanged.
+#[allow(unsafe_code)]
+unsafe impl GlobalAlloc for Weighing {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP.fetch_add(layout.size(), Ordering::Relaxed);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        HEAP.fetch_add(layout.size(), Ordering::Relaxed);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        HEAP.fetch_sub(layout.size(), Ordering::Relaxed);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let (mut options, mut kept) = (options().connect_timeout(Duration::from_secs(60)), Vec::new());
+    for line in std::io::stdin().lines() {
+        match Vec::from_iter(line?.split_whitespace())[..] {
+            ["timers", keep_alive, peer_timeout] => {
+                options = options.keep_alive(Some(Duration::from_millis(keep_alive.parse()?)));
+                options = options.peer_timeout(Duration::from_millis(peer_timeout.parse()?));
+            }
+            ["listen", address] => {
+                let listener = runtime.block_on(Listener::bind_with(address, &options))?;
+                print!("{}", listener.local_addr());
+                runtime.spawn(serve(listener));
+            }
+            ["open", address, count] => {
+                let (address, options) = (address.parse()?, &options);
+                let each = (0..count.parse()?).map(|seed| open(address, options, seed));
+                kept = runtime.block_on(try_join_all(each))?;
+            }
+            ["close"] => {
+                runtime.block_on(try_join_all(
+                    std::mem::take(&mut kept).iter().map(Connection::close),
+                ))?;
+            }
+            ["cycle", address, count] => {
+                for seed in 0..count.parse()? {
+                    let connection = runtime.block_on(open(address.parse()?, &options, seed))?;
+                    runtime.block_on(connection.close())?;
+                }
+            }
+            ["stream", address, count] => {
+                let connection = runtime.block_on(open(address.parse()?, &options, 0))?;
+                runtime.block_on(stream(connection, count.parse()?))?;
+            }
+            ["usage"] => {
+                let heap = HEAP.load(Ordering::Relaxed);
+                print!("{}", serde_json::json!({ "heap": heap, "counters": device().counters() }));
+            }
+            _ => return Err("unknown command".into()),
+        }
+        println!();
+    }
+    Ok(())
+}
+
+async fn serve(listener: Listener) {
+    while let Ok(connection) = listener.accept().await {
+        tokio::spawn(async move {
+            while let Ok(Some(message)) = connection.recv().await
+                && connection.send(message).await.is_ok()
+            {}
+        });
+    }
+}
+
+async fn open(address: SocketAddr, options: &ConnectionOptions, seed: usize) -> Result<Connection> {
+    let connection = Connection::connect_with(address, options).await?;
+    connection.send_slice(&pattern(seed, 64)).await?;
+    assert_eq!(*message(&connection).await, *pattern(seed, 64));
+    Ok(connection)
+}
+
+async fn stream(connection: Connection, count: usize) -> Result<()> {
+    const BATCH: usize = 16;
+    let filling = pattern(0, connection.max_message_size() - size_of::<usize>());
+    let bytes = |number: usize| [&number.to_be_bytes(), &filling[..]].concat();
+    let sending = async {
+        for first in (0..count).step_by(BATCH) {
+            let request = |number| Request::send(filled(connection.domain(), &bytes(number)));
+            let batch = Vec::from_iter((first..count).take(BATCH).map(request));
+            connection.queue_pair().execute(batch).await?;
+        }
+        Ok(())
+    };
+    let receiving = async {
+        for number in 0..count {
+            assert!(*message(&connection).await == *bytes(number), "message {number}");
+        }
+        Ok::<_, rdma_async::Error>(())
+    };
+    tokio::try_join!(sending, receiving)?;
+    connection.close().await
+}

@@ -1,0 +1,112 @@
+//! Many connections to one embedded server, and what is left of them afterwards.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rdma_tests::{Peer, Usage};
+
+use crate::{NEVER, peer};
+
+/// What tables may keep of their growth, however many connections there were.
+const KEPT: usize = 64 << 10;
+/// The C library keeps the stacks of threads that have ended.
+const STACKS: usize = 8 << 20;
+
+/// Waits for `peer` to let go of all that it has taken since `start`. Closed connections are
+/// remembered for four seconds.
+pub fn assert_returns_to(start: Usage, peer: &mut Peer) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    loop {
+        let now = peer.usage();
+        if (now.descriptors, now.threads) == (start.descriptors, start.threads)
+            && now.heap <= start.heap + KEPT
+            && now.mapped <= start.mapped + STACKS
+        {
+            return println!("from {start:?}\n  to {now:?}");
+        }
+        assert!(Instant::now() < deadline, "from {start:?} to {now:?}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+/// A server, its address, and a client.
+fn ends(keep_alive: Duration) -> (Peer, SocketAddr, Peer) {
+    let mut server = peer(keep_alive, NEVER);
+    let address = server.listen();
+    (server, address, peer(keep_alive, NEVER))
+}
+
+#[test]
+fn a_thousand_connections_cost_ten_times_a_hundred_and_leave_nothing() {
+    let (mut server, address, mut client) = ends(Duration::from_secs(5));
+    let starts = [server.usage(), client.usage()];
+    let [few, many] = [100, 1000].map(|count| {
+        let (start, _) = (Instant::now(), client.ask(&format!("open {address} {count}")));
+        let (opened, usage) = (start.elapsed(), server.usage());
+        let (start, _) = (Instant::now(), client.ask("close"));
+        println!("{count}: opened in {opened:.0?}, closed in {:.0?}; {usage:?}", start.elapsed());
+        assert_eq!(usage.threads, starts[0].threads);
+        [
+            usage.heap + usage.mapped - starts[0].heap - starts[0].mapped,
+            usage.descriptors - starts[0].descriptors,
+        ]
+    });
+    // Tables and shared queues grow in steps.
+    assert!((0..2).all(|measure| many[measure] <= few[measure] * 11), "{few:?}, then {many:?}");
+    assert_returns_to(starts[0], &mut server);
+    assert_returns_to(starts[1], &mut client);
+}
+
+fn cycles_leave_nothing(count: usize) {
+    let (mut server, address, mut client) = ends(NEVER);
+    let (starts, start) = ([server.usage(), client.usage()], Instant::now());
+    client.ask(&format!("cycle {address} {count}"));
+    println!("{count} cycles in {:.1?}", start.elapsed());
+    assert_returns_to(starts[0], &mut server);
+    assert_returns_to(starts[1], &mut client);
+}
+
+#[test]
+fn a_thousand_cycles_leave_nothing() {
+    cycles_leave_nothing(1000);
+}
+
+#[test]
+#[ignore = "long"]
+fn ten_thousand_cycles_leave_nothing() {
+    cycles_leave_nothing(10_000);
+}
+
+#[test]
+fn sixteen_senders_into_one_receiver_all_finish() {
+    let mut receiver = peer(NEVER, NEVER);
+    let (address, mut senders) = (receiver.listen(), [(); 16].map(|()| peer(NEVER, NEVER)));
+    senders.iter_mut().for_each(|sender| sender.tell(&format!("stream {address} 48")));
+    senders.iter_mut().for_each(|sender| drop(sender.answer()));
+    assert_eq!(receiver.counters()["receives"], 16 * (1 + 48));
+}
+
+#[test]
+fn without_keep_alives_idle_connections_wake_nobody() {
+    let (server, address, mut client) = ends(NEVER);
+    client.ask(&format!("open {address} 20"));
+    // Timers that were set while connecting may fire once more.
+    let is_still = |_| {
+        let before = server.sleeps() + client.sleeps();
+        std::thread::sleep(Duration::from_secs(2));
+        server.sleeps() + client.sleeps() == before
+    };
+    assert!((0..5).any(is_still));
+}
+
+#[test]
+fn a_keep_alive_costs_a_few_wake_ups() {
+    let (mut server, address, mut client) = ends(Duration::from_millis(500));
+    client.ask(&format!("open {address} 1"));
+    let before = server.sleeps();
+    std::thread::sleep(Duration::from_secs(3));
+    let sleeps = (server.sleeps() - before) as u64;
+    let probes = [&mut server, &mut client].map(|end| end.counters()["probes"].as_u64().unwrap());
+    println!("{sleeps} wake-ups for {probes:?} keep-alives");
+    assert!(sleeps <= 20 * (probes[0] + probes[1]));
+}
