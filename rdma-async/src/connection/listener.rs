@@ -80,9 +80,10 @@ impl Shared {
     async fn admit(self: Arc<Self>, backlog: mpsc::Sender<Connection>) {
         let mut handshakes = JoinSet::new();
         while let Ok(place) = backlog.clone().reserve_owned().await {
-            let next = poll_fn(|cx| match &*self.requests() {
-                Some(requests) => requests.poll_next(cx),
-                None => Poll::Pending,
+            let next = poll_fn(|cx| {
+                // A finished task keeps its memory until it is joined.
+                while let Poll::Ready(Some(_)) = handshakes.poll_join_next(cx) {}
+                self.requests().as_ref().map_or(Poll::Pending, |requests| requests.poll_next(cx))
             });
             let request = match next.await {
                 Ok(request) => request,
@@ -91,7 +92,6 @@ impl Shared {
                     return drop(self.failure.set(error));
                 }
             };
-            while handshakes.try_join_next().is_some() {}
             let (shared, peer) = (self.clone(), request.peer_addr());
             handshakes.spawn(async move {
                 match request.accept(&shared.options).await {

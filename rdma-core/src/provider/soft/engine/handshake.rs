@@ -121,7 +121,9 @@ impl Handshakes {
         now: Instant,
     ) -> Option<(u32, Flow, Request)> {
         loop {
-            let (id, request) = self.services.get_mut(&service)?.waiting.pop_front()?;
+            let waiting = &mut self.services.get_mut(&service)?.waiting;
+            let (id, request) = waiting.pop_front()?;
+            waiting.shrink_to(2 * waiting.len().next_power_of_two());
             match self.sessions.get(&id) {
                 Some(session) if session.state == State::RequestReceived => {
                     return Some((id, session.flow, request));

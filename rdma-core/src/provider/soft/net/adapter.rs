@@ -254,7 +254,7 @@ impl Core {
 impl Station {
     #[cold]
     fn spread_news(&mut self) {
-        for news in self.engine.handshakes.news.drain(..) {
+        for news in std::mem::take(&mut self.engine.handshakes.news) {
             match news {
                 News::Requested(service) => self.listeners.get(&service).map(|bell| bell.ring()),
                 News::Link(id, news) => {
