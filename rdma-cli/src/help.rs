@@ -11,6 +11,8 @@ const EXAMPLES: &[&str] = &[
     "resolve 192.0.2.7",
     "resolve fe80::1 --from fd00::2",
     "capture --interface eth0 --count 100 --write frames.pcap",
+    "ping --listen 127.0.0.1:7174",
+    "ping 127.0.0.1:7174 --count 10 --size 4096",
     "bench write --listen 127.0.0.1:7471",
     "bench write 127.0.0.1:7471 --size 65536 --depth 16",
     "bench send --loopback --latency",
