@@ -15,6 +15,7 @@ use super::socket::{Inlet, Socket};
 use super::standby::TICK;
 use super::{Bell, Mailbox};
 use crate::provider::soft::completion_queue::{Entries, Found};
+use crate::provider::soft::device::SETBACKS;
 use crate::provider::soft::engine::{Engine, News, Outbox, Transport};
 use crate::sync::lock;
 
@@ -59,7 +60,7 @@ impl Core {
         let socket = Socket::bind(address)?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let station = Station {
-            engine: Engine::new(socket.receive_buffer()?),
+            engine: Engine::new(socket.receive_buffer()?, &SETBACKS),
             links: HashMap::new(),
             listeners: HashMap::new(),
             outbox: Outbox::new(socket.can_segment()),
@@ -253,7 +254,7 @@ impl Core {
 impl Station {
     #[cold]
     fn spread_news(&mut self) {
-        for news in self.engine.handshakes.news.drain(..) {
+        for news in std::mem::take(&mut self.engine.handshakes.news) {
             match news {
                 News::Requested(service) => self.listeners.get(&service).map(|bell| bell.ring()),
                 News::Link(id, news) => {
