@@ -25,6 +25,9 @@ mod manual {
         readme: "../../README.md",
         bulk: "../../docs/bulk.md",
         guide: "../../docs/guide.md",
+        mad: "../../docs/mad.md",
+        resolution: "../../docs/resolution.md",
+        vnic: "../../docs/vnic.md",
         queues: "../../docs/queues.md",
         streams: "../../docs/streams.md",
     }
