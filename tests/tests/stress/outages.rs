@@ -40,7 +40,6 @@ fn a_long_outage_answers_every_waiter_and_leaves_the_connection_failed() {
     everything_fails_with(ErrorKind::PeerLost);
 }
 
-/// Its queue pairs lose their source GID.
 #[test]
 #[ignore = "needs the Soft-RoCE guest, and a link to take down"]
 fn soft_roce_fails_its_connections_when_its_own_link_goes_down() {
@@ -54,13 +53,15 @@ fn everything_fails_with(kind: ErrorKind) {
         let (received, sent, closed, connected) = tokio::join!(
             biased;
             within(Duration::from_secs(10), "an idle connection", idle.recv()),
-            within(Duration::from_secs(5), "a send", busy.send_slice(b"unheard")),
+            within(Duration::from_secs(5), "a send", busy.send(filled(busy.domain(), b"unheard"))),
             within(Duration::from_secs(7), "a close", busy.close()),
             within(Duration::from_secs(10), "a new connection", connect()),
         );
-        for outcome in [received.map(drop), sent, closed] {
-            assert_fails(outcome, kind, &[]);
-        }
+        // A connection that has failed already posts nothing, so `close` has no loss to report.
+        let was_posted = sent.as_ref().is_err_and(|failure| failure.status().is_some());
+        assert_eq!(closed.err().map(|error| error.kind()), was_posted.then_some(kind));
+        assert_fails(received, kind, &[]);
+        assert_fails(sent, kind, &[]);
         let error = connected.unwrap_err();
         assert!([ErrorKind::TimedOut, ErrorKind::Unreachable].contains(&error.kind()), "{error:?}");
 
