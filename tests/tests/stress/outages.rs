@@ -38,8 +38,10 @@ fn a_short_outage_loses_nothing() {
 #[ignore = "needs a network to break"]
 fn a_long_outage_answers_every_waiter_and_leaves_the_connection_failed() {
     everything_fails_with(ErrorKind::PeerLost);
+    run(async { round_trip(&connect().await.unwrap(), 0).await });
 }
 
+/// Afterwards the kernel connects nobody, not even on this host, until the device is made anew.
 #[test]
 #[ignore = "needs the Soft-RoCE guest, and a link to take down"]
 fn soft_roce_fails_its_connections_when_its_own_link_goes_down() {
@@ -67,6 +69,5 @@ fn everything_fails_with(kind: ErrorKind) {
 
         network("MEND").await;
         assert_fails(idle.send_slice(b"late").now_or_never().unwrap(), kind, &[]);
-        round_trip(&connect().await.unwrap(), 0).await;
     });
 }
