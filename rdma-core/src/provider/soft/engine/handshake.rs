@@ -361,7 +361,7 @@ impl Handshakes {
             outbox.push_with(&flow, &header, mad.len(), |bytes| bytes.extend_from_slice(&mad));
         }
         if self.outgoing.is_empty() {
-            self.outgoing.shrink_to(Outbox::MAX_BATCHES);
+            self.outgoing.shrink_to(4);
         }
         !self.outgoing.is_empty()
     }
