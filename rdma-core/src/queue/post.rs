@@ -136,26 +136,34 @@ impl QueuePair {
         // device completes it, refuses all of it, or has destroyed the queue pair.
         let posted =
             unsafe { self.post(key, NonNull::from(entry.as_ref().work.requests()), summary) };
-        if posted.map_err(|error| self.retract(key, error))? == Posted::AtNextPoll {
-            self.shared_queue().demand.kick();
+        match posted {
+            Ok(Posted::Now) => {}
+            Ok(Posted::AtNextPoll) => self.shared_queue().demand.kick(),
+            Err(error) => return self.retract(key, error),
         }
         Ok(())
     }
 
+    /// Succeeds if the device took everything after all, and the result is already on its way.
     #[cold]
-    fn retract(&self, key: SlotKey, PostError { error, partly }: PostError) -> Failure<Work> {
-        let ledger = &self.0.ledger;
+    fn retract(&self, key: SlotKey, refusal: PostError) -> Result<(), Failure<Work>> {
+        let (ledger, PostError { error, partly }) = (&self.0.ledger, refusal);
         if partly {
+            let demand = &self.shared_queue().demand;
+            demand.enter();
+            let is_disowned = ledger.slots.disown(key);
+            if !is_disowned {
+                demand.leave();
+            }
             self.strand(&error);
-            self.abandon(key.index);
-            return Failure::empty_handed(error);
+            return if is_disowned { Err(Failure::empty_handed(error)) } else { Ok(()) };
         }
         ledger.slots.in_flight(key).map(|slot| slot.complete());
         ledger.changed.notify();
-        match ledger.collect(key.index) {
+        Err(match ledger.collect(key.index) {
             Some((_, Ok(completion))) => Failure::new(error, completion.into_work()),
             _ => Failure::empty_handed(error),
-        }
+        })
     }
 
     /// Leaves a slot to the drainer, which counts as a waiter so that the buffers do come back.

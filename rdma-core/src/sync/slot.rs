@@ -234,8 +234,19 @@ impl<T> SlotTable<T> {
         key.index
     }
 
-    /// Leaves a slot that has its value to the drainer. False if it has completed: the caller must
-    /// take it.
+    /// Leaves an [occupied](Self::occupy) slot to the drainer. False if it has completed: it has
+    /// then gone its way, and may be in use again.
+    pub fn disown(&self, key: SlotKey) -> bool {
+        let disown = |state| {
+            (is_in_flight(state) && generation(state) == key.generation)
+                .then_some(state | ABANDONED)
+        };
+        let state = &self.slots[usize::from(key.index)].state;
+        state.fetch_update(Ordering::AcqRel, Ordering::Acquire, disown).is_ok()
+    }
+
+    /// Leaves a slot to the drainer after a [deposit](Self::deposit). False if it has completed:
+    /// the caller must take it.
     pub fn abandon(&self, index: u16) -> bool {
         let slot = &self.slots[usize::from(index)];
         drop(slot.waker.take());
@@ -302,5 +313,29 @@ impl<T> InFlight<'_, T> {
         // The slot may be in use again by now. Its next future then wakes once too often.
         let waker = if before & WAITING != 0 { self.slot.waker.take() } else { None };
         Handoff { route, waker, watched: before & WATCHED != 0 }
+    }
+}
+
+#[cfg(all(test, not(rdma_loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_is_disowned_only_while_that_use_of_it_is_in_flight() {
+        let table = SlotTable::new(1);
+        let route_of = |key| table.in_flight(key).unwrap().complete().route;
+        let (first, _) = table.occupy(1, Route::Stream, Kind::Message);
+        assert_eq!(route_of(first), Some(Route::Stream));
+        assert!(!table.disown(first));
+        assert_eq!(table.take(first.index).unwrap().0, 1);
+
+        let claim = table.claim(Kind::Message);
+        assert!(!table.disown(first));
+        assert_eq!(route_of(claim.key()), Some(Route::Future));
+        assert!(table.release(claim).is_ok());
+
+        let (last, _) = table.occupy(2, Route::Stream, Kind::Message);
+        assert!(table.disown(last));
+        assert_eq!(route_of(last), None);
     }
 }
