@@ -10,7 +10,8 @@ use std::slice;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
-use futures::future::{select, try_join_all};
+use futures::FutureExt;
+use futures::future::{select, select_all};
 
 use super::claims::{Claim, Claims, Purpose};
 use super::storage::{Location, Medium, Pinned};
@@ -105,10 +106,11 @@ impl Lender {
             let returned = poll_fn(|cx| {
                 watcher.register(cx.waker());
                 let is_out = lock(&self.state).abandoned.contains_key(&id);
-                if is_out { Poll::Pending } else { Poll::Ready(Ok(Vec::new())) }
+                if is_out { Poll::Pending } else { Poll::Ready(Ok(())) }
             });
-            let stranded = try_join_all(pairs.iter().map(StrandWatch::stranded));
-            select(pin!(returned), pin!(stranded)).await.factor_first().0?;
+            let stranded = select_all(pairs.iter().map(|pair| Box::pin(pair.stranded())))
+                .map(|(Err(cause), ..)| Err(cause));
+            select(pin!(returned), stranded).await.factor_first().0?;
         }
         Ok(())
     }

@@ -43,8 +43,10 @@ impl<'a> Operation<'a> {
         let pair = self.lent.pair;
         let ledger = &*pair.0.ledger;
         let is_done = if let Some(work) = self.lent.work() {
+            if work.is_receive() {
+                return Poll::Ready(Some(Self::refuse_receive()));
+            }
             let posted = match ready!(pair.poll_room(work, &mut self.place, waker)) {
-                Ok(summary) if summary.kind == Kind::Receive => Err(self.refuse_receive()),
                 Ok(summary) => {
                     self.room = (summary.kind, summary.requests);
                     self.lent.post(summary)
@@ -114,8 +116,7 @@ impl<'a> Operation<'a> {
 
     /// A future that was dropped would lose its message.
     #[cold]
-    fn refuse_receive(&self) -> Error {
-        self.lent.pair.0.ledger.receive_room.give(1);
+    fn refuse_receive() -> Error {
         Error::invalid("a receive cannot be executed; post its buffers with `post_recv`")
     }
 

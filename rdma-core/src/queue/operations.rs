@@ -28,6 +28,9 @@ impl QueuePair {
     /// Cancelled, the work was not posted.
     pub async fn submit(&self, tag: u64, work: impl Into<Work>) -> Result<(), Failure<Work>> {
         let work = work.into();
+        if work.is_receive() && self.0.shared_receives.is_some() {
+            return Err(Failure::new(self.no_room(Kind::Receive), work));
+        }
         let mut room = None;
         let admitted = poll_fn(|cx| self.poll_room(&work, &mut room, cx.waker())).await;
         match admitted {

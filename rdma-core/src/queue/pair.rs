@@ -1,6 +1,7 @@
 //! A queue pair's life: made, connected, failed, destroyed.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -165,6 +166,8 @@ impl QueuePair {
 
 impl Drop for PairShared {
     fn drop(&mut self) {
+        // Leaked unless the device lets go, even if a waker or a subscriber panics first.
+        let lent = ManuallyDrop::new((self.ledger.clone(), self.shared_receives.clone()));
         let dropped = || Error::new(ErrorKind::Disconnected, "the queue pair was dropped");
         self.ledger.cause.get_or_init(dropped);
         // Adapters discard a destroyed queue pair's completions, those of shared receives too.
@@ -175,10 +178,13 @@ impl Drop for PairShared {
         #[allow(unsafe_code)]
         let destroyed = unsafe { self.provider.destroy() };
         match destroyed {
-            Ok(()) => self.queue.0.order(Order::Retire(self.ledger.clone())),
+            Ok(()) => {
+                let (ledger, _) = ManuallyDrop::into_inner(lent);
+                self.queue.0.order(Order::Retire(ledger));
+            }
             Err(error) => {
                 tracing::warn!(%error, "leaking the buffers of a queue pair");
-                std::mem::forget((self.ledger.clone(), self.shared_receives.take()));
+                self.ledger.strand(&error);
             }
         }
     }
