@@ -22,7 +22,8 @@ impl Span {
     /// # Safety
     ///
     /// Whenever this span or a copy of it reads or writes, the range must be allocated and
-    /// initialised, with no reference into it and no other thread accessing it.
+    /// initialised. During a read, no other thread may write it and no `&mut` may point into it.
+    /// During a write, no other thread may access it and no reference may point into it.
     pub unsafe fn new(start: NonNull<u8>, len: usize) -> Self {
         Self { start, len }
     }

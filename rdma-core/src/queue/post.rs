@@ -49,7 +49,7 @@ impl<'a> Lent<'a> {
         let Some(work) = &self.work else { unreachable!("the work was checked just now") };
         let key = self.claim.insert(pair.0.ledger.slots.claim(summary.kind)).key();
         // SAFETY: while there is a claim, the work stays here or moves into the slot, out of every
-        // user's reach. The claim ends only in `settle` and `retract`.
+        // user's reach. The claim ends only with a completion, a whole refusal, or that move.
         match unsafe { pair.post(key, NonNull::from(work.requests()), summary) } {
             Ok(posted) => Ok(posted),
             Err(error) => Err(self.retract(error, summary)),

@@ -316,6 +316,10 @@ impl Id {
     }
 
     /// Moves a request's identifier from this listener's channel to one of its own.
+    ///
+    /// # Safety
+    ///
+    /// `child` must be live and have no other owner, and its request must have been acknowledged.
     unsafe fn adopt(&self, child: NonNull<rdma_cm_id>) -> Result<Self> {
         let library = self.channel.library;
         let adopted = Channel::new().and_then(|channel| {

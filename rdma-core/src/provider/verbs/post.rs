@@ -132,6 +132,9 @@ impl QueuePair {
         !request.kind.fetches() && (1..=self.max_inline).contains(&len) && is_on_host
     }
 
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send).
     #[inline(never)]
     unsafe fn post_batch(
         &self,
@@ -171,6 +174,11 @@ impl QueuePair {
     }
 
     /// Resumes from a refused request for as long as the device takes some more.
+    ///
+    /// # Safety
+    ///
+    /// The chain must be valid for the call, and its memory lent as for
+    /// [`post_send`](Self::post_send).
     #[inline(always)]
     unsafe fn post_chain(&self, first: *mut ibv_send_wr) -> Result<Posted, PostError> {
         let mut next = first;

@@ -38,7 +38,7 @@ pub(super) struct Inlet {
     arrivals: ArrayVec<Filled, PLACES>,
 }
 
-// SAFETY: the pointers are into the inlet's own vectors, which never grow.
+// SAFETY: the pointers are into the inlet's own vectors, whose elements never move.
 unsafe impl Send for Inlet {}
 
 struct Filled {
