@@ -1,5 +1,7 @@
 //! Counts a peer's writes by their immediate values.
 
+#![forbid(unsafe_code)]
+
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::future::poll_fn;

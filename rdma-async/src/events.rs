@@ -1,5 +1,7 @@
 //! A device's events as a stream.
 
+#![forbid(unsafe_code)]
+
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 

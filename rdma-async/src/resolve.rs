@@ -1,5 +1,7 @@
 //! From a GID to the MAC address and VLAN of the next hop.
 
+#![forbid(unsafe_code)]
+
 use std::sync::Arc;
 use std::time::Duration;
 

@@ -1,5 +1,7 @@
 //! `rdmactl`: a thin shell over the public API.
 
+#![forbid(unsafe_code)]
+
 mod commands;
 mod help;
 mod management;

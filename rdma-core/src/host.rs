@@ -1,5 +1,7 @@
 //! Questions for the host's network stack. None of them sends a packet.
 
+#![forbid(unsafe_code)]
+
 use std::net::SocketAddr;
 
 use rustix::rand::{GetRandomFlags, getrandom};

@@ -1,5 +1,7 @@
 //! Makes a type with a descriptor into a mio event source.
 
+#![forbid(unsafe_code)]
+
 /// Implements `AsRawFd` and `mio::event::Source` from `AsFd`.
 macro_rules! impl_source {
     ($name:ty) => {

@@ -1,5 +1,7 @@
 //! The error type.
 
+#![forbid(unsafe_code)]
+
 use std::sync::Arc;
 use std::{fmt, io};
 

@@ -1,5 +1,7 @@
 //! Connections by IP address and port, through the standard connection manager.
 
+#![forbid(unsafe_code)]
+
 mod handshake;
 mod inbox;
 mod listener;

@@ -1,5 +1,7 @@
 //! Queue pairs and completion queues on tokio: rdma-core's, with a driver task and fair scheduling.
 
+#![forbid(unsafe_code)]
+
 mod completion_queue;
 mod datagrams;
 mod frames;

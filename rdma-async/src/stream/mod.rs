@@ -5,6 +5,8 @@
 //!                          ^----credits----'
 //! ```
 
+#![forbid(unsafe_code)]
+
 mod byte_stream;
 mod conduit;
 mod flow;

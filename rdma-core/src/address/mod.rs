@@ -1,5 +1,7 @@
 //! How ports, queue pairs and paths are named.
 
+#![forbid(unsafe_code)]
+
 mod datagram;
 mod endpoint;
 mod identifiers;

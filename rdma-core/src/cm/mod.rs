@@ -3,6 +3,8 @@
 //! Nothing here blocks. [`Listener`] and [`Link`] are mio event sources: when one is readable,
 //! call it until it has nothing more, since readiness is not signalled again before that.
 
+#![forbid(unsafe_code)]
+
 mod link;
 mod listener;
 mod route;

@@ -1,5 +1,7 @@
 //! Unreliable datagrams.
 
+#![forbid(unsafe_code)]
+
 mod handle;
 mod options;
 mod pair;

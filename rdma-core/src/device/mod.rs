@@ -1,5 +1,7 @@
 //! Devices: finding, opening and describing them.
 
+#![forbid(unsafe_code)]
+
 mod capabilities;
 mod choice;
 mod clock;

@@ -1,5 +1,7 @@
 //! Whole Ethernet frames.
 
+#![forbid(unsafe_code)]
+
 mod hashing;
 mod options;
 mod pair;

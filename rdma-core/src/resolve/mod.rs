@@ -3,6 +3,8 @@
 //! [`Resolution::start`] asks the kernel's routes. Then call [`Resolution::advance`], and again
 //! whenever the descriptor is readable, until it answers or you give up.
 
+#![forbid(unsafe_code)]
+
 mod derived;
 mod lookup;
 mod netlink;

@@ -17,6 +17,8 @@
 //! # Ok::<_, rdma_core::Error>(())
 //! ```
 
+#![forbid(unsafe_code)]
+
 mod config;
 mod encapsulation;
 mod ethernet;

@@ -1,5 +1,7 @@
 //! What is posted, and what comes back.
 
+#![forbid(unsafe_code)]
+
 mod completion;
 mod fields;
 mod report;

@@ -4,6 +4,8 @@
 //! also has a [`Query`], with a method of the same name for each component that can be matched.
 //! Section numbers are those of the InfiniBand Architecture Specification, volume 1.
 
+#![forbid(unsafe_code)]
+
 #[macro_use]
 mod layout;
 

@@ -1,5 +1,7 @@
 //! The asynchronous front end.
 
+#![forbid(unsafe_code)]
+
 mod administration;
 mod agent;
 mod builder;

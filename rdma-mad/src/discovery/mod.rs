@@ -1,5 +1,7 @@
 //! Finding every node and cable of a fabric with directed-route SMPs.
 
+#![forbid(unsafe_code)]
+
 mod fabric;
 #[cfg(test)]
 mod tests;

@@ -4,6 +4,8 @@
 //! Every attempt has an id of its own. So a late or repeated reply matches nothing, and the kernel,
 //! which refuses an id that is still in flight and cannot cancel one, never sees an id twice.
 
+#![forbid(unsafe_code)]
+
 mod policy;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,7 @@
 //! Datagrams of any class, and where they go. Nothing here does I/O.
 
+#![forbid(unsafe_code)]
+
 mod address;
 mod class;
 mod received;

@@ -4,6 +4,8 @@
 //! The attributes are structs that lie in memory as on the wire, to be read and written with
 //! `zerocopy`. The low byte of a request's modifier is the index of the port.
 
+#![forbid(unsafe_code)]
+
 mod agent;
 mod attributes;
 mod convert;
