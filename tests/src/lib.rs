@@ -4,6 +4,8 @@
 pub mod allocator;
 mod ends;
 mod fixture;
+#[cfg(doctest)]
+mod ownership;
 pub mod packets;
 mod peer;
 mod subnet;
