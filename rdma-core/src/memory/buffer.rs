@@ -143,8 +143,8 @@ pub struct Buffer {
     lease: Option<Arc<Lease>>,
 }
 
-// SAFETY: a buffer is the sole owner of its bytes, as a `Box<[u8]>` is, or else a leased view, which
-// is never dereferenced.
+// SAFETY: a buffer is the sole owner of its bytes, as a `Box<[u8]>` is, or else a leased view,
+// which is never dereferenced.
 unsafe impl Send for Buffer {}
 // SAFETY: as above.
 unsafe impl Sync for Buffer {}
@@ -239,8 +239,8 @@ impl Buffer {
     /// While the span is in use, the buffer must stay alive and must not be dereferenced.
     #[inline]
     pub(crate) unsafe fn span(&self, whole: bool) -> Span {
-        // SAFETY: the bytes are this buffer's, and the caller keeps references away from them. Those
-        // of a leased view are claimed, and shared only among readers.
+        // SAFETY: the bytes are this buffer's, and the caller keeps references away from them.
+        // Those of a leased view are claimed, and shared only among readers.
         unsafe { Span::new(self.start, if whole { self.capacity } else { self.len } as usize) }
     }
 }
