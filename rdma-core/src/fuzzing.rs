@@ -1,5 +1,7 @@
 //! What the fuzz targets call. Each takes any bytes, and panics only on a bug.
 
+#![forbid(unsafe_code)]
+
 use std::fmt::{Debug, Display};
 use std::net::SocketAddr;
 use std::str::FromStr;
