@@ -1,4 +1,4 @@
-//! Loom explores every interleaving of these. A lost wake-up shows as a deadlock, and a buffer
+//! Loom explores the interleavings of these. A lost wake-up shows as a deadlock, and a buffer
 //! touched by two threads as a race on its cell.
 
 use std::future::poll_fn;
@@ -10,6 +10,13 @@ use loom::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use loom::{model, thread};
 
 use super::*;
+
+/// Three threads have too many interleavings, so this leaves out those with over three preemptions.
+fn model_three_threads(test: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(test);
+}
 
 fn posted() -> (Arc<SlotTable<u8>>, Claim) {
     let table = Arc::new(SlotTable::new(1));
@@ -110,7 +117,7 @@ fn a_stranded_future_is_woken() {
 
 #[test]
 fn losing_the_drain_lock_leaves_nothing_undrained() {
-    model(|| {
+    model_three_threads(|| {
         let shared = Arc::new((DrainLock::new(0), AtomicUsize::new(0)));
         let produce_and_drain = |shared: Arc<(DrainLock<usize>, AtomicUsize)>| {
             let (lock, produced) = &*shared;
@@ -171,9 +178,7 @@ fn a_sleeping_driver_is_woken_by_a_kick() {
 
 #[test]
 fn a_signal_wakes_the_seat_and_the_crowd() {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
-    builder.check(|| {
+    model_three_threads(|| {
         let shared = Arc::new((Signal::default(), AtomicBool::new(false)));
         let watchers = [shared.clone(), shared.clone()].map(|shared| {
             thread::spawn(move || {
@@ -192,9 +197,7 @@ fn a_signal_wakes_the_seat_and_the_crowd() {
 
 #[test]
 fn a_credit_passes_through_every_waiter() {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
-    builder.check(|| {
+    model_three_threads(|| {
         let credits = Arc::new(Credits::new(0));
         let waiters = [credits.clone(), credits.clone()].map(|credits| {
             thread::spawn(move || {

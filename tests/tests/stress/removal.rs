@@ -20,7 +20,6 @@ async fn remove() -> Child {
 
 #[test]
 #[ignore = "needs the Soft-RoCE guest, whose device it removes"]
-#[expect(clippy::zombie_processes, reason = "librdmacm keeps the device open until exit")]
 fn users_of_the_connection_manager_are_told() {
     run(async {
         let options = options().receive_depth(1).keep_alive(None);
