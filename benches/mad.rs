@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use futures::stream::{self, StreamExt};
-use rdma_mad::{Client, Guid};
+use rdma_mad::{Client, ClientOptions, Guid};
 use rdma_tests::{Subnet, Wiring, runtime};
 
 const HOSTS: [u64; 4] = [0x10_0001, 0x10_0003, 0x10_0005, 0x10_0007];
@@ -70,7 +70,9 @@ fn discovery(criterion: &mut Criterion) {
 }
 
 async fn discover(simulator: String) {
-    let client = Client::builder().simulator(simulator).simulated_node("h2").open().await.unwrap();
+    let client = Client::open_with(&ClientOptions::new().simulator(simulator).simulated_node("h2"))
+        .await
+        .unwrap();
     print!("{}", list(&Wiring::of(&client.discover().await.unwrap())));
     client.close().await;
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::TryStreamExt;
 use futures::stream::{self, StreamExt};
 use hdrhistogram::Histogram;
-use rdma_async::{Connection, ConnectionOptions, Device, DeviceChoice, Listener};
+use rdma_async::{Connection, ConnectionOptions, Device, Listener};
 
 const SMALL: usize = 64;
 const LARGE: usize = 64 * 1024;
@@ -21,12 +21,10 @@ async fn main() -> Outcome {
     let device = Device::preferred()?;
     // Loopback on the embedded provider. An adapter serves only its own addresses.
     let address = *device.addresses()?.first().ok_or("the device has no IP address")?;
-    let options = ConnectionOptions::new()
-        .device(DeviceChoice::Device(device.clone()))
-        .max_message_size(LARGE);
+    let options = ConnectionOptions::new().device(device.clone()).max_message_size(LARGE);
 
     let listener = Listener::bind_with((address, 0), &options).await?;
-    println!("device {} ({}), on {}", device.name(), device.provided_by(), listener.local_addr());
+    println!("device {} ({}), on {}", device.name(), device.provider(), listener.local_addr());
     let client = Connection::connect_with(listener.local_addr(), &options).await?;
     let server = tokio::spawn(echo(listener.accept().await?));
 

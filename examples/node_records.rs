@@ -8,7 +8,7 @@ use std::error::Error;
 use std::io::{self, Write};
 use std::time::Instant;
 
-use rdma_mad::Client;
+use rdma_mad::{Client, ClientOptions};
 use tokio::task::JoinSet;
 
 #[tokio::main]
@@ -23,7 +23,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
 
 async fn list_nodes() -> Result<(), Box<dyn Error>> {
     let client = match std::env::var("IBSIM_SOCKNAME") {
-        Ok(name) => Client::builder().simulator(name).open().await?,
+        Ok(name) => Client::open_with(&ClientOptions::new().simulator(name)).await?,
         Err(_) => Client::open().await?,
     };
     let fabric = client.discover().await?;

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
-use rdma_mad::{Client, ClientBuilder, Lid};
+use rdma_mad::{Client, ClientOptions, Lid};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::output::Format;
@@ -48,7 +48,7 @@ impl Management {
         let [interrupt, terminate, hang_up] =
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
         let (mut interrupt, mut terminate, mut hang_up) = (interrupt?, terminate?, hang_up?);
-        let client = self.builder().open().await?;
+        let client = Client::open_with(&self.options()).await?;
         let outcome = tokio::select! {
             outcome = work(&client) => outcome,
             _ = interrupt.recv() => Err(Interrupted.into()),
@@ -59,14 +59,14 @@ impl Management {
         outcome
     }
 
-    fn builder(&self) -> ClientBuilder {
-        let builder =
-            Client::builder().timeout(Duration::from_millis(self.timeout)).retries(self.retries);
-        let builder = self.device.iter().fold(builder, ClientBuilder::device);
-        let builder = self.port.into_iter().fold(builder, ClientBuilder::port);
-        let builder = self.sim.iter().fold(builder, ClientBuilder::simulator);
-        let builder = self.sim_node.iter().fold(builder, ClientBuilder::simulated_node);
-        self.sm_lid.into_iter().fold(builder, ClientBuilder::subnet_manager)
+    fn options(&self) -> ClientOptions {
+        let options =
+            ClientOptions::new().timeout(Duration::from_millis(self.timeout)).retries(self.retries);
+        let options = self.device.iter().fold(options, ClientOptions::device);
+        let options = self.port.into_iter().fold(options, ClientOptions::port);
+        let options = self.sim.iter().fold(options, ClientOptions::simulator);
+        let options = self.sim_node.iter().fold(options, ClientOptions::simulated_node);
+        self.sm_lid.into_iter().fold(options, ClientOptions::subnet_manager)
     }
 }
 

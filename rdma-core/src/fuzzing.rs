@@ -61,7 +61,7 @@ pub fn addresses(input: &[u8]) {
     }
     let text = &*String::from_utf8_lossy(input);
     // In place of one value of a valid line, the input soon reaches each field's parser.
-    let valid = "qp=2,psn=3,qkey=4,gid=fd00::1,lid=5,mtu=1024,reads=6,udp=7,link=ethernet";
+    let valid = "qp=2,psn=3,q_key=4,gid=fd00::1,lid=5,mtu=1024,reads=6,udp=7,link=ethernet";
     let (key, _) = text.split_once('=').unwrap_or_default();
     let others = valid.split(',').filter(|field| !field.starts_with(key));
     let fields = Vec::from_iter(others.chain([text])).join(",");

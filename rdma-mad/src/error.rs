@@ -35,7 +35,7 @@ pub enum ErrorKind {
     /// The transport cut the reply short.
     Truncated,
     /// The reply makes no sense.
-    Malformed,
+    Protocol,
     /// The responder or the transport cannot do what was asked.
     Unsupported,
     /// The responder refused the request for another reason; see [`Error::status`].
@@ -93,7 +93,7 @@ impl Error {
     }
 
     pub(crate) fn malformed(message: impl Into<String>) -> Self {
-        Self::new(ErrorKind::Malformed, message)
+        Self::new(ErrorKind::Protocol, message)
     }
 
     pub(crate) fn ethernet(port: impl fmt::Display) -> Self {
@@ -149,7 +149,7 @@ impl From<Error> for io::Error {
             Mad::EthernetPort | Mad::Unsupported => io::ErrorKind::Unsupported,
             Mad::TimedOut => io::ErrorKind::TimedOut,
             Mad::Busy | Mad::InUse => io::ErrorKind::ResourceBusy,
-            Mad::Truncated | Mad::Malformed => io::ErrorKind::InvalidData,
+            Mad::Truncated | Mad::Protocol => io::ErrorKind::InvalidData,
             Mad::Rejected | Mad::Lagged | Mad::Shutdown | Mad::Other => io::ErrorKind::Other,
         };
         io::Error::new(kind, error)

@@ -17,7 +17,7 @@
 //! ```
 //!
 //! A [`Client`] talks through one of the kernel's `umad` devices, or to the
-//! [ibsim](ClientBuilder::simulator) fabric simulator. It needs no C library, and runs on tokio.
+//! [ibsim](ClientOptions::simulator) fabric simulator. It needs no C library, and runs on tokio.
 
 pub mod attributes;
 mod client;
@@ -31,8 +31,8 @@ mod message;
 mod transport;
 pub mod vnic;
 
-pub use client::{Agent, Client, ClientBuilder, Subscription};
+pub use client::{Agent, Client, ClientOptions, Subscription};
 pub use error::{Error, ErrorKind, Result};
 pub use message::{Address, Class, Destination, DirectedRoute, Message, Method, Reply, Request};
-pub use rdma_core::{Gid, Guid, Lid, LinkLayer, Mtu};
+pub use rdma_core::{Gid, Guid, Lid, LinkLayer, Mtu, Path, PortState};
 pub use transport::LocalPort;

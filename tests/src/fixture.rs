@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rdma_async::{
-    Buffer, CompletionQueue, CompletionQueueOptions, Connection, ConnectionOptions, Device,
-    DeviceChoice, Error, ErrorKind, Listener, ProtectionDomain, Provider, QueuePair,
-    QueuePairOptions, RemoteRegion, Wait,
+    Buffer, CompletionQueue, CompletionQueueOptions, Connection, ConnectionOptions, Device, Error,
+    ErrorKind, Listener, ProtectionDomain, Provider, QueuePair, QueuePairOptions, RemoteRegion,
+    Wait,
 };
 use tokio::runtime::{Builder, Runtime};
 
@@ -29,12 +29,12 @@ pub fn host() -> IpAddr {
 
 /// `count`, or a fiftieth of it on the kernel's Soft-RoCE, which runs on an emulated CPU.
 pub fn scaled(count: usize) -> usize {
-    if device().provided_by() == Provider::Soft { count } else { count.div_ceil(50) }
+    if device().provider() == Provider::Soft { count } else { count.div_ceil(50) }
 }
 
 /// The defaults, on the device under test.
 pub fn options() -> ConnectionOptions {
-    ConnectionOptions::new().device(DeviceChoice::Device(device()))
+    ConnectionOptions::new().device(device())
 }
 
 /// A current-thread runtime.

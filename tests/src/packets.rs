@@ -63,8 +63,8 @@ pub fn write(number: u32, psn: u32, target: RemoteRegion, payload: &[u8]) -> Vec
 }
 
 /// An unreliable datagram.
-pub fn datagram(number: u32, qkey: u32, payload: &[u8]) -> Vec<u8> {
-    packet(0x64, number, 0, &[&[qkey, 1].map(u32::to_be_bytes).concat(), payload].concat())
+pub fn datagram(number: u32, q_key: u32, payload: &[u8]) -> Vec<u8> {
+    packet(0x64, number, 0, &[&[q_key, 1].map(u32::to_be_bytes).concat(), payload].concat())
 }
 
 /// A request to connect to the service at `port`, as from an embedded peer.

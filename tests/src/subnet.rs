@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use rdma_mad::discovery::{End, Fabric};
-use rdma_mad::{Client, ClientBuilder};
+use rdma_mad::{Client, ClientOptions};
 use rustix::process::{Pid, Signal, kill_process};
 
 /// Lasts until it is dropped, or this process ends.
@@ -44,14 +44,14 @@ impl Subnet {
     }
 
     /// For a client on `node`, with patience for a loaded machine.
-    pub fn builder(&self, node: &str) -> ClientBuilder {
-        let builder = Client::builder().simulator(&self.name).simulated_node(node);
-        builder.timeout(Duration::from_secs(10))
+    pub fn options(&self, node: &str) -> ClientOptions {
+        let options = ClientOptions::new().simulator(&self.name).simulated_node(node);
+        options.timeout(Duration::from_secs(10))
     }
 
     /// A client on h2.
     pub async fn client(&self) -> Client {
-        self.builder("h2").open().await.unwrap()
+        Client::open_with(&self.options("h2")).await.unwrap()
     }
 
     /// What a libibumad program on h2 prints.

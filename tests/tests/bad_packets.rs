@@ -151,11 +151,11 @@ fn a_datagram_needs_the_key_and_a_receive_that_holds_it() {
     let dropped = dropped_in(async |domain| {
         let pair = DatagramPair::new(domain, &DatagramOptions::new()).unwrap();
         pair.post_recv(domain.allocate(pair.mtu().bytes()).unwrap()).unwrap();
-        let (number, qkey) = (pair.address().number(), pair.address().qkey());
+        let (number, q_key) = (pair.address().number(), pair.address().q_key());
         let target = ([127, 0, 0, 1], pair.address().udp_port().unwrap()).into();
         let sender = Sender::new("127.0.0.1:0", target);
-        for (qkey, payload) in [(!qkey, &[1; 4][..]), (qkey, &[2; 4100]), (qkey, &[3; 4])] {
-            sender.send(&sender.seal(&datagram(number, qkey, payload)));
+        for (q_key, payload) in [(!q_key, &[1; 4][..]), (q_key, &[2; 4100]), (q_key, &[3; 4])] {
+            sender.send(&sender.seal(&datagram(number, q_key, payload)));
         }
 
         assert_eq!(pair.recv().await.unwrap().payload(), [3; 4]);

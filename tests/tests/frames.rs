@@ -19,7 +19,7 @@ const CUSTOMER: u16 = 0x8100;
 const SERVICE: u16 = 0x88a8;
 
 fn is_embedded() -> bool {
-    device().provided_by() == Provider::Soft
+    device().provider() == Provider::Soft
 }
 
 fn on(interface: &str) -> FrameOptions {

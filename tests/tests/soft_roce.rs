@@ -6,7 +6,7 @@ use rdma_async::{
 use rdma_tests::*;
 
 fn on(device: &str) -> ConnectionOptions {
-    ConnectionOptions::new().device(DeviceChoice::Device(Device::open(device).unwrap()))
+    ConnectionOptions::new().device(Device::open(device).unwrap())
 }
 
 #[test]

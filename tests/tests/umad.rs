@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use rdma_mad::attributes::{InformInfo, NodeRecord};
 use rdma_mad::{
-    Agent, Class, Client, ClientBuilder, DirectedRoute, ErrorKind, Gid, Guid, Lid, LinkLayer,
+    Agent, Class, Client, ClientOptions, DirectedRoute, ErrorKind, Gid, Guid, Lid, LinkLayer,
     Message, Method, Reply, Request,
 };
 use rdma_tests::run;
@@ -22,12 +22,12 @@ fn gid() -> Gid {
     "fd00::2".parse().unwrap()
 }
 
-fn builder() -> ClientBuilder {
-    Client::builder().device("rxe0").subnet_manager(gid()).timeout(Duration::from_secs(30))
+fn options() -> ClientOptions {
+    ClientOptions::new().device("rxe0").subnet_manager(gid()).timeout(Duration::from_secs(30))
 }
 
-async fn open(builder: ClientBuilder) -> (Client, Agent) {
-    let client = builder.open().await.unwrap();
+async fn open(options: ClientOptions) -> (Client, Agent) {
+    let client = Client::open_with(&options).await.unwrap();
     let administrator = client.listen(SA, &[Method::GET, Method::GET_TABLE, Method::SET]).await;
     (client, administrator.unwrap())
 }
@@ -51,7 +51,7 @@ fn port_guid(request: &Message) -> u64 {
 #[ignore = "needs the Soft-RoCE guest"]
 fn tables_of_up_to_2000_records_arrive_whole() {
     run(async {
-        let (client, mut administrator) = open(builder()).await;
+        let (client, mut administrator) = open(options()).await;
         for count in [2000, 0, 1, 2, 25] {
             let records = (0..count).map(|index| rdma_tests::pattern(index, 108));
             let records: Vec<_> =
@@ -70,7 +70,7 @@ fn tables_of_up_to_2000_records_arrive_whole() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn concurrent_queries_are_answered_out_of_order() {
     run(async {
-        let (client, mut administrator) = open(builder().max_outstanding(20)).await;
+        let (client, mut administrator) = open(options().max_outstanding(20)).await;
         let serve = async {
             for _ in 0..10 {
                 let mut requests = Vec::new();
@@ -90,7 +90,7 @@ fn concurrent_queries_are_answered_out_of_order() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn silence_is_three_attempts_and_a_timeout_and_late_replies_do_no_harm() {
     run(async {
-        let (client, mut administrator) = open(builder().timeout(Duration::from_millis(400))).await;
+        let (client, mut administrator) = open(options().timeout(Duration::from_millis(400))).await;
         let error = client.node_record(Guid::new(1)).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
         let mut ids = HashSet::new();
@@ -114,7 +114,7 @@ fn silence_is_three_attempts_and_a_timeout_and_late_replies_do_no_harm() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn cancelled_queries_give_up_their_places_and_their_replies_reach_nobody() {
     run(async {
-        let (client, mut administrator) = open(builder().max_outstanding(1)).await;
+        let (client, mut administrator) = open(options().max_outstanding(1)).await;
         for round in 0..20 {
             // The second is cancelled while it still waits for the first's place.
             let both = async {
@@ -143,7 +143,7 @@ fn cancelled_queries_give_up_their_places_and_their_replies_reach_nobody() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn busy_and_a_redirect_lead_to_the_answer() {
     run(async {
-        let (client, mut administrator) = open(builder().timeout(Duration::from_secs(5))).await;
+        let (client, mut administrator) = open(options().timeout(Duration::from_secs(5))).await;
         let mut elsewhere = [0; 72];
         elsewhere[8..24].copy_from_slice(&gid().octets());
         elsewhere[30..40].copy_from_slice(&[0xff, 0xff, 0, 0, 0, 1, 0x80, 1, 0, 0]);
@@ -162,12 +162,12 @@ fn busy_and_a_redirect_lead_to_the_answer() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn a_report_is_acknowledged_and_only_one_client_gets_them() {
     run(async {
-        let (client, mut administrator) = open(builder()).await;
+        let (client, mut administrator) = open(options()).await;
         let subscribing = client.subscribe(InformInfo::all());
         let (subscription, request) = join!(subscribing, echo_next(&mut administrator));
         let mut subscription = subscription.unwrap();
 
-        let other = builder().open().await.unwrap();
+        let other = Client::open_with(&options()).await.unwrap();
         assert_eq!(other.subscribe(InformInfo::all()).await.unwrap_err().kind(), ErrorKind::InUse);
         let report = Request::new(SA, Method::REPORT, 2).data([0x83, 0, 0, 4, 0, 65]);
         assert_eq!(other.call(request.source(), &report).await.unwrap().method().code(), 0x86);
@@ -180,7 +180,7 @@ fn a_report_is_acknowledged_and_only_one_client_gets_them() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn a_vendors_class_is_called_and_answered() {
     run(async {
-        let client = builder().open().await.unwrap();
+        let client = Client::open_with(&options()).await.unwrap();
         let class = Class::new(0x33, 1).with_oui(0x00_1405);
         let mut agent = client.listen(class, &[Method::SET]).await.unwrap();
         let request = Request::new(class, Method::SET, 0x99).modifier(5).data([7; 216]);
@@ -214,7 +214,7 @@ fn removing_the_device_answers_every_waiter() {
         let rdma = |arguments: &str| {
             assert!(Command::new("rdma").args(arguments.split(' ')).status().unwrap().success());
         };
-        let (client, mut administrator) = open(builder().timeout(Duration::from_secs(600))).await;
+        let (client, mut administrator) = open(options().timeout(Duration::from_secs(600))).await;
         let remove = async {
             administrator.recv().await.unwrap();
             rdma("link delete rxe0");

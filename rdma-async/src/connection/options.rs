@@ -57,9 +57,10 @@ impl ConnectionOptions {
         Self::new().max_message_size(32 * 1024).receive_depth(20)
     }
 
-    /// Which device to use. [`DeviceChoice::Adapter`] forbids the fallback to the embedded one.
-    pub fn device(self, device: DeviceChoice) -> Self {
-        Self { device, ..self }
+    /// Which device to use: a `Device`, or [`DeviceChoice::Adapter`] to forbid the fallback to the
+    /// embedded one.
+    pub fn device(self, device: impl Into<DeviceChoice>) -> Self {
+        Self { device: device.into(), ..self }
     }
 
     /// The protection domain, and with it the device. By default the device's

@@ -119,7 +119,8 @@ impl QueuePair {
         self.execute(Request::write(buffer, remote)).map(only_buffer)
     }
 
-    /// Fills `buffer`, up to its length, from the start of `remote`.
+    /// Fills `buffer`, up to its length, from the start of `remote`. An empty buffer, as it comes
+    /// from a pool, takes as much of `remote` as it has room for.
     ///
     /// Cancelled, the buffer is dropped once the device has finished with it.
     #[inline]

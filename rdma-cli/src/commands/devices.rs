@@ -52,7 +52,7 @@ impl DeviceReport {
     fn new(device: &Device) -> rdma_async::Result<Self> {
         Ok(Self {
             name: device.name().to_owned(),
-            provider: device.provided_by().to_string(),
+            provider: device.provider().to_string(),
             guid: device.guid().to_string(),
             capabilities: device
                 .capabilities()

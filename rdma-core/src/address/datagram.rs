@@ -15,7 +15,7 @@ const FORMAT: &str = "rdma-ud1";
 ///
 /// ```
 /// let address = rdma_core::DatagramAddress::roce("192.0.2.1".parse()?, 17);
-/// let text = "rdma-ud1,qp=17,qkey=286331153,gid=::ffff:192.0.2.1,lid=0,link=ethernet";
+/// let text = "rdma-ud1,qp=17,q_key=286331153,gid=::ffff:192.0.2.1,lid=0,link=ethernet";
 /// assert_eq!(address.to_string(), text);
 /// assert_eq!(address, text.parse()?);
 /// # Ok::<_, rdma_core::Error>(())
@@ -24,7 +24,7 @@ const FORMAT: &str = "rdma-ud1";
 #[must_use]
 pub struct DatagramAddress {
     pub(crate) number: u32,
-    pub(crate) qkey: u32,
+    pub(crate) q_key: u32,
     pub(crate) gid: Gid,
     pub(crate) lid: Lid,
     pub(crate) udp_port: Option<u16>,
@@ -34,13 +34,13 @@ pub struct DatagramAddress {
 
 impl DatagramAddress {
     /// The queue key of pairs and addresses that are given none, and of stock verbs programs.
-    pub const DEFAULT_QKEY: u32 = 0x1111_1111;
+    pub const DEFAULT_Q_KEY: u32 = 0x1111_1111;
 
     /// Queue pair `number` at `gid`, on Ethernet.
     pub fn roce(gid: Gid, number: u32) -> Self {
         Self {
             number,
-            qkey: Self::DEFAULT_QKEY,
+            q_key: Self::DEFAULT_Q_KEY,
             gid,
             lid: Lid::new(0),
             udp_port: None,
@@ -55,8 +55,8 @@ impl DatagramAddress {
     }
 
     /// This address with another queue key. A pair takes only datagrams that have its own.
-    pub fn with_qkey(self, qkey: u32) -> Self {
-        Self { qkey, ..self }
+    pub fn with_q_key(self, q_key: u32) -> Self {
+        Self { q_key, ..self }
     }
 
     /// This address on an embedded provider that has `port` instead of RoCE's 4791.
@@ -75,8 +75,8 @@ impl DatagramAddress {
     }
 
     /// The queue key.
-    pub fn qkey(&self) -> u32 {
-        self.qkey
+    pub fn q_key(&self) -> u32 {
+        self.q_key
     }
 
     /// The port's GID. Within an InfiniBand subnet, senders need not give one.
@@ -97,8 +97,8 @@ impl DatagramAddress {
 
 impl fmt::Display for DatagramAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { number, qkey, gid, lid, .. } = self;
-        write!(f, "{FORMAT},qp={number},qkey={qkey},gid={gid},lid={lid}")?;
+        let Self { number, q_key, gid, lid, .. } = self;
+        write!(f, "{FORMAT},qp={number},q_key={q_key},gid={gid},lid={lid}")?;
         self.udp_port.map_or(Ok(()), |port| write!(f, ",udp={port}"))?;
         write!(f, ",link={}", self.link_layer)
     }
@@ -110,7 +110,7 @@ impl FromStr for DatagramAddress {
     fn from_str(text: &str) -> Result<Self> {
         let line = Line::split(text, FORMAT, "datagram address")?;
         let address = Self {
-            qkey: line.get("qkey", |text| text.parse().ok())?,
+            q_key: line.get("q_key", |text| text.parse().ok())?,
             lid: line.get("lid", |text| text.parse().ok())?,
             link_layer: line.link_layer()?,
             ..Self::roce(line.get("gid", |text| text.parse().ok())?, line.number("qp")?)
@@ -128,7 +128,7 @@ mod tests {
     #[test]
     fn text_round_trips_and_no_truncation_parses() {
         let embedded = DatagramAddress::roce("::1".parse().unwrap(), 9).with_udp_port(40_000);
-        for address in [embedded, DatagramAddress::infiniband(Lid::new(7), 2).with_qkey(5)] {
+        for address in [embedded, DatagramAddress::infiniband(Lid::new(7), 2).with_q_key(5)] {
             let text = address.to_string();
             assert_eq!(format!("\u{feff}{text}\r\n").parse::<DatagramAddress>().unwrap(), address);
             assert!((0..text.len()).all(|len| text[..len].parse::<DatagramAddress>().is_err()));

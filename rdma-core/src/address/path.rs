@@ -10,7 +10,7 @@ use super::{Lid, Mtu};
 pub struct Path {
     pub(crate) destination_lid: Option<Lid>,
     pub(crate) mtu: Option<Mtu>,
-    pub(crate) partition_key: Option<u16>,
+    pub(crate) p_key: Option<u16>,
     pub(crate) service_level: u8,
     pub(crate) rate: u8,
     pub(crate) traffic_class: u8,
@@ -35,8 +35,8 @@ impl Path {
     }
 
     /// The partition, which must be in the port's table. By default the table's first.
-    pub fn partition_key(self, key: u16) -> Self {
-        Self { partition_key: Some(key), ..self }
+    pub fn p_key(self, key: u16) -> Self {
+        Self { p_key: Some(key), ..self }
     }
 
     /// The service level; the low 4 bits count.

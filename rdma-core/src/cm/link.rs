@@ -39,7 +39,7 @@ impl Link {
         check_private_data(private_data, MAX_CONNECT_DATA, "a request to connect")?;
         claim(pair, route.device())?;
         tracing::debug!(peer = %route.peer, device = route.device().name(), "connecting");
-        let link = provider::Link::connect(route.local, route.peer, pair.provider(), private_data);
+        let link = provider::Link::connect(route.local, route.peer, pair.raw(), private_data);
         Self::new(link, pair, route.peer, Vec::new())
     }
 
@@ -73,7 +73,7 @@ impl Link {
     /// Advances the connection without blocking. An error ends it, and fails the queue pair.
     pub fn next_event(&self) -> Result<Option<LinkEvent>> {
         let peer = self.peer;
-        match self.provider.next_change(self.pair.provider()) {
+        match self.provider.next_change(self.pair.raw()) {
             Ok(None) => Ok(None),
             Ok(Some(LinkChange::Established { private_data })) => {
                 let _ = self.private_data.set(private_data);

@@ -142,7 +142,7 @@ impl ConnectRequest {
     pub fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
         check_private_data(private_data, MAX_ACCEPT_DATA, "an acceptance")?;
         claim(pair, &self.device)?;
-        let link = self.incoming.accept(pair.provider(), private_data);
+        let link = self.incoming.accept(pair.raw(), private_data);
         Link::new(link, pair, self.details.peer, self.details.private_data)
     }
 

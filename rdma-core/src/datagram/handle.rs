@@ -24,7 +24,7 @@ impl AddressHandle {
         &self.0.1
     }
 
-    pub(crate) fn provider(&self) -> &provider::AddressHandle {
+    pub(crate) fn raw(&self) -> &provider::AddressHandle {
         &self.0.0
     }
 

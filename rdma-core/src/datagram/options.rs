@@ -7,7 +7,7 @@ use crate::{DatagramAddress, QueuePairOptions};
 #[must_use]
 pub struct DatagramOptions {
     pub(crate) pair: QueuePairOptions,
-    pub(crate) qkey: u32,
+    pub(crate) q_key: u32,
     pub(crate) udp_port: Option<u16>,
     pub(crate) number: Option<u32>,
 }
@@ -15,7 +15,7 @@ pub struct DatagramOptions {
 impl Default for DatagramOptions {
     fn default() -> Self {
         let (pair, udp_port, number) = Default::default();
-        Self { pair, qkey: DatagramAddress::DEFAULT_QKEY, udp_port, number }
+        Self { pair, q_key: DatagramAddress::DEFAULT_Q_KEY, udp_port, number }
     }
 }
 
@@ -31,9 +31,9 @@ impl DatagramOptions {
     }
 
     /// The key that datagrams must have to be taken: below 2³¹, and
-    /// [`DatagramAddress::DEFAULT_QKEY`] by default.
-    pub fn qkey(self, qkey: u32) -> Self {
-        Self { qkey, ..self }
+    /// [`DatagramAddress::DEFAULT_Q_KEY`] by default.
+    pub fn q_key(self, q_key: u32) -> Self {
+        Self { q_key, ..self }
     }
 
     /// The UDP port. By default the embedded provider takes a free one, which only embedded peers

@@ -51,7 +51,7 @@ impl DatagramPair {
             device.require(Capabilities::CHOSEN_NUMBERS)?;
             check_number(number)?;
         }
-        if options.qkey >> 31 != 0 {
+        if options.q_key >> 31 != 0 {
             return Err(Error::invalid("queue keys from 2^31 on are reserved; choose a lower one"));
         }
         // A receive has one more, for the header.
@@ -66,11 +66,11 @@ impl DatagramPair {
             buffers.push(pool.try_take()?);
             let _ = headers.push(buffers);
         }
-        let (address, mtu) = device.provider().datagram_port(&options)?;
+        let (address, mtu) = device.raw().datagram_port(&options)?;
         let shape = (Shape::Datagrams(mtu), &options.pair);
-        let create = || domain.provider().create_datagram_pair(queue.provider(), &options);
+        let create = || domain.raw().create_datagram_pair(queue.raw(), &options);
         let pair = QueuePair::assemble(domain, queue, shape, None, create)?;
-        let address = pair.provider().complete_address(address.with_qkey(options.qkey));
+        let address = pair.raw().complete_address(address.with_q_key(options.q_key));
         Ok(Self(Arc::new(Shared { pair, address, mtu, headers })))
     }
 
@@ -105,7 +105,7 @@ impl DatagramPair {
             let message = format!("cannot send to {address}: this port is on {ours}");
             return Err(Error::invalid(message));
         }
-        let handle = self.0.pair.provider().create_address_handle(address)?;
+        let handle = self.0.pair.raw().create_address_handle(address)?;
         Ok(AddressHandle::new(handle, *address, self.domain().clone()))
     }
 

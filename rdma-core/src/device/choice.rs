@@ -21,6 +21,12 @@ pub enum DeviceChoice {
     Device(Device),
 }
 
+impl From<Device> for DeviceChoice {
+    fn from(device: Device) -> Self {
+        Self::Device(device)
+    }
+}
+
 impl DeviceChoice {
     /// Replaces `Automatic` with what the environment asks for, if anything.
     pub(crate) fn or_environment(&self) -> Result<Self> {

@@ -46,7 +46,7 @@ impl Clock {
 
     /// Reads the clock. Some adapters stamp completions and cannot be read.
     pub fn now(&self) -> Result<Timestamp> {
-        self.device.provider().read_clock().map(Timestamp)
+        self.device.raw().read_clock().map(Timestamp)
     }
 
     /// The time from `earlier` to `later`, between which the counter may have wrapped once.

@@ -59,9 +59,9 @@ impl Limits {
     }
 }
 
-/// A port's logical state, numbered as in verbs.
+/// A port's logical state, numbered as in verbs and on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PortState(pub(crate) u32);
+pub struct PortState(u8);
 
 impl PortState {
     /// There is no link.
@@ -72,6 +72,16 @@ impl PortState {
     pub const ARMED: Self = Self(3);
     /// The port carries traffic.
     pub const ACTIVE: Self = Self(4);
+
+    /// The state with this number.
+    pub const fn from_code(code: u8) -> Self {
+        Self(code)
+    }
+
+    /// The state's number.
+    pub const fn code(self) -> u8 {
+        self.0
+    }
 }
 
 impl fmt::Display for PortState {

@@ -41,7 +41,7 @@ pub struct DeviceEvents {
 impl DeviceEvents {
     /// Subscribes to `device`.
     pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self { subscription: device.provider().subscribe()?, device: device.clone() })
+        Ok(Self { subscription: device.raw().subscribe()?, device: device.clone() })
     }
 
     /// The oldest event, without blocking.

@@ -108,7 +108,7 @@ impl Device {
     }
 
     /// What implements the device.
-    pub fn provided_by(&self) -> Provider {
+    pub fn provider(&self) -> Provider {
         self.0.provider.kind()
     }
 
@@ -173,10 +173,10 @@ impl Device {
     }
 
     pub(crate) fn is_adapter(&self) -> bool {
-        self.provided_by() != Provider::Soft
+        self.provider() != Provider::Soft
     }
 
-    pub(crate) fn provider(&self) -> &provider::Device {
+    pub(crate) fn raw(&self) -> &provider::Device {
         &self.0.provider
     }
 

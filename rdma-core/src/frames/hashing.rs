@@ -40,13 +40,13 @@ impl HashingPair {
         }
         let sizes = options.pair.clone().send_depth(0);
         let work_queue = |queue: &CompletionQueue| {
-            let create = || domain.provider().create_work_queue(queue.provider(), options);
+            let create = || domain.raw().create_work_queue(queue.raw(), options);
             QueuePair::assemble(domain, queue, (Shape::Frames, &sizes), None, create)
                 .map(ReceiveQueue)
         };
         let queues = queues.iter().map(work_queue).collect::<Result<Vec<_>>>()?;
-        let members: Vec<_> = queues.iter().map(|queue| queue.0.provider()).collect();
-        let spreader = Some(domain.provider().spread(&members, options)?);
+        let members: Vec<_> = queues.iter().map(|queue| queue.0.raw()).collect();
+        let spreader = Some(domain.raw().spread(&members, options)?);
         Ok(Self { spreader, queues })
     }
 

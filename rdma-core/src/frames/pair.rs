@@ -21,7 +21,7 @@ impl RawPacketPair {
         options: &FrameOptions,
     ) -> Result<Self> {
         options.check_for(domain.device())?;
-        let create = || domain.provider().create_raw_packet_pair(queue.provider(), options);
+        let create = || domain.raw().create_raw_packet_pair(queue.raw(), options);
         QueuePair::assemble(domain, queue, (Shape::Frames, &options.pair), None, create)
             .map(|pair| Self(ReceiveQueue(pair)))
     }

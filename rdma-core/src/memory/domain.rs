@@ -27,7 +27,7 @@ impl ProtectionDomain {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         Ok(Self(Arc::new(DomainShared {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            provider: device.provider().create_domain()?,
+            provider: device.raw().create_domain()?,
             device: device.clone(),
         })))
     }
@@ -76,7 +76,7 @@ impl ProtectionDomain {
         self.0.id
     }
 
-    pub(crate) fn provider(&self) -> &provider::Domain {
+    pub(crate) fn raw(&self) -> &provider::Domain {
         &self.0.provider
     }
 }

@@ -92,7 +92,7 @@ impl Pinned {
         let location = unsafe { owner.as_mut() }.locate();
         let registered = match location.span.len() {
             0 => Err(Error::invalid("there is nothing to register: the memory's length is 0")),
-            _ => domain.provider().register(location, access),
+            _ => domain.raw().register(location, access),
         };
         match registered {
             Ok(registration) => Ok(Self { parts: Some((owner, registration)), location }),

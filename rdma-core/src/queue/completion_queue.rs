@@ -64,7 +64,7 @@ impl CompletionQueue {
                 device.name()
             )));
         }
-        let provider = device.provider().create_completion_queue(capacity, required, wanted)?;
+        let provider = device.raw().create_completion_queue(capacity, required, wanted)?;
         if let Some((field, _)) = required.difference(provider.fields()).iter_names().next() {
             let message = format!(
                 "{} cannot report the field {field} in completions; ask for it with `want` \
@@ -133,7 +133,7 @@ impl CompletionQueue {
         poll_fn(|cx| waiter.poll(check, || watcher.register(cx.waker()))).await
     }
 
-    pub(crate) fn provider(&self) -> &provider::CompletionQueue {
+    pub(crate) fn raw(&self) -> &provider::CompletionQueue {
         &self.0.provider
     }
 

@@ -45,7 +45,7 @@ impl QueuePair {
     ) -> Result<Self> {
         options.check_for(domain.device())?;
         Self::assemble(domain, queue, (Shape::Connected, options), None, || {
-            domain.provider().create_queue_pair(queue.provider(), options, None)
+            domain.raw().create_queue_pair(queue.raw(), options, None)
         })
     }
 
@@ -154,7 +154,7 @@ impl QueuePair {
         self.0.connected.store(true, Ordering::Release);
     }
 
-    pub(crate) fn provider(&self) -> &provider::QueuePair {
+    pub(crate) fn raw(&self) -> &provider::QueuePair {
         &self.0.provider
     }
 

@@ -66,7 +66,7 @@ impl SharedReceiveQueue {
         domain.device().require(Capabilities::SHARED_RECEIVES)?;
         options.check_for(domain.device())?;
         let options = options.clone().send_depth(0);
-        let create = || domain.provider().create_shared_receives(queue.provider(), &options);
+        let create = || domain.raw().create_shared_receives(queue.raw(), &options);
         QueuePair::assemble(domain, queue, (Shape::SharedReceives, &options), None, create)
             .map(|pair| Self(ReceiveQueue(pair)))
     }
@@ -79,8 +79,8 @@ impl SharedReceiveQueue {
         let options = options.clone().receive_depth(0);
         let shape = (Shape::Connected, &options);
         QueuePair::assemble(domain, queue, shape, Some(receives.clone()), || {
-            let shared = Some(receives.provider());
-            domain.provider().create_queue_pair(queue.provider(), &options, shared)
+            let shared = Some(receives.raw());
+            domain.raw().create_queue_pair(queue.raw(), &options, shared)
         })
     }
 }

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 pub const MAD_LEN: usize = 256;
 
 /// The Q_Key of queue pair 1, which carries every class but subnet management.
-pub const GSI_QKEY: u32 = 0x8001_0000;
+pub const GSI_Q_KEY: u32 = 0x8001_0000;
 
 /// The common header, as it lies on the wire.
 #[derive(

@@ -5,6 +5,8 @@
 pub(crate) mod cm;
 pub(crate) mod grh;
 pub(crate) mod icrc;
+// Shared with rdma-mad, which is released together with this crate. Not for users.
+#[doc(hidden)]
 pub mod mad;
 pub(crate) mod roce;
 pub mod vnic;

@@ -148,7 +148,7 @@ pub enum Operation {
         original: u64,
     },
     Datagram {
-        qkey: u32,
+        q_key: u32,
         source: u32,
         immediate: Option<u32>,
     },
@@ -215,8 +215,8 @@ impl Header {
                 bytes.extend_from_slice(&aeth.word().to_be_bytes());
                 return bytes.extend_from_slice(&original.to_be_bytes());
             }
-            Operation::Datagram { qkey, source, immediate } => {
-                bytes.extend_from_slice([qkey, source].map(U32::new).as_bytes());
+            Operation::Datagram { q_key, source, immediate } => {
+                bytes.extend_from_slice([q_key, source].map(U32::new).as_bytes());
                 (None, immediate)
             }
             Operation::Unsupported(_) => (None, None),
@@ -276,7 +276,7 @@ impl Operation {
             }
             0x15..0x20 => Self::Unsupported(opcode),
             UD_SEND_ONLY | UD_SEND_ONLY_WITH_IMMEDIATE => Self::Datagram {
-                qkey: take_word(bytes)?,
+                q_key: take_word(bytes)?,
                 source: take_word(bytes)? & MASK_24,
                 immediate: if opcode == UD_SEND_ONLY { None } else { Some(take_word(bytes)?) },
             },

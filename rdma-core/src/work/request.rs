@@ -88,10 +88,16 @@ impl Request {
         Self::new(RequestKind::Write, buffers.into(), remote)
     }
 
-    /// Fills `buffers`, up to their lengths, from the start of `remote`.
+    /// Fills `buffers`, up to their lengths, from the start of `remote`. If they are all empty, as
+    /// they come from a pool, they take as much of `remote` as they have room for.
     #[inline]
     pub fn read(buffers: impl Into<Buffers>, remote: RemoteRegion) -> Self {
-        Self::new(RequestKind::Read, buffers.into(), remote)
+        let mut request = Self::new(RequestKind::Read, buffers.into(), remote);
+        if request.buffers.total_len() == 0 {
+            let mut remaining = request.remote_len;
+            request.buffers.iter_mut().for_each(|buffer| buffer.fill_from(&mut remaining));
+        }
+        request
     }
 
     /// Adds `addend`, wrapping, to the word at the start of `remote`, which must be aligned to 8

@@ -65,18 +65,6 @@ code! {
 }
 
 code! {
-    /// How far the subnet manager has brought a link up.
-    LinkState(u8) {
-        DOWN = 1, "down";
-        /// The link is up, and carries only SMPs.
-        INITIALIZE = 2, "initialize";
-        ARMED = 3, "armed";
-        /// The link carries data.
-        ACTIVE = 4, "active";
-    }
-}
-
-code! {
     /// What a port's physical layer is doing.
     PhysicalState(u8) {
         SLEEP = 1, "sleep";

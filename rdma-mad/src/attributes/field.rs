@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use rdma_core::{Gid, Guid, Lid, Mtu};
+use rdma_core::{Gid, Guid, Lid, Mtu, PortState};
 
 /// Where a field lies, in bits from the top of the first byte.
 #[derive(Clone, Copy)]
@@ -134,6 +134,7 @@ scalar!(u16, |bits| bits as u16, u128::from, number);
 scalar!(u32, |bits| bits as u32, u128::from, number);
 scalar!(u64, |bits| bits as u64, u128::from, number);
 scalar!(Lid, |bits| Lid::new(bits as u16), |lid| lid.get().into(), |lid| number(lid.get()));
+scalar!(PortState, |bits| PortState::from_code(bits as u8), |state| state.code().into(), word);
 scalar!(Guid, |bits| Guid::new(bits as u64), |guid| guid.get().into(), word);
 scalar!(Gid, |bits| Gid::new(bits.to_be_bytes()), |gid| u128::from_be_bytes(gid.octets()), word);
 

@@ -26,8 +26,8 @@ mod text;
 
 pub use class_port_info::ClassPortInfo;
 pub use codes::{
-    JoinState, LinkSpeed, LinkState, LinkWidth, NodeType, PacketLifetime, PhysicalState, Rate,
-    Select, TrapNumber,
+    JoinState, LinkSpeed, LinkWidth, NodeType, PacketLifetime, PhysicalState, Rate, Select,
+    TrapNumber,
 };
 pub use counters::{ExtendedPortCounters, PortCounters};
 pub(crate) use layout::Attribute;

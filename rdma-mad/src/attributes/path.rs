@@ -63,7 +63,7 @@ impl From<&PathRecord> for Path {
     fn from(record: &PathRecord) -> Self {
         let path = Self::new()
             .destination_lid(record.destination_lid())
-            .partition_key(record.p_key())
+            .p_key(record.p_key())
             .service_level(record.service_level())
             .rate(record.rate().code())
             .traffic_class(record.traffic_class())

@@ -3,7 +3,8 @@
 use rdma_core::{Guid, Lid, Mtu};
 
 use super::field::Bits;
-use super::{LinkSpeed, LinkState, LinkWidth, PhysicalState, Query};
+use super::{LinkSpeed, LinkWidth, PhysicalState, Query};
+use crate::PortState;
 
 attribute! {
     /// A port's addresses, state and settings (14.2.5.6). On a switch, only port 0 has addresses.
@@ -33,7 +34,7 @@ attribute! {
         /// The speeds that the port can use: 1 SDR, 2 DDR and 4 QDR, ORed together.
         link_speed_supported: u8 = 32, 4 => 14;
         /// The link's logical state.
-        state: LinkState = 32 + 4, 4 => 15;
+        state: PortState = 32 + 4, 4 => 15;
         /// The link's physical state.
         physical_state: PhysicalState = 33, 4 => 16;
         /// The physical state that the port takes when its link goes down.

@@ -2,7 +2,7 @@ use std::fmt::{Debug, Display};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use rdma_core::{Gid, Guid, Lid, Mtu, Path};
+use rdma_core::{Gid, Guid, Lid, Mtu, Path, PortState};
 
 use super::*;
 use crate::message::{Destination, Message, Method, Reply, Verdict};
@@ -123,7 +123,7 @@ fn path_record_and_its_path() {
     assert_eq!(record.packet_lifetime().duration().as_millis(), 1073);
     let expected = Path::new()
         .destination_lid(Lid::new(6))
-        .partition_key(0x8001)
+        .p_key(0x8001)
         .service_level(4)
         .mtu(mtu)
         .rate(16)
@@ -199,8 +199,8 @@ fn link_guid_and_port_records() {
 
     let port = PortInfoRecord::query().end_port_lid(Lid::new(3)).port(1).capability_mask(2);
     let bytes = format!("0003 01 00 {} 00000002 {} 04", "00".repeat(20), "00".repeat(8));
-    let record = check(port.state(LinkState::ACTIVE), 0x8083, &bytes);
-    assert_eq!((record.capability_mask(), record.state()), (2, LinkState::ACTIVE));
+    let record = check(port.state(PortState::ACTIVE), 0x8083, &bytes);
+    assert_eq!((record.capability_mask(), record.state()), (2, PortState::ACTIVE));
 }
 
 #[test]
@@ -266,7 +266,7 @@ fn a_table_is_whole_or_an_error() {
         |bytes| bytes[26] = 0,
     ];
     for change in damage {
-        assert_eq!(table::<NodeRecord>(change, &nodes).unwrap_err().kind(), ErrorKind::Malformed);
+        assert_eq!(table::<NodeRecord>(change, &nodes).unwrap_err().kind(), ErrorKind::Protocol);
     }
 }
 

@@ -4,9 +4,9 @@
 
 mod administration;
 mod agent;
-mod builder;
 mod driver;
 mod nodes;
+mod options;
 mod reports;
 mod subscription;
 
@@ -16,8 +16,8 @@ use rdma_core::Guid;
 use tokio::sync::mpsc;
 
 pub use self::agent::Agent;
-pub use self::builder::ClientBuilder;
 use self::driver::Handle;
+pub use self::options::ClientOptions;
 use self::reports::Command;
 pub use self::subscription::Subscription;
 use crate::Result;
@@ -52,12 +52,16 @@ struct Keys {
 impl Client {
     /// Opens the first active InfiniBand port. If cancelled, it closes whatever it opened.
     pub async fn open() -> Result<Self> {
-        Self::builder().open().await
+        Self::open_with(&ClientOptions::new()).await
     }
 
-    /// Chooses another port or a simulator, timeouts or keys.
-    pub fn builder() -> ClientBuilder {
-        ClientBuilder::default()
+    /// Opens the port or the simulator that `options` name, and spawns the client's tasks on the
+    /// current runtime, which needs its I/O and time drivers. Nothing is sent on the fabric, so
+    /// there need be no subnet manager.
+    ///
+    /// If cancelled, it closes whatever it opened.
+    pub async fn open_with(options: &ClientOptions) -> Result<Self> {
+        options.clone().open().await
     }
 
     /// Reads the port's addresses and state afresh. Cancelling has no effect.
@@ -70,7 +74,7 @@ impl Client {
     }
 
     /// Sends a request of any class, with the same retries and redirects as every other call. A
-    /// reply whose status is not zero becomes an error. The builder's keys are not added.
+    /// reply whose status is not zero becomes an error. The options' keys are not added.
     ///
     /// If cancelled, the responder may still act on the request.
     ///

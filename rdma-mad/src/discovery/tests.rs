@@ -150,6 +150,6 @@ fn a_node_that_invents_neighbours_cannot_keep_the_walk_going() {
         };
         walk.learn(probe, Ok(finding))
     });
-    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Malformed);
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Protocol);
     assert_eq!(walk.progress().nodes(), walk::MAX_NODES);
 }

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use rdma_core::Guid;
 
 use super::{End, Fabric, Link, Node, Progress};
-use crate::attributes::{LinkState, NodeInfo, NodeType, PortInfo, Text};
+use crate::PortState;
+use crate::attributes::{NodeInfo, NodeType, PortInfo, Text};
 use crate::message::DirectedRoute;
 use crate::{Error, Result};
 
@@ -138,7 +139,7 @@ impl Walk {
         let Some(node) = self.nodes.get_mut(&end.node) else { return };
         // An adapter forwards no SMPs but its own.
         let leads_on = if node.is_switch() { end.port != 0 } else { route.ports().is_empty() };
-        let is_cabled = info.state() != LinkState::DOWN;
+        let is_cabled = info.state() != PortState::DOWN;
         node.ports.insert(end.port, info);
         if leads_on && is_cabled && !self.peers.contains_key(&end) {
             let question = Question::Node { behind: Some(end) };

@@ -238,7 +238,7 @@ fn redirects_in_a_circle_or_to_nowhere_fail() {
             let sent = bench.one_sent();
             bench.receive(sent.answer(redirect_to(target)));
         }
-        assert_eq!(failure(&mailbox).kind(), ErrorKind::Malformed);
+        assert_eq!(failure(&mailbox).kind(), ErrorKind::Protocol);
     }
 }
 
@@ -348,7 +348,7 @@ fn a_reply_about_another_attribute_is_malformed() {
     let mut reply = bench.one_sent().echo().as_bytes().to_vec();
     reply[17] = 0x35;
     bench.receive(Message::new(reply, lid(1)).unwrap());
-    assert_eq!(failure(&mailbox).kind(), ErrorKind::Malformed);
+    assert_eq!(failure(&mailbox).kind(), ErrorKind::Protocol);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rdma_core::wire::mad::GSI_QKEY;
+use rdma_core::wire::mad::GSI_Q_KEY;
 use rdma_core::{Gid, Lid};
 
 use super::DirectedRoute;
@@ -103,7 +103,7 @@ impl From<Lid> for Address {
             lid,
             gid: None,
             queue_pair: 1,
-            q_key: GSI_QKEY,
+            q_key: GSI_Q_KEY,
             p_key: None,
             service_level: 0,
             traffic_class: 0,

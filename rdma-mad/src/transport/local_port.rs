@@ -2,7 +2,7 @@
 
 use rdma_core::{Gid, Guid, Lid, LinkLayer};
 
-use crate::attributes::LinkState;
+use crate::PortState;
 use crate::message::Address;
 use crate::{Error, ErrorKind, Result};
 
@@ -12,7 +12,7 @@ pub struct LocalPort {
     pub(crate) device: String,
     pub(crate) number: u8,
     pub(crate) link_layer: LinkLayer,
-    pub(crate) state: LinkState,
+    pub(crate) state: PortState,
     pub(crate) lid: Lid,
     pub(crate) gid_prefix: u64,
     /// Zero if only an SMP can tell.
@@ -38,7 +38,7 @@ impl LocalPort {
     }
 
     /// The link's logical state.
-    pub fn state(&self) -> LinkState {
+    pub fn state(&self) -> PortState {
         self.state
     }
 
@@ -65,8 +65,8 @@ impl LocalPort {
         }
         let address = Address::from(self.sm_lid).with_service_level(self.sm_service_level);
         let reason = match *state {
-            LinkState::DOWN => "its link is down; check the cable",
-            LinkState::ARMED | LinkState::ACTIVE if address.check().is_ok() => return Ok(address),
+            PortState::DOWN => "its link is down; check the cable",
+            PortState::ARMED | PortState::ACTIVE if address.check().is_ok() => return Ok(address),
             _ => "none has brought it up; start one, such as opensm",
         };
         let message = format!("no subnet manager on port {number} of {device}: {reason}");

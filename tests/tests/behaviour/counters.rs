@@ -67,7 +67,7 @@ fn a_receiver_that_is_not_ready_shows_in_the_waits_and_the_slots() {
         let waits = || device().counters().rnr_waits().unwrap();
         let (before, mut sending) = (waits(), Box::pin(left.send(filled(left.domain(), b"x"))));
         assert!(timeout(Duration::from_millis(20), &mut sending).await.is_err());
-        if device().provided_by() == Provider::Soft {
+        if device().provider() == Provider::Soft {
             until(|| left.counters().rnr_waits().unwrap() > 0).await;
             assert_eq!(right.counters().rnr_waits(), Some(0));
         } else {
@@ -107,7 +107,7 @@ fn a_silent_peer_shows_in_the_retransmissions() {
         right.fail(Error::new(ErrorKind::Other, "stops answering"));
         assert_fails(left.send(filled(left.domain(), b"x")).await, ErrorKind::PeerLost, &[]);
         until(|| retransmissions() > before).await;
-        let is_told = device().provided_by() == Provider::Soft;
+        let is_told = device().provider() == Provider::Soft;
         assert_eq!(
             left.counters().retransmissions().map(|count| count > 0),
             is_told.then_some(true)

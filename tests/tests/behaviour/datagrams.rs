@@ -62,9 +62,9 @@ fn a_batch_keeps_its_handles_alive_and_carries_immediate_data() {
 #[test]
 fn a_wrong_key_or_number_is_dropped_and_both_ends_go_on() {
     run(async {
-        let (sender, receiver) = (pair(0), pair_with(&DatagramOptions::new().qkey(7), 1));
+        let (sender, receiver) = (pair(0), pair_with(&DatagramOptions::new().q_key(7), 1));
         let gone = pair(0).address();
-        send(&sender, receiver.address().with_qkey(8), b"wrong key").await;
+        send(&sender, receiver.address().with_q_key(8), b"wrong key").await;
         send(&sender, gone, b"nobody").await;
         send(&sender, receiver.address(), b"right").await;
         assert_eq!(receiver.recv().await.unwrap().payload(), b"right");

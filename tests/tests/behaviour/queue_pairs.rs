@@ -53,6 +53,20 @@ fn a_message_is_gathered_and_scattered() {
 }
 
 #[test]
+fn an_empty_buffer_reads_as_much_as_it_has_room_for() {
+    run(async {
+        let (left, right) = pairs();
+        let memory = right.domain().expose(pattern(0, 100), Access::READ).unwrap();
+        let pool = BufferPool::new(left.domain(), 64, 1).unwrap();
+        for (offered, expected) in [(0, 0), (5, 5), (100, 64)] {
+            let remote = memory.remote().slice(0, offered).unwrap();
+            let buffer = left.read(pool.try_take().unwrap(), remote).await.unwrap();
+            assert_eq!(*buffer, pattern(0, 100)[..expected]);
+        }
+    });
+}
+
+#[test]
 fn inline_limits_change_nothing_that_a_peer_sees() {
     run(async {
         for max_inline in [0, 64, 1 << 20] {

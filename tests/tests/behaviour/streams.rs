@@ -5,8 +5,8 @@ use std::io::{self, IoSlice};
 use std::time::Duration;
 
 use rdma_async::{
-    ByteStream, Connection, ConnectionOptions, DeviceChoice, Error, ErrorKind, ReadHalf, Request,
-    StreamListener, WriteHalf,
+    ByteStream, Connection, ConnectionOptions, Error, ErrorKind, ReadHalf, Request, StreamListener,
+    WriteHalf,
 };
 use rdma_tests::*;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 const WINDOW: usize = 512 * 1024;
 
 fn stream_options() -> ConnectionOptions {
-    ConnectionOptions::for_streams().device(DeviceChoice::Device(device()))
+    ConnectionOptions::for_streams().device(device())
 }
 
 async fn streams_with(near: &ConnectionOptions, far: &ConnectionOptions) -> [ByteStream; 2] {

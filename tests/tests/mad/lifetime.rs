@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use rdma_mad::{Client, ErrorKind, Guid, Lid};
+use rdma_mad::{Client, ClientOptions, ErrorKind, Guid, Lid};
 use rdma_tests::run;
 use tokio::join;
 
@@ -12,7 +12,7 @@ use crate::simulator::{SLOTS, Simulator};
 fn closing_answers_every_waiter_and_frees_the_slot() {
     run(async {
         let simulator = Simulator::start();
-        let client = simulator.builder().max_outstanding(1).open().await.unwrap();
+        let client = Client::open_with(&simulator.options().max_outstanding(1)).await.unwrap();
         let queries = futures::future::join_all((0..5).map(|n| client.node_record(Guid::new(n))));
         let close = async {
             simulator.recv(0).await;
@@ -35,7 +35,7 @@ fn dropping_the_client_or_its_opening_frees_the_slot() {
         simulator.until_slots_taken(0).await;
 
         let mut changes = simulator.state.subscribe();
-        assert!(simulator.builder().open().now_or_never().is_none());
+        assert!(Client::open_with(&simulator.options()).now_or_never().is_none());
         changes.changed().await.unwrap();
         simulator.until_slots_taken(0).await;
     });
@@ -45,8 +45,9 @@ fn dropping_the_client_or_its_opening_frees_the_slot() {
 fn dropping_the_runtime_frees_the_slot_and_fails_the_client() {
     run(async {
         let simulator = Simulator::start();
-        let builder = simulator.builder();
-        let open = || tokio::runtime::Runtime::new().unwrap().block_on(builder.open());
+        let options = simulator.options();
+        let open =
+            move || tokio::runtime::Runtime::new().unwrap().block_on(Client::open_with(&options));
         let client = tokio::task::spawn_blocking(open).await.unwrap().unwrap();
         simulator.until_slots_taken(0).await;
         assert_eq!(kind(client.node_info(Lid::new(1)).await), ErrorKind::Shutdown);
@@ -58,11 +59,11 @@ fn a_simulator_that_exits_is_a_lost_device() {
     run(async {
         let simulator = Simulator::start();
         let client = simulator.client().await;
-        let builder = simulator.builder();
+        let options = simulator.options();
         simulator.exit().await;
         assert_eq!(kind(client.node_info(Lid::new(1)).await), ErrorKind::DeviceLost);
         assert_eq!(kind(client.node_record(Guid::new(1)).await), ErrorKind::DeviceLost);
-        assert_eq!(kind(builder.open().await), ErrorKind::NoDevice);
+        assert_eq!(kind(Client::open_with(&options).await), ErrorKind::NoDevice);
     });
 }
 
@@ -71,11 +72,11 @@ fn an_unknown_node_and_a_full_simulator_are_told_apart() {
     run(async {
         let simulator = Simulator::start();
         assert_eq!(
-            kind(simulator.builder().simulated_node("unknown").open().await),
+            kind(Client::open_with(&simulator.options().simulated_node("unknown")).await),
             ErrorKind::NoDevice
         );
         let _clients = futures::future::join_all((0..SLOTS).map(|_| simulator.client())).await;
-        assert_eq!(kind(simulator.builder().open().await), ErrorKind::InUse);
+        assert_eq!(kind(Client::open_with(&simulator.options()).await), ErrorKind::InUse);
     });
 }
 
@@ -83,20 +84,23 @@ fn an_unknown_node_and_a_full_simulator_are_told_apart() {
 fn options_out_of_range_are_refused() {
     run(async {
         let simulator = Simulator::start();
-        for builder in [
-            simulator.builder().max_outstanding(0),
-            simulator.builder().max_outstanding(129),
-            simulator.builder().timeout(Duration::ZERO),
-            simulator.builder().timeout(Duration::MAX),
-            simulator.builder().retries(101),
-            simulator.builder().device("mlx5_0"),
-            simulator.builder().subnet_manager(Lid::new(0)),
-            simulator.builder().simulated_node("n".repeat(32)),
-            Client::builder().simulator("s".repeat(91)),
-            Client::builder().simulated_node("h1"),
+        for options in [
+            simulator.options().max_outstanding(0),
+            simulator.options().max_outstanding(129),
+            simulator.options().timeout(Duration::ZERO),
+            simulator.options().timeout(Duration::MAX),
+            simulator.options().retries(101),
+            simulator.options().device("mlx5_0"),
+            simulator.options().subnet_manager(Lid::new(0)),
+            simulator.options().simulated_node("n".repeat(32)),
+            ClientOptions::new().simulator("s".repeat(91)),
+            ClientOptions::new().simulated_node("h1"),
         ] {
-            assert_eq!(kind(builder.open().await), ErrorKind::InvalidInput);
+            assert_eq!(kind(Client::open_with(&options).await), ErrorKind::InvalidInput);
         }
-        assert_eq!(kind(Client::builder().device("soft").open().await), ErrorKind::EthernetPort);
+        assert_eq!(
+            kind(Client::open_with(&ClientOptions::new().device("soft")).await),
+            ErrorKind::EthernetPort
+        );
     });
 }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use rdma_mad::attributes::{JoinState, LinkRecord, McMemberRecord, NodeRecord, ServiceRecord};
-use rdma_mad::{ErrorKind, Guid, Lid};
+use rdma_mad::{Client, ErrorKind, Guid, Lid};
 use rdma_tests::{on_both_runtimes, run};
 use tokio::join;
 
@@ -14,7 +14,7 @@ const GUID: Guid = Guid::new(0x10_0003);
 fn many_tasks_share_a_bounded_window_and_each_gets_its_own_answer() {
     on_both_runtimes(async || {
         let simulator = Simulator::start();
-        let client = simulator.builder().max_outstanding(8).open().await.unwrap();
+        let client = Client::open_with(&simulator.options().max_outstanding(8)).await.unwrap();
         let tasks: Vec<_> = (0..400)
             .map(|guid| {
                 let client = client.clone();
@@ -48,7 +48,9 @@ fn errors_name_the_query_and_the_cause() {
             "cannot get the NodeRecord with port_guid 0x0000000000100003: no such record (status 0x0300)"
         );
 
-        let impatient = simulator.builder().timeout(Duration::from_millis(5)).open().await.unwrap();
+        let impatient = Client::open_with(&simulator.options().timeout(Duration::from_millis(5)))
+            .await
+            .unwrap();
         assert_eq!(kind(impatient.node_record(GUID).await), ErrorKind::TimedOut);
         simulator.state.send_modify(|state| state.sm_lid = 0);
         assert_eq!(kind(impatient.node_record(GUID).await), ErrorKind::NoSubnetManager);
@@ -60,7 +62,8 @@ fn a_named_manager_is_used_though_the_port_knows_none() {
     run(async {
         let simulator = Simulator::start();
         simulator.state.send_modify(|state| state.sm_lid = 0);
-        let client = simulator.builder().subnet_manager(Lid::new(77)).open().await.unwrap();
+        let client =
+            Client::open_with(&simulator.options().subnet_manager(Lid::new(77))).await.unwrap();
         let (record, request) = join!(client.node_record(GUID), simulator.echo(0));
         assert_eq!((record.unwrap().port_guid(), request.lid), (GUID, 77));
     });
@@ -70,7 +73,8 @@ fn a_named_manager_is_used_though_the_port_knows_none() {
 fn after_a_failover_the_retry_goes_to_the_new_manager() {
     run(async {
         let simulator = Simulator::start();
-        let client = simulator.builder().timeout(Duration::from_secs(2)).open().await.unwrap();
+        let client =
+            Client::open_with(&simulator.options().timeout(Duration::from_secs(2))).await.unwrap();
         let fabric = async {
             let first = simulator.recv(0).await;
             simulator.state.send_modify(|state| state.sm_lid = 9);
@@ -112,7 +116,7 @@ fn noise_is_ignored_and_a_short_record_is_malformed() {
             simulator.send(0, &reply[..23]).await;
             simulator.send(0, &reply[..100]).await;
         };
-        assert_eq!(kind(join!(client.get(NodeRecord::query()), fabric).0), ErrorKind::Malformed);
+        assert_eq!(kind(join!(client.get(NodeRecord::query()), fabric).0), ErrorKind::Protocol);
     });
 }
 
@@ -120,7 +124,7 @@ fn noise_is_ignored_and_a_short_record_is_malformed() {
 fn a_cancelled_querys_reply_reaches_nobody_else() {
     run(async {
         let simulator = Simulator::start();
-        let client = simulator.builder().max_outstanding(1).open().await.unwrap();
+        let client = Client::open_with(&simulator.options().max_outstanding(1)).await.unwrap();
         let abandoned = tokio::select! {
             _ = client.node_record(Guid::new(1)) => unreachable!(),
             request = simulator.recv(0) => request,
@@ -139,7 +143,8 @@ fn a_cancelled_querys_reply_reaches_nobody_else() {
 fn joins_and_services_default_to_the_local_port() {
     run(async {
         let simulator = Simulator::start();
-        let client = simulator.builder().m_key(0x77).sm_key(0x55).open().await.unwrap();
+        let client =
+            Client::open_with(&simulator.options().m_key(0x77).sm_key(0x55)).await.unwrap();
         let fabric = async || {
             let mut node_info = simulator.recv(0).await.reply(0x8000);
             assert_eq!((node_info[1], node_info[31]), (0x81, 0x77));

@@ -4,7 +4,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::time::Duration;
 
-use rdma_mad::{Client, ClientBuilder};
+use rdma_mad::{Client, ClientOptions};
 use tokio::net::UnixDatagram;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
@@ -55,12 +55,12 @@ impl Simulator {
         Self { name, state, outputs, control }
     }
 
-    pub fn builder(&self) -> ClientBuilder {
-        Client::builder().simulator(&self.name).timeout(Duration::from_secs(60))
+    pub fn options(&self) -> ClientOptions {
+        ClientOptions::new().simulator(&self.name).timeout(Duration::from_secs(60))
     }
 
     pub async fn client(&self) -> Client {
-        self.builder().open().await.unwrap()
+        Client::open_with(&self.options()).await.unwrap()
     }
 
     pub async fn until_slots_taken(&self, count: usize) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rdma_mad::attributes::{InformInfo, TrapNumber};
-use rdma_mad::{DirectedRoute, ErrorKind};
+use rdma_mad::{Client, DirectedRoute, ErrorKind};
 use rdma_tests::{Subnet, on_both_runtimes, run};
 
 use crate::events::next;
@@ -21,8 +21,10 @@ fn with_30_percent_loss_each_query_gets_its_own_answer_or_a_timeout() {
             subnet.console(&format!(r#"Error "{healed}"[1] 0"#));
             // Of 400 queries, 120 should time out with no retry, and 11 with two.
             for (retries, likely_timeouts) in [(0, 60..200), (2, 0..50)] {
-                let builder = subnet.builder("h2").timeout(Duration::from_millis(250));
-                let client = builder.retries(retries).max_outstanding(128).open().await.unwrap();
+                let options = subnet.options("h2").timeout(Duration::from_millis(250));
+                let client = Client::open_with(&options.retries(retries).max_outstanding(128))
+                    .await
+                    .unwrap();
                 let tasks = (0..400).map(|index| {
                     let (client, host) = (client.clone(), index % 4 + 1);
                     tokio::spawn(async move { (host, client.node_record(guid(host)).await) })
@@ -67,8 +69,8 @@ fn without_a_manager_queries_say_so_and_discovery_works() {
 fn queries_and_subscriptions_outlive_the_master() {
     run(async {
         let subnet = Subnet::start(&["--managers", "h1 h3"]);
-        let builder = subnet.builder("h2").timeout(Duration::from_millis(500));
-        let client = builder.retries(40).open().await.unwrap();
+        let options = subnet.options("h2").timeout(Duration::from_millis(500));
+        let client = Client::open_with(&options.retries(40)).await.unwrap();
         let standby = client.node_record(guid(3)).await.unwrap();
         let interest = InformInfo::trap(TrapNumber::OUT_OF_SERVICE);
         let mut departures = client.subscribe(interest).await.unwrap();

@@ -1,6 +1,6 @@
 //! SMPs, counters and discovery, against smpquery, perfquery and ibnetdiscover.
 
-use rdma_mad::{Class, Destination, DirectedRoute, Method, Request};
+use rdma_mad::{Class, Client, Destination, DirectedRoute, Method, Request};
 use rdma_tests::{Subnet, Wiring, run};
 
 use crate::fields::{assert_agree, fields, port_fields};
@@ -162,7 +162,8 @@ fn discovery_of_648_hosts_finds_what_ibnetdiscover_does() {
         let theirs = Wiring::of_ibnetdiscover(&subnet.run("ibnetdiscover", "--ports"));
         assert_eq!((theirs.nodes.len(), theirs.links.len()), (702, 1296));
         for node in ["h2", "spine7"] {
-            let fabric = subnet.builder(node).open().await.unwrap().discover().await.unwrap();
+            let fabric =
+                Client::open_with(&subnet.options(node)).await.unwrap().discover().await.unwrap();
             assert_eq!((fabric.failures().len(), fabric.links().len()), (0, 1296));
             assert_eq!(Wiring::of(&fabric), theirs);
         }

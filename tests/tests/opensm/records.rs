@@ -1,7 +1,7 @@
 //! The subnet administrator's records, against saquery.
 
 use rdma_mad::attributes::*;
-use rdma_mad::{ErrorKind, Gid, Guid, Mtu};
+use rdma_mad::{Client, ErrorKind, Gid, Guid, Mtu};
 use rdma_tests::{Subnet, run};
 
 use crate::fields::{assert_agree, exactly, fields, mtu_code, port_fields};
@@ -96,7 +96,7 @@ fn none_several_and_a_cut_table_are_distinct_errors() {
 fn a_table_that_just_fits_is_whole() {
     run(async {
         let subnet = Subnet::start(&["--hosts", "1"]);
-        let client = subnet.builder("h1").open().await.unwrap();
+        let client = Client::open_with(&subnet.options("h1")).await.unwrap();
         let source = lid(&client, guid(1)).await;
         let from_here = || PathRecord::query().source_lid(source);
         let paths = client.get_table(from_here()).await.unwrap();
@@ -213,7 +213,7 @@ fn a_group_is_created_joined_and_left() {
     run(async {
         let subnet = Subnet::start(&[]);
         // OpenSM's default key, without which it hides a group's members.
-        let client = subnet.builder("h2").sm_key(1).open().await.unwrap();
+        let client = Client::open_with(&subnet.options("h2").sm_key(1)).await.unwrap();
         let gid: Gid = "ff12::42".parse().unwrap();
         let group = || McMemberRecord::query().group_gid(gid);
         assert_eq!(client.join(group()).await.unwrap_err().status(), Some(0x0600));
@@ -252,7 +252,8 @@ fn a_group_is_created_joined_and_left() {
 fn a_service_is_registered_found_and_deleted() {
     run(async {
         let subnet = Subnet::start(&[]);
-        let (client, other) = (subnet.client().await, subnet.builder("h3").open().await.unwrap());
+        let (client, other) =
+            (subnet.client().await, Client::open_with(&subnet.options("h3")).await.unwrap());
         let by_name = || ServiceRecord::query().name("storage");
         let offer = by_name()
             .service_id(0x1122_3344_5566_7788)

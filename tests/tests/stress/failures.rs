@@ -16,7 +16,7 @@ const PEER_TIMEOUT: Duration = Duration::from_millis(900);
 
 /// An adapter acknowledges for a process that is stopped, and its kernel disconnects for a dead one.
 fn outlives_its_process() -> bool {
-    device().provided_by() != Provider::Soft
+    device().provider() != Provider::Soft
 }
 
 /// A server, and two connections to it.

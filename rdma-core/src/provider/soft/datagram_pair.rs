@@ -48,7 +48,7 @@ impl DatagramPair {
             let settings = DatagramSettings {
                 number,
                 local,
-                qkey: options.qkey,
+                q_key: options.q_key,
                 mtu: mtu.bytes(),
                 send_depth: options.pair.send_depth,
                 receive_depth: options.pair.receive_depth,
@@ -95,12 +95,12 @@ impl DatagramPair {
     pub unsafe fn post_send(&self, requests: NonNull<[Request]>, id: WorkId) -> Posted {
         // SAFETY: the caller lends the requests, and the last completes after it has been read.
         let works = unsafe { each_of(requests, id) }.map(|(request, id, signalled, spans)| {
-            let handle = request.destination.as_ref().map(|to| (to.provider(), to.address()));
+            let handle = request.destination.as_ref().map(|to| (to.raw(), to.address()));
             let Some((&AddressHandle::Soft(remote), to)) = handle else {
                 unreachable!("each datagram was checked to have a handle of this domain");
             };
-            let (remote_number, qkey, immediate) = (to.number, to.qkey, request.immediate);
-            (DatagramWork { id, signalled, remote, remote_number, qkey, immediate }, spans)
+            let (remote_number, q_key, immediate) = (to.number, to.q_key, request.immediate);
+            (DatagramWork { id, signalled, remote, remote_number, q_key, immediate }, spans)
         });
         self.post(id, |datagrams| datagrams.post_send(self.number, works));
         Posted::Now

@@ -66,7 +66,7 @@ impl QueuePair {
                 );
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
-            let initial = ibv_qp_attr { qkey: options.qkey, ..FromZeros::new_zeroed() };
+            let initial = ibv_qp_attr { qkey: options.q_key, ..FromZeros::new_zeroed() };
             pair.start(initial, IBV_QP_PKEY_INDEX | IBV_QP_QKEY, IBV_QP_SQ_PSN)
         })
     }

@@ -212,7 +212,8 @@ impl Device {
     pub(super) fn choose_port(&self, number: Option<u8>) -> Result<u8> {
         let mut numbers = 1..=self.attributes.phys_port_cnt;
         let is_active = |&number: &u8| {
-            self.query_port(number).is_ok_and(|port| PortState(port.state) == PortState::ACTIVE)
+            self.query_port(number)
+                .is_ok_and(|port| PortState::from_code(port.state as u8) == PortState::ACTIVE)
         };
         match number {
             Some(number) if numbers.contains(&number) => Ok(number),
@@ -269,7 +270,7 @@ impl Device {
         };
         Port {
             number,
-            state: PortState(port.state),
+            state: PortState::from_code(port.state as u8),
             link_layer: addressing::link_layer(port.link_layer, self.transport),
             mtu: Mtu::from_code(port.active_mtu as u8).unwrap_or(Mtu::MIN),
             lid: Lid::new(port.lid),

@@ -60,12 +60,12 @@ fn target_of(request: &Request) -> Target {
         ..
     } = *request;
     let mut target = Target::new_zeroed();
-    match request.destination.as_ref().map(|to| (to.provider(), to.address())) {
+    match request.destination.as_ref().map(|to| (to.raw(), to.address())) {
         Some((AddressHandle::Verbs(handle), to)) => {
             target.ud = DatagramTarget {
                 ah: handle.raw.as_ptr(),
                 remote_qpn: to.number,
-                remote_qkey: to.qkey,
+                remote_qkey: to.q_key,
             };
         }
         _ if request.kind.is_atomic() => {

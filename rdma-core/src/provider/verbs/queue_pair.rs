@@ -162,7 +162,7 @@ impl QueuePair {
     }
 
     pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
-        if let Some(key) = peer.path.partition_key {
+        if let Some(key) = peer.path.p_key {
             self.initialise(self.device().partition_index(self.port, key)?)?;
         }
         let grh_required = self.device().requires_grh(self.port);

@@ -7,7 +7,7 @@ use std::{fmt, fs};
 use rdma_core::{Gid, Guid, Lid, LinkLayer};
 
 use super::abi;
-use crate::attributes::LinkState;
+use crate::PortState;
 use crate::transport::LocalPort;
 use crate::{Error, ErrorKind, Result};
 
@@ -43,8 +43,8 @@ impl SysfsPort {
                 && number.is_none_or(|number| number == port.number)
         };
         let drawbacks = |port: &&Self| {
-            let state = port.describe().map_or(LinkState::DOWN, |port| port.state);
-            (port.is_ethernet(), state != LinkState::ACTIVE, state == LinkState::DOWN)
+            let state = port.describe().map_or(PortState::DOWN, |port| port.state);
+            (port.is_ethernet(), state != PortState::ACTIVE, state == PortState::DOWN)
         };
         ports.iter().filter(fits).min_by_key(drawbacks).cloned().ok_or_else(|| {
             let port = number.map_or("port".into(), |number| format!("port {number}"));
@@ -79,7 +79,7 @@ impl SysfsPort {
             device: self.device.clone(),
             number: self.number,
             link_layer: self.link_layer(),
-            state: LinkState::from_code(state),
+            state: PortState::from_code(state),
             lid: lid("lid").unwrap_or_default(),
             gid_prefix: (gid >> 64) as u64,
             guid: Guid::new(gid as u64),

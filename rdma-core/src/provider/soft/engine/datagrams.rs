@@ -24,7 +24,7 @@ fn embedded_psn(source_port: u16) -> u32 {
 pub(crate) struct DatagramSettings {
     pub number: u32,
     pub local: SocketAddr,
-    pub qkey: u32,
+    pub q_key: u32,
     /// In bytes.
     pub mtu: usize,
     pub send_depth: usize,
@@ -38,7 +38,7 @@ pub(crate) struct DatagramWork {
     pub signalled: bool,
     pub remote: SocketAddr,
     pub remote_number: u32,
-    pub qkey: u32,
+    pub q_key: u32,
     pub immediate: Option<u32>,
 }
 
@@ -126,11 +126,11 @@ impl<S: Sink> Datagrams<S> {
         header: &Header,
         payload: &[u8],
     ) -> Result<(), Setback> {
-        let Operation::Datagram { qkey, source, immediate } = header.operation else {
+        let Operation::Datagram { q_key, source, immediate } = header.operation else {
             return Ok(());
         };
         let (number, remote) = (header.destination, arrival.flow.remote);
-        let pair = self.pairs.get_mut(&number).filter(|pair| pair.settings.qkey == qkey);
+        let pair = self.pairs.get_mut(&number).filter(|pair| pair.settings.q_key == q_key);
         let pair = pair.ok_or(Setback::Stray)?;
         if payload.len() > pair.settings.mtu || !pair.receives.fill(GRH_LEN, payload) {
             return Err(Setback::Shed);
@@ -163,7 +163,7 @@ impl<S: Sink> Pair<S> {
                 psn: embedded_psn(local.port()),
                 ack_request: false,
                 operation: Operation::Datagram {
-                    qkey: work.qkey,
+                    q_key: work.q_key,
                     source,
                     immediate: work.immediate,
                 },

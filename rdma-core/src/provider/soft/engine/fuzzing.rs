@@ -17,7 +17,7 @@ use crate::provider::soft::{KeyTable, Registration};
 use crate::queue::WorkId;
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
 use crate::wire::icrc;
-use crate::wire::mad::GSI_QKEY;
+use crate::wire::mad::GSI_Q_KEY;
 use crate::wire::roce::{Header, MASK_24, Operation, Reth, padding};
 use crate::work::Reason;
 use crate::{Access, Guid, Mtu, RequestKind};
@@ -143,7 +143,7 @@ impl Bench {
         let settings = DatagramSettings {
             number: DATAGRAMS,
             local,
-            qkey: 0,
+            q_key: 0,
             mtu: MTU,
             send_depth: DEPTH,
             receive_depth: DEPTH,
@@ -261,8 +261,9 @@ impl Bench {
         let receiver_id = self.sessions.get(usize::from(script.byte() % 4)).filter(|_| is_known);
         let (sender_id, receiver_id) = (u32::from(script.byte() % 4), *receiver_id.unwrap_or(&0));
         let mad = Message { transaction: 0, sender_id, receiver_id, body }.emit();
-        let (destination, qkey) = script.pick(&[(GSI, GSI_QKEY), (GSI, GSI_QKEY), (DATAGRAMS, 0)]);
-        let operation = Operation::Datagram { qkey, source: GSI, immediate: None };
+        let (destination, q_key) =
+            script.pick(&[(GSI, GSI_Q_KEY), (GSI, GSI_Q_KEY), (DATAGRAMS, 0)]);
+        let operation = Operation::Datagram { q_key, source: GSI, immediate: None };
         let mut packet = Vec::new();
         Header { destination, psn: 0, ack_request: false, operation }.emit(mad.len(), &mut packet);
         packet.extend(mad);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::{Flow, GSI, Outbox, Setback, trim};
 use crate::Guid;
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
-use crate::wire::mad::GSI_QKEY;
+use crate::wire::mad::GSI_Q_KEY;
 use crate::wire::roce::{Header, Operation, ROCE_PORT};
 
 /// The upper half of every embedded device's GUID; locally administered. It tells a listener to
@@ -353,7 +353,7 @@ impl Handshakes {
             self.expire(id, now);
         }
         while let Some((flow, message)) = self.outgoing.pop_front_if(|_| !outbox.is_full()) {
-            let operation = Operation::Datagram { qkey: GSI_QKEY, source: GSI, immediate: None };
+            let operation = Operation::Datagram { q_key: GSI_Q_KEY, source: GSI, immediate: None };
             self.counter = self.counter.wrapping_add(1);
             let header =
                 Header { destination: GSI, psn: self.counter, ack_request: false, operation };

@@ -34,7 +34,7 @@ pub(super) use transport::Transport;
 
 use self::setbacks::Setback;
 use crate::provider::RawCompletion;
-use crate::wire::mad::GSI_QKEY;
+use crate::wire::mad::GSI_Q_KEY;
 use crate::wire::roce::{Header, Operation};
 use crate::wire::{cm, icrc};
 use crate::work::Reason;
@@ -128,7 +128,7 @@ impl<S: Sink> Engine<S> {
         let packet = icrc::verify(flow.remote, flow.local, position, datagram);
         let (header, payload) = packet.and_then(Header::parse).ok_or(Setback::Corrupt)?;
         match header.operation {
-            Operation::Datagram { qkey: GSI_QKEY, .. } if header.destination == GSI => {
+            Operation::Datagram { q_key: GSI_Q_KEY, .. } if header.destination == GSI => {
                 let message = cm::Message::parse(payload).ok_or(Setback::Corrupt)?;
                 if let Some(number) = self.handshakes.receive(flow, message, now)? {
                     self.transport.fail(number, Fault::flush(Reason::PeerDisconnected));

@@ -15,10 +15,10 @@ const MAX_RETRIES: u32 = 100;
 const MIN_TIMEOUT: Duration = Duration::from_millis(1);
 const MAX_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Options for a [`Client`]. One that is out of range fails [`open`](Self::open).
+/// Options for a [`Client`]. One that is out of range fails [`Client::open_with`].
 #[derive(Clone, Default)]
 #[must_use]
-pub struct ClientBuilder {
+pub struct ClientOptions {
     device: Option<String>,
     port: Option<u8>,
     simulator: Option<String>,
@@ -28,7 +28,12 @@ pub struct ClientBuilder {
     keys: Keys,
 }
 
-impl ClientBuilder {
+impl ClientOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// The RDMA device, such as `mlx5_0`. By default the one in `RDMA_DEVICE`, or else the first
     /// with an active InfiniBand port.
     pub fn device(self, name: impl Into<String>) -> Self {
@@ -87,11 +92,7 @@ impl ClientBuilder {
         Self { keys: Keys { m_key, ..self.keys }, ..self }
     }
 
-    /// Opens the port, and spawns the client's tasks on the current runtime, which needs its I/O
-    /// and time drivers. Nothing is sent on the fabric, so there need be no subnet manager.
-    ///
-    /// If cancelled, it closes whatever it opened.
-    pub async fn open(self) -> Result<Client> {
+    pub(super) async fn open(self) -> Result<Client> {
         self.check()?;
         let Self { device, port, simulator, simulated_node, subnet_manager, policy, keys } = self;
         let (port, transport) = unblock(move || match simulator {
@@ -126,9 +127,9 @@ impl ClientBuilder {
 }
 
 /// Leaves out the keys.
-impl fmt::Debug for ClientBuilder {
+impl fmt::Debug for ClientOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ClientBuilder")
+        f.debug_struct("ClientOptions")
             .field("device", &self.device)
             .field("port", &self.port)
             .field("simulator", &self.simulator)
