@@ -33,9 +33,10 @@ pub struct Usage {
 impl Peer {
     /// Starts `program`, with the timers that its connections get.
     pub fn start(program: &str, keep_alive: Duration, peer_timeout: Duration) -> Self {
-        // Each further arena of the allocator's would count as mapped.
+        // The C library's further arenas, and the stacks that it caches, would count as mapped.
         let mut command = Command::new(program);
-        command.env("MALLOC_ARENA_MAX", "1").stdin(Stdio::piped()).stdout(Stdio::piped());
+        let tunables = "glibc.malloc.arena_max=1:glibc.pthread.stack_cache_size=0";
+        command.env("GLIBC_TUNABLES", tunables).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
         let mut peer = Self { answers: BufReader::new(child.stdout.take().unwrap()), child };
         peer.ask(&format!("timers {} {}", keep_alive.as_millis(), peer_timeout.as_millis()));

@@ -7,10 +7,8 @@ use rdma_tests::{Peer, Usage};
 
 use crate::{NEVER, peer};
 
-/// What tables may keep of their growth, however many connections there were.
+/// What tables and the main stack may keep of their growth, however many connections there were.
 const KEPT: usize = 64 << 10;
-/// The C library keeps the stacks of threads that have ended.
-const STACKS: usize = 8 << 20;
 
 /// Waits for `peer` to let go of all that it has taken since `start`. Closed connections are
 /// remembered for four seconds.
@@ -20,7 +18,7 @@ pub fn assert_returns_to(start: Usage, peer: &mut Peer) {
         let now = peer.usage();
         if (now.descriptors, now.threads) == (start.descriptors, start.threads)
             && now.heap <= start.heap + KEPT
-            && now.mapped <= start.mapped + STACKS
+            && now.mapped <= start.mapped + KEPT
         {
             return println!("from {start:?}\n  to {now:?}");
         }
