@@ -91,7 +91,7 @@ impl fmt::Display for PortState {
             Self::INIT => f.pad("init"),
             Self::ARMED => f.pad("armed"),
             Self::ACTIVE => f.pad("active"),
-            Self(code) => f.pad(&format!("state {code}")),
+            Self(code) => code.fmt(f),
         }
     }
 }
