@@ -51,6 +51,9 @@ impl CompletionChannel {
         }
         if self.spinner.keep_spinning(Instant::now) {
             self.queue.provider.rest();
+            if let Some(end) = self.spinner.stint().map(|stint| Instant::now() + stint) {
+                while !self.drain() && Instant::now() < end {}
+            }
             return Ok(Turn::Again);
         }
         self.queue.is_armed.store(true, Ordering::Relaxed);

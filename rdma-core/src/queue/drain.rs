@@ -11,7 +11,7 @@ use super::WorkId;
 use super::completion_queue::QueueShared;
 use super::ledger::Ledger;
 use crate::provider::{POLL_BATCH, RawCompletion};
-use crate::sync::{Claim, Kind, Route, lock};
+use crate::sync::{Claim, Kind, Route, Vacancy, lock};
 use crate::work::Report;
 use crate::{Error, Status};
 
@@ -62,25 +62,27 @@ pub(super) struct Own<'a> {
     id: WorkId,
     ledger: &'a Ledger,
     kind: Kind,
+    requests: usize,
     /// Taken when the operation has succeeded.
     claim: &'a mut Option<Claim>,
     /// A plain success until then.
     report: &'a mut Report,
-    was_watched: bool,
+    /// Given back only outside the drain lock, since that can wake others.
+    freed: Option<Vacancy>,
 }
 
 impl<'a> Own<'a> {
     #[inline(always)]
     pub fn new(
         ledger: &'a Ledger,
-        kind: Kind,
+        (kind, requests): (Kind, usize),
         claim: &'a mut Option<Claim>,
         report: &'a mut Report,
     ) -> Self {
         let id = claim
             .as_ref()
             .map_or(WorkId::default(), |claim| WorkId::new(ledger.index, claim.key()));
-        Self { id, ledger, kind, claim, report, was_watched: false }
+        Self { id, ledger, kind, requests, claim, report, freed: None }
     }
 }
 
@@ -109,7 +111,7 @@ impl Taker for Own<'_> {
         if completion.report.has_fields() {
             *self.report = completion.report;
         }
-        self.was_watched = self.ledger.slots.conclude(claim);
+        self.freed = Some(self.ledger.slots.conclude(claim));
         true
     }
 }
@@ -130,8 +132,11 @@ impl QueueShared {
     #[inline(always)]
     pub fn drain_for(&self, own: &mut Own<'_>) {
         let more = self.round(own);
-        if own.was_watched {
-            own.ledger.changed.notify();
+        if let Some(vacancy) = own.freed.take() {
+            own.ledger.send_room.leave(vacancy, own.requests);
+            if own.ledger.flushes.load(Ordering::Relaxed) > 0 {
+                own.ledger.changed.notify();
+            }
         }
         if more {
             self.drain_or_kick();

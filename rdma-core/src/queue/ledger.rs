@@ -1,13 +1,13 @@
 //! What one queue pair has in flight. It outlives the queue pair until the last result is taken.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
 
 use super::tally::{Census, Tally};
 use super::{QueuePairOptions, Shape, Tagged};
-use crate::sync::{Credits, Kind, Signal, SlotTable};
+use crate::sync::{Credits, Kind, Room, Signal, SlotTable};
 use crate::work::{Reason, Report};
 use crate::{Completion, Error, ErrorKind, Failure, Status, Work};
 
@@ -21,13 +21,16 @@ pub(super) struct Ledger {
     pub index: usize,
     pub shape: Shape,
     pub slots: SlotTable<Entry>,
-    /// One credit for each request, held until its result is taken. There is a slot for each.
-    pub send_room: Credits,
-    pub receive_room: Credits,
+    /// One credit for each request, held until its result is taken.
+    pub send_room: Room,
+    pub receive_room: Room,
     /// Finished untagged receives, in order of arrival.
     pub inbox: ArrayQueue<u16>,
     /// The inbox grew, a watched send finished, or the ledger was sealed.
     pub changed: Signal,
+    /// Calls of `flush` under way. Each counts itself before it tries the drain lock, and a future
+    /// that found its own completion reads this after releasing the lock, so one sees the other.
+    pub flushes: AtomicUsize,
     /// Why the queue pair failed. The first cause stands.
     pub cause: OnceLock<Error>,
     /// Some send, write or read failed.
@@ -49,14 +52,16 @@ impl Ledger {
         queue_room: Arc<Credits>,
         census: &Arc<Census>,
     ) -> Self {
+        let (sends, all) = (options.send_depth as u16, options.room() as u16);
         Self {
             index,
             shape,
-            slots: SlotTable::new(options.room() as u16),
-            send_room: Credits::new(options.send_depth),
-            receive_room: Credits::new(options.receive_depth),
+            slots: SlotTable::new(all),
+            send_room: Room::new(0..sends),
+            receive_room: Room::new(sends..all),
             inbox: ArrayQueue::new(options.receive_depth.max(1)),
             changed: Signal::default(),
+            flushes: AtomicUsize::new(0),
             cause: OnceLock::new(),
             send_failed: AtomicBool::new(false),
             tally: Tally::new(census, (options.send_depth, options.receive_depth)),
@@ -67,16 +72,16 @@ impl Ledger {
     }
 
     #[inline]
-    pub fn room_for(&self, kind: Kind) -> &Credits {
+    pub fn room_for(&self, kind: Kind) -> &Room {
         if kind == Kind::Receive { &self.receive_room } else { &self.send_room }
     }
 
     /// Frees a slot, if it has completed, and returns its result.
     #[inline]
     pub fn collect(&self, index: u16) -> Option<Tagged> {
-        let (Entry { mut work, tag }, outcome) = self.slots.take(index)?;
+        let (Entry { mut work, tag }, outcome, vacancy) = self.slots.take(index)?;
         let room = if work.is_receive() { &self.receive_room } else { &self.send_room };
-        room.give(work.requests().len());
+        room.leave(vacancy, work.requests().len());
         let report = Report::unpack(outcome);
         if work.is_receive() {
             let filled = report.status() == Status::SUCCESS && !report.is_remote_write();
@@ -110,8 +115,8 @@ impl Ledger {
         }
         tracing::debug!(%cause, "queue pair stopped");
         self.changed.notify();
-        self.send_room.rouse();
-        self.receive_room.rouse();
+        self.send_room.credits.rouse();
+        self.receive_room.credits.rouse();
     }
 
     pub fn strand(&self, cause: &Error) {

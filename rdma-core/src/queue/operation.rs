@@ -41,15 +41,14 @@ impl<'a> Operation<'a> {
     #[inline(never)]
     fn advance(&mut self, waker: &Waker, report: &mut Report) -> Poll<Option<Error>> {
         let pair = self.lent.pair;
-        let ledger = &*pair.0.ledger;
         let is_done = if let Some(work) = self.lent.work() {
             if work.is_receive() {
                 return Poll::Ready(Some(Self::refuse_receive()));
             }
             let posted = match ready!(pair.poll_room(work, &mut self.place, waker)) {
-                Ok(summary) => {
+                Ok((summary, vacancy)) => {
                     self.room = (summary.kind, summary.requests);
-                    self.lent.post(summary)
+                    self.lent.post(summary, vacancy)
                 }
                 Err(error) => Err(error),
             };
@@ -65,21 +64,17 @@ impl<'a> Operation<'a> {
         } else {
             self.release(report) || self.drain(report)
         };
-        if !is_done && let Some(cause) = ready!(self.sleep(waker, report)) {
-            return Poll::Ready(Some(cause));
-        }
-        ledger.send_room.give(self.room.1);
-        Poll::Ready(None)
+        if is_done { Poll::Ready(None) } else { self.sleep(waker, report) }
     }
 
     /// Returns whether that completed this operation. If another thread did, `release` says so.
     #[inline(always)]
     fn drain(&mut self, report: &mut Report) -> bool {
-        let (pair, kind) = (self.lent.pair, self.room.0);
+        let (pair, room) = (self.lent.pair, self.room);
         self.lent.settle(
             #[inline(always)]
             |claim| {
-                pair.shared_queue().drain_for(&mut Own::new(&pair.0.ledger, kind, claim, report));
+                pair.shared_queue().drain_for(&mut Own::new(&pair.0.ledger, room, claim, report));
                 claim.is_none()
             },
         )
@@ -87,10 +82,14 @@ impl<'a> Operation<'a> {
 
     #[inline(always)]
     fn release(&mut self, report: &mut Report) -> bool {
-        let slots = &self.lent.pair.0.ledger.slots;
+        let (ledger, (_, requests)) = (&*self.lent.pair.0.ledger, self.room);
         self.lent.settle(|claim| {
-            match slots.release(claim.take().expect("an operation was polled after it finished")) {
-                Ok(outcome) => *report = Report::unpack(outcome),
+            let held = claim.take().expect("an operation was polled after it finished");
+            match ledger.slots.release(held) {
+                Ok((outcome, vacancy)) => {
+                    *report = Report::unpack(outcome);
+                    ledger.send_room.leave(vacancy, requests);
+                }
                 Err(pending) => *claim = Some(pending),
             }
             claim.is_none()

@@ -1,14 +1,14 @@
 //! The three ways to get a result: a future, the queue pair's inbox, or the tagged stream.
 
 use std::future::poll_fn;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Poll, Waker};
 
 use super::check::Summary;
 use super::completion_queue::Waiter;
 use super::ledger::Entry;
 use super::{Operation, QueuePair};
-use crate::sync::{Kind, Reservation, Route};
+use crate::sync::{Kind, Reservation, Route, Vacancy};
 use crate::{Buffers, Completion, Error, ErrorKind, Failure, Request, Result, Work};
 
 impl QueuePair {
@@ -34,7 +34,7 @@ impl QueuePair {
         let mut room = None;
         let admitted = poll_fn(|cx| self.poll_room(&work, &mut room, cx.waker())).await;
         match admitted {
-            Ok(summary) => self.post_detached(Entry { work, tag }, summary, Route::Stream),
+            Ok(admitted) => self.post_detached(Entry { work, tag }, admitted, Route::Stream),
             Err(error) => Err(Failure::new(error, work)),
         }
     }
@@ -62,7 +62,7 @@ impl QueuePair {
     /// How many more receives can be posted now. Taking a receive's result frees its room.
     #[inline]
     pub fn receive_room(&self) -> usize {
-        self.0.ledger.receive_room.available()
+        self.0.ledger.receive_room.credits.available()
     }
 
     /// Takes the oldest finished receive from [`post_recv`](Self::post_recv). After a failure it
@@ -89,6 +89,7 @@ impl QueuePair {
     /// Cancelling changes nothing.
     pub async fn flush(&self) -> Result<()> {
         let ledger = &*self.0.ledger;
+        let _counted = Counted::new(&ledger.flushes);
         let mut watcher = ledger.changed.watcher();
         let mut waiter = Waiter::new(self.shared_queue());
         let check = || {
@@ -105,11 +106,12 @@ impl QueuePair {
 
     #[inline]
     fn post_now(&self, entry: Entry, route: Route) -> Result<(), Failure<Work>> {
-        let has_room =
-            |summary: &Summary| self.0.ledger.room_for(summary.kind).try_take(summary.requests);
-        match self.check(&entry.work) {
-            Ok(summary) if has_room(&summary) => self.post_detached(entry, summary, route),
-            Ok(summary) => Err(Failure::new(self.no_room(summary.kind), entry.work)),
+        let admitted = self.check(&entry.work).and_then(|summary| {
+            let vacancy = self.0.ledger.room_for(summary.kind).try_enter(summary.requests);
+            Ok((summary, vacancy.ok_or_else(|| self.no_room(summary.kind))?))
+        });
+        match admitted {
+            Ok(admitted) => self.post_detached(entry, admitted, route),
             Err(error) => Err(Failure::new(error, entry.work)),
         }
     }
@@ -131,14 +133,16 @@ impl QueuePair {
         work: &Work,
         place: &mut Option<Reservation<'a>>,
         waker: &Waker,
-    ) -> Poll<Result<Summary>> {
+    ) -> Poll<Result<(Summary, Vacancy)>> {
         let summary = self.check(work)?;
         let room = self.0.ledger.room_for(summary.kind);
-        if place.is_none() && room.try_take(summary.requests) {
-            return Poll::Ready(Ok(summary));
+        if place.is_none()
+            && let Some(vacancy) = room.try_enter(summary.requests)
+        {
+            return Poll::Ready(Ok((summary, vacancy)));
         }
-        self.poll_in_line(place.get_or_insert_with(|| room.reserve(summary.requests)), waker)
-            .map_ok(|()| summary)
+        let place = place.get_or_insert_with(|| room.credits.reserve(summary.requests));
+        self.poll_in_line(place, waker).map_ok(|()| (summary, room.vacancy()))
     }
 
     #[cold]
@@ -148,5 +152,21 @@ impl QueuePair {
         }
         // A failure just before this joined the line has not woken it.
         self.error().map_or(Poll::Pending, |cause| Poll::Ready(Err(cause)))
+    }
+}
+
+/// Is in a count for as long as it lives.
+struct Counted<'a>(&'a AtomicUsize);
+
+impl<'a> Counted<'a> {
+    fn new(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Ordering::Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }

@@ -8,7 +8,7 @@ use super::check::Summary;
 use super::ledger::Entry;
 use super::{QueuePair, WorkId};
 use crate::provider::{PostError, Posted};
-use crate::sync::{Claim, Kind, Route, SlotKey};
+use crate::sync::{Claim, Kind, Route, SlotKey, Vacancy};
 use crate::{Error, Failure, Request, Result, Work};
 
 /// Work, and the slot that it has while the device may use its buffers. Dropping it then moves
@@ -44,10 +44,10 @@ impl<'a> Lent<'a> {
 
     /// Posts the work, which has been checked, and whose room the caller has taken.
     #[inline(always)]
-    pub fn post(&mut self, summary: Summary) -> Result<Posted> {
+    pub fn post(&mut self, summary: Summary, vacancy: Vacancy) -> Result<Posted> {
         let pair = self.pair;
         let Some(work) = &self.work else { unreachable!("the work was checked just now") };
-        let key = self.claim.insert(pair.0.ledger.slots.claim(summary.kind)).key();
+        let key = self.claim.insert(pair.0.ledger.slots.claim(vacancy, summary.kind)).key();
         // SAFETY: while there is a claim, the work stays here or moves into the slot, out of every
         // user's reach. The claim ends only with a completion, a whole refusal, or that move.
         match unsafe { pair.post(key, NonNull::from(work.requests()), summary) } {
@@ -70,8 +70,7 @@ impl<'a> Lent<'a> {
             self.pair.strand(&error);
             self.abandon();
         } else if let Some(claim) = self.claim.take() {
-            ledger.slots.conclude(claim);
-            ledger.send_room.give(summary.requests);
+            ledger.send_room.leave(ledger.slots.conclude(claim), summary.requests);
             ledger.changed.notify();
         }
         error
@@ -128,10 +127,10 @@ impl QueuePair {
     pub(super) fn post_detached(
         &self,
         entry: Entry,
-        summary: Summary,
+        (summary, vacancy): (Summary, Vacancy),
         route: Route,
     ) -> Result<(), Failure<Work>> {
-        let (key, entry) = self.0.ledger.slots.occupy(entry, route, summary.kind);
+        let (key, entry) = self.0.ledger.slots.occupy(vacancy, entry, route, summary.kind);
         // SAFETY: the slot cannot be taken before it has been posted, and keeps the work until the
         // device completes it, refuses all of it, or has destroyed the queue pair.
         let posted =

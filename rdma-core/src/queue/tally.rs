@@ -143,8 +143,9 @@ impl Census {
 
 fn add_slots(ledger: &Ledger, sum: &mut Counters) {
     let (send_depth, receive_depth) = ledger.tally.depths;
-    sum.send_slots_in_use += send_depth.saturating_sub(ledger.send_room.available());
-    sum.receive_slots_in_use += receive_depth.saturating_sub(ledger.receive_room.available());
+    sum.send_slots_in_use += send_depth.saturating_sub(ledger.send_room.credits.available());
+    sum.receive_slots_in_use +=
+        receive_depth.saturating_sub(ledger.receive_room.credits.available());
 }
 
 impl QueuePair {

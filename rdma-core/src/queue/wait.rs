@@ -25,6 +25,11 @@ impl Default for Wait {
 /// The most waits in a row that skip spinning.
 const MAX_PENALTY: u32 = 255;
 
+/// A yield costs many polls, so a wait that has yielded this often in vain polls in stints. The
+/// first yields come at once, since what is awaited may be up to another task of this thread.
+const HASTY_YIELDS: u32 = 2;
+const STINT: Duration = Duration::from_micros(3);
+
 enum Phase {
     Fresh,
     Spinning { since: Instant },
@@ -37,11 +42,13 @@ pub(super) struct Spinner {
     /// Doubles with each spin in a row that came to nothing.
     penalty: u32,
     skips_left: u32,
+    /// Since the last completion, or the last task that began to wait.
+    yields: u32,
 }
 
 impl Spinner {
     pub fn new(wait: Wait) -> Self {
-        Self { wait, phase: Phase::Fresh, penalty: 0, skips_left: 0 }
+        Self { wait, phase: Phase::Fresh, penalty: 0, skips_left: 0, yields: 0 }
     }
 
     /// A completion arrived.
@@ -49,11 +56,12 @@ impl Spinner {
         if matches!(self.phase, Phase::Spinning { .. }) {
             self.penalty = 0;
         }
-        self.phase = Phase::Fresh;
+        (self.phase, self.yields) = (Phase::Fresh, 0);
     }
 
     /// A task began to wait.
     pub fn called(&mut self) {
+        self.yields = 0;
         if matches!(self.phase, Phase::Spent) {
             self.phase = Phase::Fresh;
         }
@@ -62,6 +70,12 @@ impl Spinner {
     /// Whether a new wait would start by spinning.
     pub fn is_keen(&self) -> bool {
         self.wait != Wait::Sleep && self.skips_left == 0
+    }
+
+    /// How long to go on polling before the next yield.
+    pub fn stint(&mut self) -> Option<Duration> {
+        self.yields = self.yields.saturating_add(1);
+        (self.yields > HASTY_YIELDS).then_some(STINT)
     }
 
     pub fn keep_spinning(&mut self, now: impl FnOnce() -> Instant) -> bool {

@@ -8,7 +8,18 @@ use super::primitive::{AtomicU64, Mutex, MutexGuard, Ordering, lock};
 /// Set while the line is not empty. Newcomers may then take nothing, and only the holder of the
 /// line's lock lowers the count.
 const QUEUED: u64 = 1;
-const ONE: u64 = 2;
+/// One token can be left with the credits, for the next taker. It is in the 16 bits above this.
+const HAS_TOKEN: u64 = 2;
+const ONE: u64 = HAS_TOKEN << 17;
+const TOKEN: u64 = ONE - HAS_TOKEN;
+
+fn token_in(state: u64) -> Option<u16> {
+    (state & HAS_TOKEN != 0).then_some((state / (2 * HAS_TOKEN)) as u16)
+}
+
+fn after_taking(state: u64, count: usize) -> Option<u64> {
+    if state & QUEUED == 0 { state.checked_sub(count as u64 * ONE) } else { None }
+}
 
 pub(crate) struct Credits {
     state: AtomicU64,
@@ -47,10 +58,27 @@ impl Credits {
 
     #[inline]
     pub fn try_take(&self, count: usize) -> bool {
-        let take = |state: u64| {
-            if state & QUEUED == 0 { state.checked_sub(count as u64 * ONE) } else { None }
-        };
+        let take = |state| after_taking(state, count);
         self.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, take).is_ok()
+    }
+
+    /// Takes the token as well, if there is one.
+    #[inline(always)]
+    pub(super) fn try_take_with_token(&self, count: usize) -> Option<Option<u16>> {
+        let take = |state| after_taking(state & !TOKEN, count);
+        self.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, take).ok().map(token_in)
+    }
+
+    pub(super) fn take_token(&self) -> Option<u16> {
+        token_in(self.state.fetch_and(!TOKEN, Ordering::Acquire))
+    }
+
+    /// Gives nothing if there is a token already, or somebody waits.
+    #[inline(always)]
+    pub(super) fn try_give_with_token(&self, count: usize, token: u16) -> bool {
+        let gift = count as u64 * ONE + (2 * u64::from(token) + 1) * HAS_TOKEN;
+        let give = |state| (state & (QUEUED | HAS_TOKEN) == 0).then(|| state + gift);
+        self.state.fetch_update(Ordering::Release, Ordering::Relaxed, give).is_ok()
     }
 
     #[inline]

@@ -20,7 +20,7 @@ fn model_three_threads(test: fn()) {
 
 fn posted() -> (Arc<SlotTable<u8>>, Claim) {
     let table = Arc::new(SlotTable::new(1));
-    let claim = table.claim(super::Kind::Message);
+    let claim = table.claim(Vacancy(0), super::Kind::Message);
     (table, claim)
 }
 
@@ -49,7 +49,7 @@ fn a_completion_reaches_its_future() {
             table
                 .release(claim)
                 .map_err(|claim| held = Some(claim))
-                .map_or(Poll::Pending, Poll::Ready)
+                .map_or(Poll::Pending, |(outcome, _)| Poll::Ready(outcome))
         }));
         assert_eq!(outcome, [1, 2, 3, 4]);
         assert_eq!(drainer.join().unwrap(), None);
@@ -85,14 +85,38 @@ fn a_watcher_sees_the_completion_or_is_reported_to_the_drainer() {
 }
 
 #[test]
-fn a_watcher_is_reported_to_a_future_that_drains_its_own_completion() {
+fn a_future_that_drains_its_own_completion_and_a_flush_do_not_miss_each_other() {
     model(|| {
         let (table, claim) = posted();
-        let future = thread::spawn({
-            let table = table.clone();
-            move || table.conclude(claim)
+        let shared = Arc::new((DrainLock::new(()), AtomicUsize::new(0)));
+        let flush = thread::spawn({
+            let (table, shared) = (table.clone(), shared.clone());
+            move || {
+                shared.1.fetch_add(1, Ordering::Relaxed);
+                shared.0.try_with(|()| ());
+                table.watch_a_send()
+            }
         });
-        assert_eq!(table.watch_a_send(), future.join().unwrap());
+        let has_concluded = shared.0.try_with(|()| table.conclude(claim)).is_some();
+        let has_notified = shared.1.load(Ordering::Relaxed) > 0;
+        assert!(!flush.join().unwrap() || has_notified || !has_concluded);
+    });
+}
+
+#[test]
+fn a_token_goes_with_its_credit_to_one_taker() {
+    model(|| {
+        let credits = Arc::new(Credits::new(0));
+        let other = thread::spawn({
+            let credits = credits.clone();
+            move || {
+                assert!(credits.try_give_with_token(1, u16::MAX));
+                credits.take_token()
+            }
+        });
+        let taken = credits.try_take_with_token(1);
+        assert_eq!(taken.flatten().xor(other.join().unwrap()), Some(u16::MAX));
+        assert_eq!(credits.available(), usize::from(taken.is_none()));
     });
 }
 

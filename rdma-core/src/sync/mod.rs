@@ -3,10 +3,10 @@
 mod credits;
 mod demand;
 mod drain_lock;
-mod free_list;
 #[cfg(all(test, rdma_loom))]
 mod loom_models;
 mod primitive;
+mod room;
 mod signal;
 mod slot;
 
@@ -15,6 +15,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub(crate) use credits::{Credits, Reservation};
 pub(crate) use demand::{Demand, DemandSnapshot};
 pub(crate) use drain_lock::DrainLock;
+pub(crate) use room::{Room, Vacancy};
 pub(crate) use signal::Signal;
 pub(crate) use slot::{Claim, Kind, Outcome, Route, SlotKey, SlotTable};
 

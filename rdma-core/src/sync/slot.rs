@@ -15,7 +15,7 @@
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use super::free_list::FreeList;
+use super::Vacancy;
 use super::primitive::{AtomicU32, AtomicU64, AtomicWaker, Ordering, UnsafeCell};
 
 const POSTED: u32 = 1;
@@ -92,10 +92,9 @@ struct Slot<T> {
 
 pub(crate) struct SlotTable<T> {
     slots: Box<[Slot<T>]>,
-    free: FreeList,
 }
 
-// SAFETY: a value is written by the one thread that popped its index from `free` or has its claim,
+// SAFETY: a value is written by the one thread that has its vacancy or its claim,
 // and moved out by the one thread that wins the exchange in `take`. The state's release and acquire
 // order the two.
 unsafe impl<T: Send> Sync for SlotTable<T> {}
@@ -124,22 +123,27 @@ impl<T> SlotTable<T> {
             waker: AtomicWaker::default(),
             value: UnsafeCell::new(None),
         };
-        Self { slots: (0..len).map(slot).collect(), free: FreeList::new(len) }
+        Self { slots: (0..len).map(slot).collect() }
     }
 
-    /// Takes a free slot for a future. There must be one.
+    /// Takes a free slot for a future.
     #[inline]
-    pub fn claim(&self, kind: Kind) -> Claim {
-        Claim(self.open(self.free.pop(), 0, kind))
+    pub fn claim(&self, Vacancy(index): Vacancy, kind: Kind) -> Claim {
+        Claim(self.open(index, 0, kind))
     }
 
-    /// Moves `value` into a free slot, of which there must be one. Its result goes to the inbox or
-    /// else to the stream. The pointer is valid until the slot is taken.
+    /// Moves `value` into a free slot. Its result goes to the inbox or else to the stream. The
+    /// pointer is valid until the slot is taken.
     #[inline]
-    pub fn occupy(&self, value: T, route: Route, kind: Kind) -> (SlotKey, NonNull<T>) {
-        let index = self.free.pop();
+    pub fn occupy(
+        &self,
+        Vacancy(index): Vacancy,
+        value: T,
+        route: Route,
+        kind: Kind,
+    ) -> (SlotKey, NonNull<T>) {
         let cell = &self.slots[usize::from(index)].value;
-        // SAFETY: popping the index gave this thread the slot; it is not DONE, so `take` fails.
+        // SAFETY: the vacancy gave this thread the slot; it is not DONE, so `take` fails.
         let value = cell.with_mut(|cell| NonNull::from(unsafe { &mut *cell }.insert(value)));
         let route = if route == Route::Inbox { TO_INBOX } else { TO_STREAM };
         (self.open(index, route, kind), value)
@@ -164,7 +168,7 @@ impl<T> SlotTable<T> {
 
     /// Frees a future's slot if it has completed.
     #[inline]
-    pub fn release(&self, claim: Claim) -> Result<Outcome, Claim> {
+    pub fn release(&self, claim: Claim) -> Result<(Outcome, Vacancy), Claim> {
         let slot = &self.slots[usize::from(claim.0.index)];
         let state = slot.state.load(Ordering::Acquire);
         if state & DONE == 0 {
@@ -172,19 +176,16 @@ impl<T> SlotTable<T> {
         }
         slot.state.store(vacated(state), Ordering::Relaxed);
         let outcome = slot.outcome.each_ref().map(|word| word.load(Ordering::Relaxed));
-        self.free.push(claim.0.index);
-        Ok(outcome)
+        Ok((outcome, Vacancy(claim.0.index)))
     }
 
     /// Completes and frees at once, for a future that is the drainer and has found its own
-    /// completion. Returns whether the slot was watched.
+    /// completion. This overlooks WATCHED, so the caller answers for any watcher.
     #[inline]
-    pub fn conclude(&self, Claim(key): Claim) -> bool {
-        let slot = &self.slots[usize::from(key.index)];
-        let before =
-            slot.state.swap(u32::from(key.generation) << GENERATION_SHIFT, Ordering::AcqRel);
-        self.free.push(key.index);
-        before & WATCHED != 0
+    pub fn conclude(&self, Claim(key): Claim) -> Vacancy {
+        let state = &self.slots[usize::from(key.index)].state;
+        state.store(u32::from(key.generation) << GENERATION_SHIFT, Ordering::Release);
+        Vacancy(key.index)
     }
 
     /// The slot, if `key` names an operation in flight. Keys come from the device.
@@ -205,17 +206,16 @@ impl<T> SlotTable<T> {
 
     /// Frees a completed slot that has the value.
     #[inline]
-    pub fn take(&self, index: u16) -> Option<(T, Outcome)> {
+    pub fn take(&self, index: u16) -> Option<(T, Outcome, Vacancy)> {
         let slot = &self.slots[usize::from(index)];
         let claim =
             |state: u32| (state & DONE != 0 && state & HOLDS_VALUE != 0).then_some(vacated(state));
         slot.state.fetch_update(Ordering::Acquire, Ordering::Relaxed, claim).ok()?;
-        // SAFETY: the exchange cleared DONE, so no other `take` succeeds, and the index is not
-        // in `free` yet, so no `occupy` does.
+        // SAFETY: the exchange cleared DONE, so no other `take` succeeds, and the slot has no
+        // vacancy yet, so no `occupy` does.
         let value = slot.value.with_mut(|cell| unsafe { (*cell).take() })?;
         let outcome = slot.outcome.each_ref().map(|word| word.load(Ordering::Relaxed));
-        self.free.push(index);
-        Some((value, outcome))
+        Some((value, outcome, Vacancy(index)))
     }
 
     /// Asks for a wake-up on completion. Try `release` afterwards.
@@ -324,17 +324,17 @@ mod tests {
     fn a_slot_is_disowned_only_while_that_use_of_it_is_in_flight() {
         let table = SlotTable::new(1);
         let route_of = |key| table.in_flight(key).unwrap().complete().route;
-        let (first, _) = table.occupy(1, Route::Stream, Kind::Message);
+        let (first, _) = table.occupy(Vacancy(0), 1, Route::Stream, Kind::Message);
         assert_eq!(route_of(first), Some(Route::Stream));
         assert!(!table.disown(first));
         assert_eq!(table.take(first.index).unwrap().0, 1);
 
-        let claim = table.claim(Kind::Message);
+        let claim = table.claim(Vacancy(0), Kind::Message);
         assert!(!table.disown(first));
         assert_eq!(route_of(claim.key()), Some(Route::Future));
         assert!(table.release(claim).is_ok());
 
-        let (last, _) = table.occupy(2, Route::Stream, Kind::Message);
+        let (last, _) = table.occupy(Vacancy(0), 2, Route::Stream, Kind::Message);
         assert!(table.disown(last));
         assert_eq!(route_of(last), None);
     }

@@ -12,6 +12,8 @@ use super::roce::BTH_LEN;
 pub const ICRC_LEN: usize = 4;
 
 const UDP_HEADER_LEN: usize = 8;
+/// Copying so much behind the other headers costs less than a second run of the CRC.
+const SHORT_PACKET: usize = 136;
 /// The reflected CRC-32 polynomial. In this form the top bit is the coefficient of x^0.
 const POLYNOMIAL: u32 = 0xedb8_8320;
 
@@ -24,7 +26,7 @@ pub const fn header_len(address: IpAddr) -> usize {
 #[inline]
 pub fn compute(source: SocketAddr, destination: SocketAddr, ipv4_id: u16, packet: &[u8]) -> u32 {
     // Fields that routers may change count as ones, as do eight bytes in place of a local header.
-    let mut head = [0xff; 8 + 40 + UDP_HEADER_LEN + BTH_LEN];
+    let mut head = [0xff; 8 + 40 + UDP_HEADER_LEN + SHORT_PACKET];
     let udp_len = (UDP_HEADER_LEN + packet.len() + ICRC_LEN) as u16;
     let ip = &mut head[8..];
     let udp = match (source.ip(), destination.ip()) {
@@ -50,13 +52,16 @@ pub fn compute(source: SocketAddr, destination: SocketAddr, ipv4_id: u16, packet
     head[udp..udp + 2].copy_from_slice(&source.port().to_be_bytes());
     head[udp + 2..udp + 4].copy_from_slice(&destination.port().to_be_bytes());
     head[udp + 4..udp + 6].copy_from_slice(&udp_len.to_be_bytes());
-    let (bth, rest) = packet.split_at(BTH_LEN.min(packet.len()));
+    let (first, rest) =
+        packet.split_at(if packet.len() > SHORT_PACKET { BTH_LEN } else { packet.len() });
     let start = udp + UDP_HEADER_LEN;
-    head[start..start + bth.len()].copy_from_slice(bth);
+    head[start..start + first.len()].copy_from_slice(first);
     head[start + 4] = 0xff; // The congestion bits.
     let mut hasher = crc32fast::Hasher::new();
-    hasher.update(&head[..start + bth.len()]);
-    hasher.update(rest);
+    hasher.update(&head[..start + first.len()]);
+    if !rest.is_empty() {
+        hasher.update(rest);
+    }
     hasher.finalize()
 }
 

@@ -76,7 +76,8 @@ pub async fn run(arguments: &Arguments) -> Outcome {
     };
     if let Some(address) = &arguments.listen {
         let (end, plan) = End::accept(address, choice, wait, operation).await?;
-        return Ok(end.serve(plan).await?);
+        // As a task, since waking the future of `block_on` costs system calls.
+        return Ok(tokio::spawn(end.serve(plan)).await??);
     }
     let end = match &arguments.server {
         Some(address) => End::connect(address, choice, wait, plan).await?,

@@ -30,9 +30,16 @@ pub(super) enum Found {
     More,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Poller {
+    /// It polls again before it sleeps, so leaving something behind costs no event.
+    Awake,
+    Sleepy,
+}
+
 /// What completes requests only when it is polled.
 pub(super) trait Feed: Send + Sync {
-    fn poll(&self) -> Found;
+    fn poll(&self, poller: Poller) -> Found;
 
     /// One of these is readable whenever there is something to poll for.
     fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2>;
@@ -42,8 +49,8 @@ pub(super) trait Feed: Send + Sync {
 }
 
 impl Feed for Adapter {
-    fn poll(&self) -> Found {
-        (**self).poll()
+    fn poll(&self, poller: Poller) -> Found {
+        (**self).poll(poller)
     }
 
     fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2> {
@@ -157,7 +164,9 @@ impl CompletionQueue {
     fn poll_feeds(&self) {
         let entries = &*self.entries;
         entries.is_polling.store(true, Ordering::Relaxed);
-        let found = lock(&self.feeds).iter().map(|(feed, _)| feed.poll()).max();
+        let is_watching = self.is_watching.load(Ordering::Relaxed);
+        let poller = if is_watching { Poller::Sleepy } else { Poller::Awake };
+        let found = lock(&self.feeds).iter().map(|(feed, _)| feed.poll(poller)).max();
         entries.is_polling.store(false, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         if found > Some(Found::Nothing) {

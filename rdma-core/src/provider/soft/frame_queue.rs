@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use arrayvec::ArrayVec;
 
-use super::completion_queue::{Entries, Feed, Found};
+use super::completion_queue::{Entries, Feed, Found, Poller};
 use super::engine::{Receives, Sink};
 use super::net::{Frame, PacketSocket};
 use super::posting::{each_of, spans_of};
@@ -211,7 +211,7 @@ impl Tap {
 }
 
 impl Feed for Tap {
-    fn poll(&self) -> Found {
+    fn poll(&self, _: Poller) -> Found {
         let state = &mut *lock(&self.state);
         match (0..POLL_BATCH).take_while(|_| self.take_one(state)).count() {
             0 => Found::Nothing,

@@ -105,7 +105,7 @@ impl Bench {
         let (local, remote) = (([192, 0, 2, 1], 4791).into(), ([192, 0, 2, 2], 4791).into());
         let (flow, keys) = (Flow { local, remote }, Arc::<KeyTable>::default());
         let mut bench = Self {
-            engine: Engine::for_tests(),
+            engine: Engine::for_tests(425_984),
             flow,
             now: Instant::now(),
             outbox: Outbox::new(true),

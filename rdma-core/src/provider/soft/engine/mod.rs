@@ -1,6 +1,7 @@
 //! The RoCE v2 protocol for one UDP port. Packets and the time go in; packets, completions, events
 //! and the next deadline come out.
 
+mod accepted;
 mod datagrams;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
@@ -102,11 +103,10 @@ impl<S: Sink> Engine<S> {
         Self { transport: Transport::new(local_buffer), datagrams, handshakes, setbacks }
     }
 
-    /// With the buffer that Linux's defaults allow.
     #[cfg(any(test, fuzzing))]
-    fn for_tests() -> Self {
+    fn for_tests(local_buffer: usize) -> Self {
         static UNREAD: Setbacks = Setbacks::new(None);
-        Self::new(425_984, &UNREAD)
+        Self::new(local_buffer, &UNREAD)
     }
 
     #[inline]

@@ -72,8 +72,9 @@ pub(super) struct Pair<S> {
 }
 
 impl<S: Sink> Pair<S> {
-    pub fn new(settings: PairSettings, sink: S) -> Self {
-        let (requester, responder) = (Requester::new(&settings), Responder::new(&settings));
+    pub fn new(settings: PairSettings, read_piece: u64, sink: S) -> Self {
+        let (requester, responder) =
+            (Requester::new(&settings, read_piece), Responder::new(&settings));
         Self { settings, requester, responder, fault: None, sink }
     }
 

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::accepted::Accepted;
 use super::pacing::{Timeout, Window};
 use super::pair::{Fault, PairSettings, distance};
 use super::setbacks::{Setback, Setbacks};
@@ -20,8 +21,6 @@ use crate::wire::roce::{
 use crate::work::Reason;
 use crate::{RequestKind, Status};
 
-/// A READ is asked for in pieces of this many packets, since nothing else paces the response.
-pub(super) const READ_PIECE: u64 = 16;
 /// A long message asks for an acknowledgement this often, to keep the window moving.
 const ACK_INTERVAL: u64 = 16;
 /// The most that repeated receiver-not-ready answers stretch the wait to.
@@ -47,6 +46,8 @@ struct Job {
     end: u64,
     /// How many earlier jobs used up one of the peer's receives.
     rank: u64,
+    /// A WRITE that goes as one WRITE for each packet. See [`Accepted`].
+    is_sliced: bool,
 }
 
 impl Job {
@@ -105,6 +106,9 @@ pub(super) struct Requester {
     end: u64,
     /// Where each READ or atomic request in flight ends.
     reads: VecDeque<u64>,
+    /// A READ is asked for in pieces of this many packets, since nothing else paces the response.
+    pub read_piece: u64,
+    accepted: Accepted,
     ranks: u64,
     /// Jobs ranked below this will find a receive, by the peer's credits (9.7.7.2).
     rank_limit: Option<u64>,
@@ -122,7 +126,7 @@ pub(super) struct Requester {
 }
 
 impl Requester {
-    pub fn new(settings: &PairSettings) -> Self {
+    pub fn new(settings: &PairSettings, read_piece: u64) -> Self {
         Self {
             jobs: VecDeque::with_capacity(settings.send_depth),
             spans: SpanQueue::new(settings.send_depth * settings.max_segments),
@@ -132,6 +136,8 @@ impl Requester {
             fresh: 0,
             end: 0,
             reads: VecDeque::with_capacity(settings.reads_issued.into()),
+            read_piece,
+            accepted: Accepted::default(),
             ranks: 0,
             rank_limit: None,
             window: Window::new(),
@@ -150,7 +156,9 @@ impl Requester {
     pub fn post(&mut self, work: SendWork, spans: impl IntoIterator<Item = Span>, mtu: usize) {
         let data = self.spans.push(spans);
         let end = self.end + data.len.div_ceil(mtu).max(1) as u64;
-        let job = Job { work, data, first: self.end, end, rank: self.ranks };
+        let is_plain_write = work.kind == RequestKind::Write && work.immediate.is_none();
+        let is_sliced = data.len > mtu && is_plain_write && self.accepted.covers(&work, data.len);
+        let job = Job { work, data, first: self.end, end, rank: self.ranks, is_sliced };
         self.end = end;
         self.ranks += u64::from(job.needs_receive());
         self.jobs.push_back(job);
@@ -182,7 +190,8 @@ impl Requester {
             let (in_flight, first) = (self.in_flight(), self.next == job.first);
             let read = job.work.kind.fetches();
             // Pieces keep their bounds when asked for again, so the peer sees duplicates.
-            let piece = if read { READ_PIECE - (self.next - job.first) % READ_PIECE } else { 1 };
+            let piece =
+                if read { self.read_piece - (self.next - job.first) % self.read_piece } else { 1 };
             let end = job.end.min(self.next + piece);
             let packets = end - self.next;
             let no_credit = first
@@ -204,6 +213,10 @@ impl Requester {
             let (operation, len) = match job.work.kind {
                 RequestKind::Read => (Operation::Read(job.reth((offset, len))), 0),
                 RequestKind::FetchAdd | RequestKind::CompareSwap => (job.atomic(), 0),
+                RequestKind::Write if job.is_sliced => {
+                    let target = Some(job.reth((offset, len)));
+                    (Operation::Write { target, last: true, immediate }, len)
+                }
                 RequestKind::Write => {
                     let target = first.then(|| job.reth((0, job.data.len)));
                     (Operation::Write { target, last, immediate }, len)
@@ -320,6 +333,9 @@ impl Requester {
         while let Some(job) = self.jobs.pop_front_if(|job| job.end <= to) {
             self.spans.release(job.data);
             self.cursor = self.cursor.saturating_sub(1);
+            if job.work.kind == RequestKind::Write && job.data.len > 0 {
+                self.accepted.add(&job.work, job.data.len);
+            }
             if job.work.signalled {
                 sink.complete(RawCompletion::of(job.work.id, Status::SUCCESS));
             }

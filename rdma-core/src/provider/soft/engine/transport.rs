@@ -4,12 +4,13 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
 use super::pair::{Fault, Pair, PairSettings};
-use super::requester::{READ_PIECE, SendWork, Stop};
+use super::requester::{SendWork, Stop};
 use super::responder::Owed;
 use super::{Arrival, Outbox, Setback, Sink, trim};
 use crate::memory::Span;
@@ -21,6 +22,15 @@ use crate::wire::roce::Header;
 const DEFAULT_BUFFER: usize = 2 * 212_992;
 /// Posts are held back for company until this many packets wait: a full segmented send.
 const COALESCE_PACKETS: u64 = 64;
+
+/// The packets that one READ request asks for, by how many the socket holds. The first and the last
+/// are longer than the rest, which at the most fill four segmented sends.
+const READ_PIECES: RangeInclusive<u64> = 16..=63;
+
+/// What the kernel charges a socket for one full packet: it rounds up to a power of two.
+fn packet_cost(settings: &PairSettings) -> u64 {
+    2 * settings.mtu as u64 + 768
+}
 
 /// A peer's socket, which all queue pairs towards it fill together.
 struct Peer {
@@ -40,13 +50,6 @@ struct Member<S> {
     is_ready: bool,
     is_held: bool,
     is_in_line: bool,
-}
-
-impl<S> Member<S> {
-    /// What the kernel charges a socket for one full packet: it rounds up to a power of two.
-    fn packet_cost(&self) -> u64 {
-        2 * self.pair.settings.mtu as u64 + 768
-    }
 }
 
 /// Which queue pairs need attention, and when.
@@ -107,7 +110,9 @@ impl<S: Sink> Transport<S> {
         let peer = self.peers.entry(remote).or_insert(new_peer);
         peer.pairs += 1;
         peer.line.reserve(peer.pairs - peer.line.len());
-        let pair = Pair::new(settings, sink);
+        let read_piece = budget / packet_cost(&settings) / 8;
+        let read_piece = read_piece.clamp(*READ_PIECES.start(), *READ_PIECES.end());
+        let pair = Pair::new(settings, read_piece, sink);
         let member = Member {
             pair,
             charged: 0,
@@ -312,7 +317,7 @@ impl Peer {
     fn recharge<S>(&mut self, member: &mut Member<S>) {
         let requester = &member.pair.requester;
         let packets = if requester.is_probing() { 0 } else { requester.in_flight() };
-        let charge = packets * member.packet_cost();
+        let charge = packets * packet_cost(&member.pair.settings);
         self.used = self.used - std::mem::replace(&mut member.charged, charge) + charge;
     }
 
@@ -326,10 +331,11 @@ impl Peer {
     ) -> Stop {
         self.recharge(member);
         let is_first = self.line.front().is_none_or(|&first| first == number);
-        let room = self.budget.saturating_sub(self.used) / member.packet_cost();
+        let room = self.budget.saturating_sub(self.used) / packet_cost(&member.pair.settings);
+        let read_piece = member.pair.requester.read_piece;
         let allowance = match (member.pair.requester.is_probing(), is_first) {
-            (true, _) => READ_PIECE,
-            (false, true) if self.used == 0 => room.max(READ_PIECE),
+            (true, _) => read_piece,
+            (false, true) if self.used == 0 => room.max(read_piece),
             (false, true) => room,
             (false, false) => 0,
         };

@@ -14,7 +14,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 use super::socket::{Inlet, Socket};
 use super::standby::TICK;
 use super::{Bell, Mailbox};
-use crate::provider::soft::completion_queue::{Entries, Found};
+use crate::provider::soft::completion_queue::{Entries, Found, Poller};
 use crate::provider::soft::device::SETBACKS;
 use crate::provider::soft::engine::{Engine, News, Outbox, Transport};
 use crate::sync::lock;
@@ -118,10 +118,10 @@ impl Core {
 
     /// Polls for the application.
     #[inline]
-    pub fn poll(&self) -> Found {
+    pub fn poll(&self, poller: Poller) -> Found {
         self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
         self.release();
-        self.take_in()
+        self.take_in(poller)
     }
 
     /// Sends what was held back for company.
@@ -132,10 +132,10 @@ impl Core {
         }
     }
 
-    pub(super) fn take_in(&self) -> Found {
+    pub(super) fn take_in(&self, poller: Poller) -> Found {
         let mut inlet = lock(&self.inlet);
         let mut has_errors = self.has_errors.load(Relaxed);
-        let failed = self.socket.receive(&mut inlet).is_err();
+        let failed = self.socket.receive(&mut inlet, poller).is_err();
         let more = failed || inlet.is_full();
         // Errors wait for the packets before them: a peer says goodbye, and then its port closes.
         if failed {

@@ -16,6 +16,7 @@ use socket2::{Domain, Type};
 
 use super::control::{self, Control, append, counted, find};
 use crate::host::canonical;
+use crate::provider::soft::completion_queue::Poller;
 use crate::provider::soft::engine::{Arrival, Batch, Flow, Outbox};
 
 /// Asked for in both directions; the kernel caps it at `net.core.rmem_max` and `wmem_max`.
@@ -36,6 +37,8 @@ pub(super) struct Inlet {
     messages: Vec<mmsghdr>,
     _parts: Vec<(sockaddr_in6, iovec, Control)>,
     arrivals: ArrayVec<Filled, PLACES>,
+    /// How many places the last call offered.
+    offered: usize,
 }
 
 // SAFETY: the pointers are into the inlet's own vectors, whose elements never move.
@@ -63,7 +66,7 @@ impl Inlet {
         let mut _parts: Vec<_> = parts.collect();
         let messages =
             _parts.iter_mut().map(|(name, data, control)| message(name, data, control)).collect();
-        Self { bytes, messages, _parts, arrivals: ArrayVec::new() }
+        Self { bytes, messages, _parts, arrivals: ArrayVec::new(), offered: PLACES }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -71,7 +74,7 @@ impl Inlet {
     }
 
     pub fn is_full(&self) -> bool {
-        self.arrivals.is_full()
+        self.arrivals.len() == self.offered
     }
 
     pub fn datagrams(&self) -> impl Iterator<Item = (Arrival<'_>, &[u8])> {
@@ -183,12 +186,14 @@ impl Socket {
     }
 
     /// Refills the inlet. An error is one from the error queue, and says nothing about the socket.
-    pub fn receive(&self, inlet: &mut Inlet) -> io::Result<()> {
+    pub fn receive(&self, inlet: &mut Inlet, poller: Poller) -> io::Result<()> {
+        // What ends a silence mostly comes alone, and looking for more would delay it.
+        inlet.offered = if poller == Poller::Awake && inlet.is_empty() { 1 } else { PLACES };
         inlet.arrivals.clear();
-        let socket = self.socket.as_raw_fd();
-        // SAFETY: each message points into the inlet, to as much room as it says.
+        let (socket, places) = (self.socket.as_raw_fd(), inlet.offered as u32);
+        // SAFETY: there are that many messages. Each points into the inlet, to as much room as it says.
         let count = unsafe {
-            libc::recvmmsg(socket, inlet.messages.as_mut_ptr(), PLACES as u32, 0, ptr::null_mut())
+            libc::recvmmsg(socket, inlet.messages.as_mut_ptr(), places, 0, ptr::null_mut())
         };
         let count = match counted(count) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,

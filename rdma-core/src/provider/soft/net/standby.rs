@@ -6,9 +6,11 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::adapter::Core;
+use crate::provider::soft::completion_queue::Poller;
 
-/// While the application polls, the thread only checks this often that it still does.
-pub(super) const TICK: Duration = Duration::from_millis(1);
+/// While the application polls, the thread only checks this often that it still does. Each check
+/// can preempt it, and two must fit in a peer's shortest timeout.
+pub(super) const TICK: Duration = Duration::from_millis(2);
 
 pub(super) fn run(core: &Core) {
     let is_closing = || core.is_closing.load(Ordering::Acquire);
@@ -34,7 +36,7 @@ pub(super) fn run(core: &Core) {
             } {}
             core.with(|station, _| station.is_watched = false);
         }
-        core.take_in();
+        core.take_in(Poller::Sleepy);
         core.release();
     }
 }

@@ -61,11 +61,15 @@ impl Network {
     const LATENCY: Duration = Duration::from_micros(20);
 
     pub fn new(mut rng: Rng, faults: Faults) -> Self {
-        let addresses =
-            [["192.0.2.1:5000", "192.0.2.2:6000"], ["[fd00::1]:5000", "[fd00::2]:6000"]];
-        let [local, remote] = addresses[rng.usize(..2)].map(|address| address.parse().unwrap());
+        // Only on loopback does a buffer larger than Linux's default count.
+        let (addresses, buffer) = [
+            (["192.0.2.1:5000", "192.0.2.2:6000"], 425_984),
+            (["[fd00::1]:5000", "[fd00::2]:6000"], 425_984),
+            (["127.0.0.1:5000", "127.0.0.1:6000"], 8 << 20),
+        ][rng.usize(..3)];
+        let [local, remote] = addresses.map(|address| address.parse().unwrap());
         Self {
-            engines: [(); 2].map(|()| Engine::for_tests()),
+            engines: [(); 2].map(|()| Engine::for_tests(buffer)),
             flows: [Flow { local, remote }, Flow { local: remote, remote: local }],
             now: Instant::now(),
             faults,

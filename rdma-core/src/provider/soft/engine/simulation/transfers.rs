@@ -275,6 +275,37 @@ fn a_refused_request_gives_its_cause_and_flushes_what_follows() {
 }
 
 #[test]
+fn writes_to_known_memory_land_in_order_and_one_past_its_end_changes_nothing() {
+    const LEN: usize = 30_000;
+    for_each_seed(150, |mut rng| {
+        let mut network = Network::new(rng.fork(), Faults::random(&mut rng));
+        let [mut near, mut far] = connect(&mut network, 2, &mut rng);
+        let (target, mut expected) = (far.expose(vec![0; LEN]), vec![0; LEN]);
+        let mut write = |network: &mut Network, near: &mut End, offset: usize, len: usize| {
+            let mut bytes = vec![0; len];
+            rng.fill(&mut bytes);
+            if let Some(part) = expected.get_mut(offset..offset + len) {
+                part.copy_from_slice(&bytes);
+            }
+            let mut work = work(0, RequestKind::Write, target);
+            work.remote_address += offset as u64;
+            let request = (work, [near.lend(bytes)]);
+            network.engines[0].transport.post_send(2, [request].into_iter());
+        };
+        write(&mut network, &mut near, 0, 1);
+        write(&mut network, &mut near, LEN - 1, 1);
+        while network.step() {}
+        for (offset, len) in [(0, LEN), (3, 8193), (5000, 12_288), (LEN - 9000, 9000), (1, LEN)] {
+            write(&mut network, &mut near, offset, len);
+        }
+        while network.step() {}
+        let refusal = [Status::REMOTE_ACCESS_ERROR];
+        assert_eq!(statuses(&near), [&[Status::SUCCESS; 6][..], &refusal].concat());
+        assert!(target.0.to_vec() == expected);
+    });
+}
+
+#[test]
 fn a_silent_peer_is_given_up_after_the_patience_and_few_packets() {
     let mut rng = Rng::with_seed(0);
     let mut network = Network::new(rng.fork(), Faults { loss: 1.0, ..Faults::default() });
