@@ -112,7 +112,7 @@ impl QueuePair {
         let ledger = &self.0.ledger;
         let id = WorkId::new(ledger.index, key);
         ledger.tally.posted(key.index, summary);
-        // SAFETY: the caller's promise. The check has limited the number of requests and of buffers.
+        // SAFETY: the caller's promise. The check has limited the requests and the buffers.
         unsafe {
             if summary.kind == Kind::Receive {
                 self.0.provider.post_receive(requests.cast(), id).map(|()| Posted::Now)

@@ -191,7 +191,7 @@ impl Socket {
         inlet.offered = if poller == Poller::Awake && inlet.is_empty() { 1 } else { PLACES };
         inlet.arrivals.clear();
         let (socket, places) = (self.socket.as_raw_fd(), inlet.offered as u32);
-        // SAFETY: there are that many messages. Each points into the inlet, to as much room as it says.
+        // SAFETY: there are so many messages, each pointing to as much of the inlet as it says.
         let count = unsafe {
             libc::recvmmsg(socket, inlet.messages.as_mut_ptr(), places, 0, ptr::null_mut())
         };
