@@ -38,12 +38,12 @@ pub fn cost() {
         ("The same, depth 64", "DOUBLE_DEFER=1", 64, 1, 5.0),
     ] {
         let flags =
-            format!("--device double_ib --depth {depth} --batch {batch} --seconds 0.5 --json");
+            format!("--device double_ib --depth {depth} --batch {batch} --seconds 0.1 --json");
         let ours = one(format!("{setting} rdmactl bench write --loopback {flags}"));
-        let bare = one(format!("{setting} bare_loop {} 0.5", depth * batch));
+        let bare = one(format!("{setting} bare_loop {} 0.1", depth * batch));
         compare(case, Unit::Nanoseconds, ours, &[("Bare C loop", bare, Some(target))]);
     }
-    let overhead = |flags| one(format!("compare overhead --count 5120000 {flags}"));
+    let overhead = |flags| one(format!("compare overhead --count 2560000 {flags}"));
     let single = ("One queue pair", overhead(""), Some(1.5));
     compare(
         "1,000 busy queue pairs on one CQ",
@@ -86,11 +86,14 @@ fn counts() {
                     "{setting} {tool} compare overhead --count {count} {flags}"
                 )))
             };
-            (run(704_000) - run(64_000)) / 640_000.0
+            (run(704_000) - run(64_000)).abs() / 640_000.0
         };
         let allocations = each("", &|output| field(output, "allocations"));
         let calls = each("strace -f -c -U calls", &|output| number_before(output, "total"));
-        println!("| {case} | {:.0} | {allocations} | {calls:.4} |", each(callgrind, &instructions));
+        println!(
+            "| {case} | {:.0} | {allocations:.4} | {calls:.4} |",
+            each(callgrind, &instructions)
+        );
     }
 }
 
@@ -113,7 +116,8 @@ pub fn guest() {
 }
 
 pub fn embedded() {
-    let ours = |arguments: &str| ours(&format!("{arguments} --seconds 1"));
+    let ours = |arguments: &str| ours(&format!("{arguments} --seconds 0.3"));
+    let baseline = |arguments: &str| baseline(&format!("{arguments} --seconds 0.3"));
     heading();
     let baselines = [
         ("Floor, spinning", baseline("udp --echo"), Some(1.5)),
@@ -131,7 +135,7 @@ pub fn embedded() {
     );
     let pinned = |wait| {
         two(format!(
-            "taskset -c 0 rdmactl bench send --latency --wait {wait} --device soft --seconds 1 --json"
+            "taskset -c 0 rdmactl bench send --latency --wait {wait} --device soft --seconds 0.3 --json"
         ))
     };
     let sleeping = ("Sleeping at once", pinned("sleep"), Some(1.5));

@@ -6,7 +6,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use crate::cases::{KIB, baseline, depth_for, ours, ucx};
-use crate::table::{Probe, medians};
+use crate::table::{Probe, alternate, median};
 
 const SIZES: [usize; 8] = [64, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, KIB * KIB];
 const LINES: [(&str, RGBColor); 4] = [
@@ -61,8 +61,8 @@ fn measure(
 ) -> Panel {
     println!("\n| {title} | {} |\n|---|---|---|---|---|", LINES.map(|line| line.0).join(" | "));
     let row = |size| {
-        let values: Vec<_> =
-            medians(&probes(size).each_ref()).into_iter().map(|time| value(size, time)).collect();
+        let times = alternate(&probes(size).each_ref());
+        let values: Vec<_> = times.iter().map(|times| value(size, median(times))).collect();
         let cells: Vec<_> = values.iter().map(|value| format!("{value:.3}")).collect();
         println!("| {} | {} |", name(size), cells.join(" | "));
         values

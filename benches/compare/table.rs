@@ -1,6 +1,11 @@
 //! Medians of alternating runs, as the rows of a Markdown table.
 
-const ROUNDS: usize = 5;
+use std::time::{Duration, Instant};
+
+/// A comparison has at least this many rounds, and goes on for at least this long. A shared
+/// machine's speed changes within a second, so many short runs tell more than a few long ones.
+const LEAST_ROUNDS: usize = 7;
+const LEAST_TIME: Duration = Duration::from_secs(15);
 
 /// Runs a program once, and gives its nanoseconds for one operation.
 pub type Probe = Box<dyn Fn() -> f64>;
@@ -25,37 +30,49 @@ impl Unit {
     }
 }
 
-/// Runs each in turn, round after round, so that a slow spell hits all alike.
-pub fn medians(probes: &[&Probe]) -> Vec<f64> {
-    let mut samples = vec![Vec::new(); probes.len()];
-    for _ in 0..ROUNDS {
+/// Runs each in turn, round after round, so that a slow spell hits all alike. Gives each one's times.
+pub fn alternate(probes: &[&Probe]) -> Vec<Vec<f64>> {
+    let (mut samples, start) = (vec![Vec::new(); probes.len()], Instant::now());
+    while samples[0].len() < LEAST_ROUNDS || start.elapsed() < LEAST_TIME {
         samples.iter_mut().zip(probes).for_each(|(samples, probe)| samples.push(probe()));
     }
-    let median =
-        |mut samples: Vec<f64>| *samples.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1;
-    samples.into_iter().map(median).collect()
+    samples
+}
+
+fn quartiles(samples: &[f64]) -> [f64; 3] {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let count = sorted.len();
+    [sorted[count / 4], sorted[count / 2], sorted[count - 1 - count / 4]]
+}
+
+pub fn median(samples: &[f64]) -> f64 {
+    quartiles(samples)[1]
 }
 
 pub fn heading() {
-    println!("\n| Case | Ours | Baseline | Ratio | Target |\n|---|---|---|---|---|");
+    println!("\n| Case | Ours | Baseline | Ratio (middle half) | Target |\n|---|---|---|---|---|");
 }
 
 /// Each baseline has a name, and perhaps a target for the ratio: an upper bound where the unit is
-/// a time, and a lower one where it is a rate.
+/// a time, and a lower one where it is a rate. The ratio is taken within each round.
 pub fn compare(case: &str, unit: Unit, ours: Probe, baselines: &[(&str, Probe, Option<f64>)]) {
     let probes: Vec<_> =
         [&ours].into_iter().chain(baselines.iter().map(|baseline| &baseline.1)).collect();
-    let times = medians(&probes);
+    let times = alternate(&probes);
     let is_time = matches!(unit, Unit::Nanoseconds | Unit::Microseconds);
-    let mut lead = format!("{case} | {}", unit.show(times[0]));
-    for (&(name, _, target), &time) in baselines.iter().zip(&times[1..]) {
-        let ratio = if is_time { times[0] / time } else { time / times[0] };
+    let mut lead = format!("{case} | {}", unit.show(median(&times[0])));
+    for (&(name, _, target), theirs) in baselines.iter().zip(&times[1..]) {
+        let divide = |(ours, theirs)| if is_time { ours / theirs } else { theirs / ours };
+        let ratios: Vec<f64> = times[0].iter().zip(theirs).map(divide).collect();
+        let [low, ratio, high] = quartiles(&ratios);
         let verdict = target.map_or(String::new(), |target| {
             let (bound, is_met) =
                 if is_time { ("≤", ratio <= target) } else { ("≥", ratio >= target) };
             format!("{bound} {target}: {}", if is_met { "met" } else { "**missed**" })
         });
-        println!("| {lead} | {name}, {} | {ratio:.2} | {verdict} |", unit.show(time));
+        let theirs = unit.show(median(theirs));
+        println!("| {lead} | {name}, {theirs} | {ratio:.2} ({low:.2}–{high:.2}) | {verdict} |");
         lead = "|".to_owned();
     }
 }
