@@ -14,22 +14,24 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    /// `None` after a disconnect. Cancelling loses nothing.
-    pub async fn next(&self) -> Result<Option<Completion>> {
+    /// What `keep` takes of the next receive, or `None` after a disconnect. Keeping little saves
+    /// moving all of it through each caller. Cancelling loses nothing.
+    #[inline]
+    pub async fn next<T>(&self, keep: impl Fn(Completion) -> Option<T>) -> Result<Option<T>> {
         let (mut spare, mut next) = (self.pool.take(), pin!(self.pair.recv()));
         poll_fn(|cx| {
-            let polled = next.as_mut().poll(cx);
-            let refilled = self.refill(&mut spare, cx);
-            Poll::Ready(match polled {
-                Poll::Ready(Ok(completion)) => Ok(Some(completion)),
-                Poll::Ready(Err(failure)) if failure.kind() == ErrorKind::Disconnected => Ok(None),
-                Poll::Ready(Err(failure)) => Err(failure.into()),
+            let polled = next.as_mut().poll(cx).map(|received| match received {
+                Ok(completion) => Ok(keep(completion)),
+                Err(failure) if failure.kind() == ErrorKind::Disconnected => Ok(None),
+                Err(failure) => Err(failure.into()),
+            });
+            match self.refill(&mut spare, cx) {
                 // A pool that cannot grow matters only once nothing is left posted.
-                Poll::Pending => match refilled {
-                    Err(error) if self.pair.receive_room() == self.depth => Err(error),
-                    _ => return Poll::Pending,
-                },
-            })
+                Err(error) if polled.is_pending() && self.pair.receive_room() == self.depth => {
+                    Poll::Ready(Err(error))
+                }
+                _ => polled,
+            }
         })
         .await
     }

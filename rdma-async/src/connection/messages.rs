@@ -69,7 +69,10 @@ impl Connection {
     ///
     /// Cancelling loses no message.
     pub async fn recv(&self) -> Result<Option<Buffer>> {
-        Ok(self.recv_completion().await?.and_then(Completion::into_buffer))
+        match &self.sorter {
+            None => self.inbox.next(Completion::into_buffer).await,
+            Some(sorter) => Ok(sorter.next().await?.and_then(Completion::into_buffer)),
+        }
     }
 
     /// [`recv`](Self::recv), with the immediate data of the peer's send or write.
@@ -77,7 +80,7 @@ impl Connection {
     /// Cancelling loses no message.
     pub async fn recv_completion(&self) -> Result<Option<Completion>> {
         match &self.sorter {
-            None => self.inbox.next().await,
+            None => self.inbox.next(Some).await,
             Some(sorter) => sorter.next().await,
         }
     }

@@ -56,7 +56,7 @@ impl Duty {
     }
 
     async fn sort_one(&self) -> Result<()> {
-        let received = self.inbox.next().await?.ok_or_else(closed)?;
+        let received = self.inbox.next(Some).await?.ok_or_else(closed)?;
         match received.immediate().filter(|_| received.is_remote_write()) {
             Some(value) => self.counter.count(value),
             None => self.sender.send(received).await.map_err(|_| closed()),

@@ -174,8 +174,9 @@ impl QueuePair {
     /// After a failure it yields the messages that had arrived, then the cause.
     ///
     /// Cancelling loses nothing: the receives belong to the queue pair.
-    pub async fn recv(&self) -> Result<Completion, Failure<Work>> {
-        cooperative(self.pair.recv()).await
+    #[inline]
+    pub fn recv(&self) -> impl Future<Output = Result<Completion, Failure<Work>>> + Send {
+        cooperative(self.pair.recv())
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use super::{QueuePair, Shape};
 use crate::memory::MAX_LEN;
 use crate::sync::Kind;
-use crate::{Error, ErrorKind, Request, RequestKind, Result, Work};
+use crate::{Buffers, Error, ErrorKind, Request, RequestKind, Result, Work};
 
 /// What is known of work that has passed.
 #[derive(Clone, Copy)]
@@ -50,6 +50,14 @@ impl QueuePair {
             summary.bytes += buffer.len() as u64;
         }
         Some(summary)
+    }
+
+    /// Passes the usual receive quickly: one buffer.
+    #[inline(always)]
+    pub(super) fn recognise_receive(&self, buffers: &Buffers) -> Option<Summary> {
+        let (pair, buffer) = (&*self.0, buffers.single()?);
+        (buffer.domain_id() == pair.domain.id() && pair.ledger.cause.get().is_none())
+            .then_some(Summary { kind: Kind::Receive, requests: 1, bytes: 0 })
     }
 
     #[inline(never)]

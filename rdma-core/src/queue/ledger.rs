@@ -77,11 +77,9 @@ impl Ledger {
     }
 
     /// Frees a slot, if it has completed, and returns its result.
-    #[inline]
+    #[inline(always)]
     pub fn collect(&self, index: u16) -> Option<Tagged> {
         let (Entry { mut work, tag }, outcome, vacancy) = self.slots.take(index)?;
-        let room = if work.is_receive() { &self.receive_room } else { &self.send_room };
-        room.leave(vacancy, work.requests().len());
         let report = Report::unpack(outcome);
         if work.is_receive() {
             let filled = report.status() == Status::SUCCESS && !report.is_remote_write();
@@ -90,6 +88,8 @@ impl Ledger {
                 buffer.fill_from(&mut remaining);
             }
         }
+        let room = if work.is_receive() { &self.receive_room } else { &self.send_room };
+        room.leave(vacancy, work.requests().len());
         if report.status() != Status::SUCCESS {
             return Some((tag, Err(self.failure(work, &report))));
         }

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Poll, Waker};
+use std::task::{Poll, Waker, ready};
 
 use super::check::Summary;
 use super::completion_queue::Waiter;
@@ -54,9 +54,17 @@ impl QueuePair {
 
     /// Posts a receive whose result [`recv`](Self::recv) yields. Fails with
     /// [`ErrorKind::WouldBlock`] if there is no [room](Self::receive_room).
-    #[inline]
+    #[inline(always)]
     pub fn post_recv(&self, buffers: impl Into<Buffers>) -> Result<(), Failure<Work>> {
-        self.post_now(Entry { work: Request::receive(buffers.into()).into(), tag: 0 }, Route::Inbox)
+        let entry = |buffers| Entry { work: Request::receive(buffers).into(), tag: 0 };
+        let buffers = buffers.into();
+        // Admitting the usual receive first lets its request be built right in the slot.
+        if let Some(summary) = self.recognise_receive(&buffers)
+            && let Some(vacancy) = self.0.ledger.receive_room.try_enter(1)
+        {
+            return self.post_detached(entry(buffers), (summary, vacancy), Route::Inbox);
+        }
+        self.post_now(entry(buffers), Route::Inbox)
     }
 
     /// How many more receives can be posted now. Taking a receive's result frees its room.
@@ -69,18 +77,29 @@ impl QueuePair {
     /// yields the messages that had arrived, then the cause.
     ///
     /// Cancelling loses nothing: the receives belong to the queue pair.
-    pub async fn recv(&self) -> Result<Completion, Failure<Work>> {
+    #[inline]
+    pub fn recv(&self) -> impl Future<Output = Result<Completion, Failure<Work>>> + Send {
         let ledger = &*self.0.ledger;
         let mut watcher = ledger.changed.watcher();
         let mut waiter = Waiter::new(self.shared_queue());
-        let check = || {
-            let sealed = ledger.cause_if_sealed();
-            match ledger.inbox.pop() {
-                Some(index) => ledger.collect(index).map(|(_, result)| result),
-                None => sealed.map(|cause| Err(Failure::empty_handed(cause.clone()))),
-            }
+        // Only the slot's index is waited for, so that the result moves once.
+        let mut arrival = move |waker: &Waker| {
+            let check = || {
+                let sealed = ledger.cause_if_sealed();
+                ledger.inbox.pop().map(Ok).or(sealed.map(Err))
+            };
+            waiter.poll(check, || watcher.register(waker))
         };
-        poll_fn(|cx| waiter.poll(check, || watcher.register(cx.waker()))).await
+        poll_fn(
+            #[inline(always)]
+            move |cx| loop {
+                let index = ready!(arrival(cx.waker()))
+                    .map_err(|cause| Failure::empty_handed(cause.clone()))?;
+                if let Some((_, result)) = ledger.collect(index) {
+                    return Poll::Ready(result);
+                }
+            },
+        )
     }
 
     /// Waits until no send, write or read is in flight, abandoned ones included. Fails if any

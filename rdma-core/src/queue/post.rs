@@ -123,7 +123,7 @@ impl QueuePair {
     }
 
     /// Posts checked work that no future waits for, and whose room the caller has taken.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post_detached(
         &self,
         entry: Entry,

@@ -134,7 +134,7 @@ impl<T> SlotTable<T> {
 
     /// Moves `value` into a free slot. Its result goes to the inbox or else to the stream. The
     /// pointer is valid until the slot is taken.
-    #[inline]
+    #[inline(always)]
     pub fn occupy(
         &self,
         Vacancy(index): Vacancy,

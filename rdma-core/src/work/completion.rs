@@ -78,7 +78,7 @@ impl Completion {
     }
 
     /// The first buffer of the first request. Any others are dropped.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.work.into_buffer()
     }

@@ -217,7 +217,7 @@ impl Work {
     }
 
     /// The first buffer of the first request. Any others are dropped.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.into_first()?.buffers.into_first()
     }
