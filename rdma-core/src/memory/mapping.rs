@@ -59,6 +59,8 @@ impl Mapping {
     }
 
     fn map(len: usize, mapped: usize, flags: MapFlags) -> Result<Self, Errno> {
+        // No slice may be longer.
+        isize::try_from(mapped).map_err(|_| Errno::NOMEM)?;
         let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, flags | MapFlags::PRIVATE);
         // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
         let start = unsafe { mmap_anonymous(ptr::null_mut(), mapped, protection, flags) }?;

@@ -82,7 +82,23 @@ fn a_receiver_that_is_not_ready_shows_in_the_waits_and_the_slots() {
         right.post_recv(filled(right.domain(), b"y")).unwrap();
         sending.await.unwrap();
         assert_eq!(left.counters().send_slots_in_use(), 0);
-        assert!(left.counters().wake_ups() + right.counters().wake_ups() >= 1);
+    });
+}
+
+#[test]
+fn a_sleeping_queue_counts_the_message_that_wakes_it() {
+    run(async {
+        let (left, right) = queue_pairs(&QueuePairOptions::new(), Wait::Sleep);
+        let wake_ups = || left.counters().wake_ups() + right.counters().wake_ups();
+        // Nothing shows when the queue has gone to sleep, so a message may come too soon.
+        while wake_ups() == 0 {
+            right.post_recv(filled(right.domain(), b"y")).unwrap();
+            let mut receiving = Box::pin(right.recv());
+            assert!(timeout(Duration::from_millis(5), &mut receiving).await.is_err());
+            let sending = left.execute(Request::send(filled(left.domain(), b"x")));
+            tokio::try_join!(receiving, sending).unwrap();
+        }
+        assert!(wake_ups() <= 2, "one for each completion, at most");
     });
 }
 

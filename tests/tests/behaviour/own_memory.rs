@@ -120,6 +120,10 @@ fn refused_storage_comes_back_with_the_cause() {
 
     assert_fails(Mapping::new(0), ErrorKind::InvalidInput, &["0 bytes"]);
     assert_fails(Mapping::new(usize::MAX), ErrorKind::ResourcesExhausted, &["map"]);
+}
+
+#[test]
+fn too_many_huge_pages_name_the_setting() {
     let too_many = Mapping::with_huge_pages(1 << 46, HugePages::Reserved);
     assert_fails(too_many, ErrorKind::ResourcesExhausted, &["vm.nr_hugepages"]);
 }
