@@ -43,12 +43,19 @@ pub fn draw(path: &str) -> Result<(), Box<dyn Error>> {
             ]
         },
     );
-    let page = SVGBackend::new(path, (1000, 420)).into_drawing_area();
+    Ok(std::fs::write(path, render(&round_trips, &streams)?)?)
+}
+
+fn render(round_trips: &Panel, streams: &Panel) -> Result<String, Box<dyn Error>> {
+    let mut picture = String::new();
+    let page = SVGBackend::with_string(&mut picture, (1000, 420)).into_drawing_area();
     page.fill(&WHITE)?;
     let (left, right) = page.split_horizontally(500);
-    panel(&left, &round_trips)?;
-    panel(&right, &streams)?;
-    Ok(page.present()?)
+    panel(&left, round_trips)?;
+    panel(&right, streams)?;
+    page.present()?;
+    drop((page, left, right));
+    Ok(picture)
 }
 
 /// A title, and for each size a value for each line.
@@ -89,7 +96,7 @@ fn panel(
         .build_cartesian_2d(0..SIZES.len() - 1, range.log_scale())?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .x_label_formatter(&|&index| name(SIZES[index]))
         .y_label_formatter(&|value| format!("{}", *value as f32))
         .draw()?;
@@ -106,4 +113,14 @@ fn panel(
         .position(SeriesLabelPosition::LowerRight)
         .background_style(WHITE)
         .draw()?)
+}
+
+#[test]
+fn the_plot_names_every_line_and_size() {
+    let rows =
+        SIZES.map(|size| [1.0, 5.0, 0.8, 0.03].map(|scale| scale * (size as f64).sqrt()).to_vec());
+    let picture = render(&("Left", rows.to_vec()), &("Right", rows.to_vec())).unwrap();
+    for label in LINES.map(|line| line.0.to_owned()).into_iter().chain(SIZES.map(name)) {
+        assert_eq!(picture.lines().filter(|line| *line == label).count(), 2, "{label}");
+    }
 }
