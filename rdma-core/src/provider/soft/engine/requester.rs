@@ -198,8 +198,12 @@ impl Requester {
                 && job.needs_receive()
                 && self.rank_limit.is_some_and(|limit| job.rank >= limit);
             let no_read = read && self.reads.len() >= settings.reads_issued.into();
+            // Only a second request shows, before a timeout, that the first or its last answer
+            // was lost.
+            let is_second_read = read && self.reads.len() == 1 && !self.is_probing();
+            let no_window = in_flight + packets > window && !is_second_read;
             // With nothing in flight no answer is coming, so go on regardless.
-            if in_flight > 0 && (in_flight + packets > window || no_credit || no_read) {
+            if in_flight > 0 && (no_window || no_credit || no_read) {
                 break;
             } else if packets > allowance {
                 return Stop::Allowance;

@@ -339,3 +339,24 @@ fn a_receiver_that_was_not_ready_is_served_as_soon_as_it_is() {
     assert_eq!(statuses(&near), [Status::SUCCESS]);
     assert!(network.now - posted < Duration::from_millis(1));
 }
+
+#[test]
+fn a_stream_of_reads_repairs_light_loss_with_few_timeouts() {
+    const READS: usize = 1000;
+    let mut rng = Rng::with_seed(0);
+    let mut network = Network::new(rng.fork(), Faults { loss: 0.01, ..Faults::default() });
+    let [mut near, mut far] = connect(&mut network, 2, &mut rng);
+    let read =
+        (work(0, RequestKind::Read, far.expose(vec![7; 1 << 16])), [near.lend(vec![0; 1 << 16])]);
+    let (mut posted, mut completed, mut timeouts) = (0, 0, 0);
+    while completed < READS {
+        let room = completed + DEPTH - posted;
+        network.engines[0].transport.post_send(2, std::iter::repeat_n(read, room));
+        posted += room;
+        let before = network.now;
+        assert!(network.step());
+        timeouts += usize::from(network.now - before > Duration::from_millis(1));
+        completed += statuses(&near).iter().inspect(|&&s| assert_eq!(s, Status::SUCCESS)).count();
+    }
+    assert!(timeouts < 15, "{timeouts} timeouts in {} packets", network.sent);
+}
