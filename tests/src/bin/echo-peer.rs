@@ -4,6 +4,7 @@
 //! | Command | Does |
 //! |---|---|
 //! | `timers KEEP_ALIVE PEER_TIMEOUT` | Sets both, in milliseconds, for what follows |
+//! | `backlog COUNT` | Sets it, for what follows |
 //! | `listen ADDRESS` | Starts an echo server, and gives its address |
 //! | `open ADDRESS COUNT` | Makes so many connections at once, tries each, and keeps them |
 //! | `close` | Closes those |
@@ -62,6 +63,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 options = options.keep_alive(Some(Duration::from_millis(keep_alive.parse()?)));
                 options = options.peer_timeout(Duration::from_millis(peer_timeout.parse()?));
             }
+            ["backlog", count] => options = options.backlog(count.parse()?),
             ["listen", address] => {
                 let listener = runtime.block_on(Listener::bind_with(address, &options))?;
                 print!("{}", listener.local_addr());

@@ -217,7 +217,11 @@ EXPORT int ibv_get_pkey_index(struct ibv_context *context, uint8_t port, __be16 
 }
 
 void raise_event(struct ibv_context *context, struct ibv_async_event event) {
-  REQUIRE(write(context_of(context)->event_writer, &event, sizeof event) == sizeof event);
+  struct ibv_async_event sent;
+  memset(&sent, 0, sizeof sent); // The padding goes into the pipe too.
+  sent.element = event.element;
+  sent.event_type = event.event_type;
+  REQUIRE(write(context_of(context)->event_writer, &sent, sizeof sent) == sizeof sent);
 }
 
 // For tests: an event on port 1 of the device called `name`, which must be open.

@@ -35,8 +35,19 @@ fn ends(keep_alive: Duration) -> (Peer, SocketAddr, Peer) {
 }
 
 #[test]
-fn a_thousand_connections_cost_ten_times_a_hundred_and_leave_nothing() {
-    let (mut server, address, mut client) = ends(Duration::from_secs(5));
+fn a_thousand_connections_within_the_backlog_cost_ten_times_a_hundred_and_leave_nothing() {
+    growth_is_linear(1000);
+}
+
+#[test]
+fn a_thousand_connections_past_the_backlog_get_in_too() {
+    growth_is_linear(128);
+}
+
+fn growth_is_linear(backlog: usize) {
+    let [mut server, mut client] = [(); 2].map(|()| peer(Duration::from_secs(5), NEVER));
+    server.ask(&format!("backlog {backlog}"));
+    let address = server.listen();
     let starts = [server.usage(), client.usage()];
     let [few, many] = [100, 1000].map(|count| {
         let (start, _) = (Instant::now(), client.ask(&format!("open {address} {count}")));
