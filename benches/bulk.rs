@@ -13,6 +13,7 @@ use rdma_async::{
     Access, Buffer, ByteStream, Connection, ConnectionOptions, Device, Listener, LocalMemory,
     Mapping, Page, RemoteRegion, Transfer,
 };
+use rdma_benches::{median, quartiles};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
 
@@ -149,12 +150,6 @@ async fn serve(address: oneshot::Sender<SocketAddr>, len: usize) -> Result {
     }
 }
 
-fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    [1, 2, 3].map(|quarter| values[values.len() * quarter / 4])
-}
-
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result {
     let mut numbers = std::env::args().skip(1).filter(|argument| argument != "--bench");
@@ -178,7 +173,6 @@ async fn main() -> Result {
             rates.extend((round > 0).then(|| len as f64 / start.elapsed().as_secs_f64() / 1e6));
         }
     }
-    let median = |rates: &[f64]| quartiles(rates.iter().copied())[1];
     let bare = rates[..BARE.len()].iter().max_by(|a, b| median(a).total_cmp(&median(b)));
     let bare = bare.expect("there is a baseline");
     println!("{mebibytes} MiB on {}, {rounds} rounds", client.connection.device().name());

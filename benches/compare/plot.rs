@@ -4,9 +4,10 @@ use std::error::Error;
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
+use rdma_benches::median;
 
 use crate::cases::{KIB, baseline, depth_for, ours, ucx};
-use crate::table::{Probe, alternate, median};
+use crate::table::{Probe, alternate};
 
 const SIZES: [usize; 8] = [64, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, KIB * KIB];
 const LINES: [(&str, RGBColor); 4] = [

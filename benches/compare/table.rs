@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rdma_benches::{median, quartiles};
+
 /// A comparison has at least this many rounds, and goes on for at least this long. A shared
 /// machine's speed changes within a second, so many short runs tell more than a few long ones.
 const LEAST_ROUNDS: usize = 7;
@@ -39,17 +41,6 @@ pub fn alternate(probes: &[&Probe]) -> Vec<Vec<f64>> {
     samples
 }
 
-fn quartiles(samples: &[f64]) -> [f64; 3] {
-    let mut sorted = samples.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    let count = sorted.len();
-    [sorted[count / 4], sorted[count / 2], sorted[count - 1 - count / 4]]
-}
-
-pub fn median(samples: &[f64]) -> f64 {
-    quartiles(samples)[1]
-}
-
 pub fn heading() {
     println!("\n| Case | Ours | Baseline | Ratio (middle half) | Target |\n|---|---|---|---|---|");
 }
@@ -64,8 +55,7 @@ pub fn compare(case: &str, unit: Unit, ours: Probe, baselines: &[(&str, Probe, O
     let mut lead = format!("{case} | {}", unit.show(median(&times[0])));
     for (&(name, _, target), theirs) in baselines.iter().zip(&times[1..]) {
         let divide = |(ours, theirs)| if is_time { ours / theirs } else { theirs / ours };
-        let ratios: Vec<f64> = times[0].iter().zip(theirs).map(divide).collect();
-        let [low, ratio, high] = quartiles(&ratios);
+        let [low, ratio, high] = quartiles(times[0].iter().zip(theirs).map(divide));
         let verdict = target.map_or(String::new(), |target| {
             let (bound, is_met) =
                 if is_time { ("≤", ratio <= target) } else { ("≥", ratio >= target) };
