@@ -188,6 +188,15 @@ fn embedded_frames_wait_for_a_receive_and_a_dead_interface_answers_the_waiter() 
         let long =
             sender.send(filled(sender.domain(), &frame(OURS, &[], 0x88b5, &[0; 1501]))).await;
         assert_fails(long, ErrorKind::MessageTooLarge, &["MTU"]);
+        // Linux turns stamping on in the background, and until then gives the time of reading.
+        loop {
+            send(&sender, &tagged(&[])).await;
+            let sent = SystemTime::now();
+            post(&receiver, 1);
+            if receiver.recv().await.unwrap().wall_clock().unwrap() <= sent {
+                break;
+            }
+        }
         send(&sender, &tagged(&[])).await;
         let sent = SystemTime::now();
         post(&receiver, 2);
