@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use socket2::{Domain, Socket, Type};
@@ -31,14 +31,30 @@ pub(crate) struct RouteProbe {
 
 impl RouteProbe {
     pub fn new(peer: SocketAddr) -> Result<Self> {
+        Self::with_source(None, peer)
+    }
+
+    /// The route from `source`, one of this host's addresses. Without one the kernel chooses.
+    pub fn with_source(source: Option<IpAddr>, peer: SocketAddr) -> Result<Self> {
         let probe = || {
             let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None)?;
+            match (source, peer) {
+                // A link-local source is on the interface through which the peer is reached.
+                (Some(IpAddr::V6(ip)), SocketAddr::V6(peer)) => {
+                    socket.bind(&SocketAddrV6::new(ip, 0, 0, peer.scope_id()).into())?;
+                }
+                (Some(ip), _) => socket.bind(&SocketAddr::new(ip, 0).into())?,
+                (None, _) => {}
+            }
             socket.connect(&peer.into())?;
             let socket = std::net::UdpSocket::from(socket);
             let (local, peer) = (socket.local_addr()?, socket.peer_addr()?);
             Ok(Self { socket: socket.into(), local, peer })
         };
-        probe().map_err(|error: std::io::Error| Error::os(format_args!("reach {peer}"), error))
+        probe().map_err(|error: std::io::Error| match source {
+            Some(source) => Error::os(format_args!("reach {peer} from {source}"), error),
+            None => Error::os(format_args!("reach {peer}"), error),
+        })
     }
 
     /// The largest IP packet that the route carries.

@@ -38,10 +38,14 @@ pub(super) async fn connect(
     options.check(cm::MAX_CONNECT_DATA)?;
     let (start, limit) = (Instant::now(), options.connect_timeout);
     let name = format!("{address:?}");
-    let peers = timeout(limit, resolve(address)).await.map_err(|_| {
+    let mut peers = timeout(limit, resolve(address)).await.map_err(|_| {
         let message = format!("looking up {name} took more than the `connect_timeout`, {limit:?}");
         Error::new(ErrorKind::TimedOut, message)
     })??;
+    // The first error is the one reported, so it should be about an address that could have worked.
+    if let Some(local) = options.local_address {
+        peers.sort_by_key(|peer| peer.is_ipv4() != local.is_ipv4());
+    }
     let mut first_error = None;
     for (tried, &peer) in peers.iter().enumerate() {
         let share = limit.saturating_sub(start.elapsed()) / (peers.len() - tried) as u32;
@@ -60,7 +64,10 @@ async fn connect_to(
     limit: Duration,
     options: &ConnectionOptions,
 ) -> Result<Connection> {
-    let route = Route::to(peer, &options.choice())?;
+    let route = match options.local_address {
+        Some(local) => Route::between(local, peer, &options.choice()),
+        None => Route::to(peer, &options.choice()),
+    }?;
     let prepared = Prepared::new(route.device(), route.port(), options)?;
     let link = Link::connect(&route, &prepared.pair, &options.private_data)?;
     prepared.establish(link, limit, options).await
@@ -71,6 +78,7 @@ pub(super) async fn accept(
     options: &ConnectionOptions,
 ) -> Result<Connection> {
     options.check(cm::MAX_ACCEPT_DATA)?;
+    options.check_local_address(request.local_addr().ip())?;
     let prepared = Prepared::new(request.device(), request.port(), options)?;
     let link = request.accept(&prepared.pair, &options.private_data)?;
     prepared.establish(link, options.connect_timeout, options).await

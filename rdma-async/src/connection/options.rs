@@ -1,5 +1,6 @@
 //! The settings of connections and listeners.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::{CompletionQueue, DeviceChoice, ProtectionDomain, QueuePairOptions, Wait};
@@ -13,6 +14,7 @@ use crate::{CompletionQueue, DeviceChoice, ProtectionDomain, QueuePairOptions, W
 #[must_use]
 pub struct ConnectionOptions {
     device: DeviceChoice,
+    pub(super) local_address: Option<IpAddr>,
     pub(super) domain: Option<ProtectionDomain>,
     pub(super) queue: Option<CompletionQueue>,
     pub(super) wait: Wait,
@@ -30,6 +32,7 @@ impl Default for ConnectionOptions {
     fn default() -> Self {
         Self {
             device: DeviceChoice::Automatic,
+            local_address: None,
             domain: None,
             queue: None,
             wait: Wait::default(),
@@ -61,6 +64,12 @@ impl ConnectionOptions {
     /// embedded one.
     pub fn device(self, device: impl Into<DeviceChoice>) -> Self {
         Self { device: device.into(), ..self }
+    }
+
+    /// The address of this host to connect from, and with it the adapter. By default the one that
+    /// the kernel's route to the peer has. A listener refuses any but the one that it binds.
+    pub fn local_address(self, address: impl Into<IpAddr>) -> Self {
+        Self { local_address: Some(address.into().to_canonical()), ..self }
     }
 
     /// The protection domain, and with it the device. By default the device's
@@ -117,6 +126,32 @@ impl ConnectionOptions {
         Self { pair: self.pair.peer_timeout(peer_timeout), ..self }
     }
 
+    /// See [`QueuePairOptions::traffic_class`]. A listener gives it to every connection.
+    pub fn traffic_class(self, traffic_class: u8) -> Self {
+        Self { pair: self.pair.traffic_class(traffic_class), ..self }
+    }
+
+    /// See [`QueuePairOptions::retry_count`].
+    pub fn retry_count(self, retry_count: u8) -> Self {
+        Self { pair: self.pair.retry_count(retry_count), ..self }
+    }
+
+    /// See [`QueuePairOptions::rnr_retry_count`]. Below 7, a peer that is slow to `recv` ends the
+    /// connection.
+    pub fn rnr_retry_count(self, rnr_retry_count: u8) -> Self {
+        Self { pair: self.pair.rnr_retry_count(rnr_retry_count), ..self }
+    }
+
+    /// See [`QueuePairOptions::rnr_timer`].
+    pub fn rnr_timer(self, rnr_timer: Duration) -> Self {
+        Self { pair: self.pair.rnr_timer(rnr_timer), ..self }
+    }
+
+    /// See [`QueuePairOptions::read_depth`].
+    pub fn read_depth(self, read_depth: u8) -> Self {
+        Self { pair: self.pair.read_depth(read_depth), ..self }
+    }
+
     /// Bytes for the peer's [`private_data`](crate::Connection::private_data): at most 56 when
     /// connecting, and 196 when accepting.
     pub fn private_data(self, private_data: impl Into<Vec<u8>>) -> Self {
@@ -147,6 +182,20 @@ impl ConnectionOptions {
         match (&self.device, implied) {
             (DeviceChoice::Automatic, Some(device)) => DeviceChoice::Device(device.clone()),
             (choice, _) => choice.clone(),
+        }
+    }
+
+    /// Refuses to listen or accept at `address` if the options name another.
+    pub(super) fn check_local_address(&self, address: IpAddr) -> crate::Result<()> {
+        match self.local_address {
+            Some(wanted) if !wanted.is_unspecified() && wanted != address.to_canonical() => {
+                let message = format!(
+                    "`local_address` is {wanted}, but the server is at {address}; bind the \
+                     listener to it, or leave the option out"
+                );
+                Err(crate::Error::new(crate::ErrorKind::InvalidInput, message))
+            }
+            _ => Ok(()),
         }
     }
 

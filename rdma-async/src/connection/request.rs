@@ -48,7 +48,10 @@ impl RequestListener {
         address: impl ToSocketAddrs + Debug,
         options: &ConnectionOptions,
     ) -> Result<Self> {
-        let bind = |address| cm::Listener::bind(address, &options.choice(), options.backlog);
+        let bind = |address: SocketAddr| {
+            options.check_local_address(address.ip())?;
+            cm::Listener::bind(address, &options.choice(), options.backlog)
+        };
         let addresses = handshake::resolve(address).await?;
         let listener = bind(addresses[0]).or_else(|error| {
             // On another address, a second server would start as if it were the only one.

@@ -4,7 +4,7 @@ use super::{Lid, Mtu};
 
 /// Overrides for the way to an [`Endpoint`](crate::Endpoint), such as a subnet manager's path
 /// record gives. The defaults suit RoCE, and a single InfiniBand subnet. The embedded provider
-/// uses only the MTU.
+/// uses the MTU and the traffic class, and refuses any partition but the default one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Path {
@@ -35,6 +35,9 @@ impl Path {
     }
 
     /// The partition, which must be in the port's table. By default the table's first.
+    ///
+    /// A datagram queue pair is in [one partition](crate::DatagramOptions::p_key) for its whole
+    /// life, and refuses a path in another.
     pub fn p_key(self, key: u16) -> Self {
         Self { p_key: Some(key), ..self }
     }
@@ -62,5 +65,13 @@ impl Path {
     /// The hop limit. Above 1, an InfiniBand path is routed by GID.
     pub fn hop_limit(self, hop_limit: u8) -> Self {
         Self { hop_limit, ..self }
+    }
+
+    /// This path, with a queue pair's traffic class unless it has one of its own.
+    pub(crate) fn or_traffic_class(self, traffic_class: Option<u8>) -> Self {
+        match (self.traffic_class, traffic_class) {
+            (0, Some(traffic_class)) => Self { traffic_class, ..self },
+            _ => self,
+        }
     }
 }

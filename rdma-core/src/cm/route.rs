@@ -1,6 +1,6 @@
 //! The first step of connecting: which device leads to the peer.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use crate::host::{RouteProbe, canonical};
 use crate::{Device, DeviceChoice, Error, Result};
@@ -17,15 +17,40 @@ pub struct Route {
 impl Route {
     /// Looks the route up. Nothing is sent.
     pub fn to(peer: SocketAddr, choice: &DeviceChoice) -> Result<Self> {
+        Self::find(None, peer, choice)
+    }
+
+    /// Looks up the route from `local`, one of this host's addresses, and so from the adapter that
+    /// has it. Nothing is sent. The wildcard address leaves the choice to the kernel.
+    ///
+    /// # Errors
+    ///
+    /// [`AddressUnavailable`](crate::ErrorKind::AddressUnavailable) if the host does not have the
+    /// address, [`InvalidInput`](crate::ErrorKind::InvalidInput) if only one of the two addresses
+    /// is IPv4, and otherwise as [`to`](Self::to).
+    pub fn between(local: IpAddr, peer: SocketAddr, choice: &DeviceChoice) -> Result<Self> {
+        let local = local.to_canonical();
+        if local.is_multicast() {
+            return Err(Error::invalid(format!("{local} is not the address of one host")));
+        }
+        if local.is_ipv4() != canonical(peer).is_ipv4() {
+            let message = format!("cannot reach {peer} from {local}: one is IPv4 and one IPv6");
+            return Err(Error::invalid(message));
+        }
+        Self::find(Some(local).filter(|local| !local.is_unspecified()), peer, choice)
+    }
+
+    fn find(source: Option<IpAddr>, peer: SocketAddr, choice: &DeviceChoice) -> Result<Self> {
         if peer.port() == 0 || peer.ip().is_multicast() {
             return Err(Error::invalid(format!("{peer} is not the address of one listener")));
         }
         let choice = choice.or_environment()?;
-        let RouteProbe { mut local, peer, .. } = RouteProbe::new(canonical(peer))?;
+        let RouteProbe { mut local, peer, .. } = RouteProbe::with_source(source, canonical(peer))?;
         local.set_port(0);
         let mut serving = choice.serving(local);
         // With several adapters on one network, the kernel's source is only ever the first's.
         if let (Err(_), DeviceChoice::Device(device)) = (&serving, &choice)
+            && source.is_none()
             && !local.ip().is_loopback()
             && let Some(own) =
                 device.addresses()?.iter().find(|own| own.is_ipv4() == peer.is_ipv4())

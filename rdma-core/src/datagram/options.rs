@@ -8,14 +8,15 @@ use crate::{DatagramAddress, QueuePairOptions};
 pub struct DatagramOptions {
     pub(crate) pair: QueuePairOptions,
     pub(crate) q_key: u32,
+    pub(crate) p_key: Option<u16>,
     pub(crate) udp_port: Option<u16>,
     pub(crate) number: Option<u32>,
 }
 
 impl Default for DatagramOptions {
     fn default() -> Self {
-        let (pair, udp_port, number) = Default::default();
-        Self { pair, q_key: DatagramAddress::DEFAULT_Q_KEY, udp_port, number }
+        let (pair, p_key, udp_port, number) = Default::default();
+        Self { pair, q_key: DatagramAddress::DEFAULT_Q_KEY, p_key, udp_port, number }
     }
 }
 
@@ -25,7 +26,7 @@ impl DatagramOptions {
         Self::default()
     }
 
-    /// The depths, segments, inline limit, port and source GID.
+    /// The depths, segments, inline limit, port, source GID and traffic class.
     pub fn queue_pair(self, pair: QueuePairOptions) -> Self {
         Self { pair, ..self }
     }
@@ -34,6 +35,13 @@ impl DatagramOptions {
     /// [`DatagramAddress::DEFAULT_Q_KEY`] by default.
     pub fn q_key(self, q_key: u32) -> Self {
         Self { q_key, ..self }
+    }
+
+    /// The partition that the queue pair sends and receives in, which must be in the port's table.
+    /// By default the table's first. The embedded provider, like RoCE adapters, has only the
+    /// default partition, 0xffff.
+    pub fn p_key(self, p_key: u16) -> Self {
+        Self { p_key: Some(p_key), ..self }
     }
 
     /// The UDP port. By default the embedded provider takes a free one, which only embedded peers

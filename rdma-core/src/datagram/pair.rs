@@ -54,6 +54,7 @@ impl DatagramPair {
         if options.q_key >> 31 != 0 {
             return Err(Error::invalid("queue keys from 2^31 on are reserved; choose a lower one"));
         }
+        options.pair.check_unconnected()?;
         // A receive has one more, for the header.
         let sizes = options.pair.clone().max_segments(options.pair.max_segments.max(2));
         sizes.check_for(device)?;

@@ -40,6 +40,7 @@ pub struct Limits {
     pub(crate) queue_capacity: usize,
     pub(crate) queue_depth: usize,
     pub(crate) segments: usize,
+    pub(crate) read_depth: u8,
 }
 
 impl Limits {
@@ -56,6 +57,11 @@ impl Limits {
     /// Buffers in one request.
     pub fn segments(&self) -> usize {
         self.segments
+    }
+
+    /// READs and atomic operations that a queue pair has in flight, and serves, at once.
+    pub fn read_depth(&self) -> u8 {
+        self.read_depth
     }
 }
 

@@ -65,6 +65,12 @@ impl FrameOptions {
             let message = format!("{count} destinations are past the limit of {limit}");
             return Err(Error::invalid(format!("{message}; receive `everything`")));
         }
+        if self.pair.traffic_class.is_some() {
+            return Err(Error::invalid(
+                "`traffic_class` does not apply to frames, which carry their own headers",
+            ));
+        }
+        self.pair.check_unconnected()?;
         self.pair.check_for(device)
     }
 }

@@ -99,7 +99,7 @@ impl Link {
                 verbs::Link::connect(local, peer, pair, private_data).map(Self::Verbs)
             }
             QueuePair::Soft(pair) => {
-                soft::Link::connect(peer, pair, private_data).map(Box::new).map(Self::Soft)
+                soft::Link::connect(local, peer, pair, private_data).map(Box::new).map(Self::Soft)
             }
             _ => Err(wrong_kind()),
         }

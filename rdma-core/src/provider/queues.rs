@@ -39,7 +39,8 @@ macro_rules! any {
 
 pub(crate) enum AddressHandle {
     Verbs(verbs::AddressHandle),
-    Soft(SocketAddr),
+    /// The destination, and the traffic class.
+    Soft(SocketAddr, u8),
 }
 
 /// Steers frames into work queues until it is dropped, which must be before they are.
@@ -215,7 +216,7 @@ impl QueuePair {
     pub fn create_address_handle(&self, address: &DatagramAddress) -> Result<AddressHandle> {
         match self {
             Self::Verbs(pair) => pair.address_handle(address).map(AddressHandle::Verbs),
-            Self::SoftDatagrams(pair) => pair.destination(address).map(AddressHandle::Soft),
+            Self::SoftDatagrams(pair) => pair.address_handle(address),
             _ => Err(wrong_kind()),
         }
     }

@@ -104,6 +104,8 @@ impl QueuePair {
             "a receive cannot be part of a batch".to_owned()
         } else if request.kind.fetches() && request.immediate.is_some() {
             "only sends and writes carry immediate data".to_owned()
+        } else if shape != Shape::Connected && request.is_fenced() {
+            "only a connected queue pair has READs for a fence to wait for".to_owned()
         } else if shape != Shape::Connected
             || request.kind.is_atomic()
             || request.destination.is_some()

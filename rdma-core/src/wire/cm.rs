@@ -69,6 +69,7 @@ mod req {
     pub const LIDS: Field = Field(52, 0, 32);
     pub const LOCAL_GID: usize = 56;
     pub const REMOTE_GID: usize = 72;
+    pub const TRAFFIC_CLASS: Field = Field(92, 0, 8);
     pub const HOP_LIMIT: Field = Field(93, 0, 8);
     pub const ACK_TIMEOUT: Field = Field(95, 0, 5);
     pub const IP_VERSION: Field = Field(141, 0, 4);
@@ -136,6 +137,8 @@ pub struct Request {
     pub destination: SocketAddr,
     pub mtu: Mtu,
     pub ack_timeout: u8,
+    pub retries: u8,
+    pub traffic_class: u8,
     pub reliable_connected: bool,
 }
 
@@ -233,6 +236,8 @@ impl Data {
             destination: (ip(req::DESTINATION_IP)?, port).into(),
             mtu: Mtu::from_code(self.get(req::MTU) as u8)?,
             ack_timeout: self.get(req::ACK_TIMEOUT) as u8,
+            retries: self.get(req::RETRIES) as u8,
+            traffic_class: self.get(req::TRAFFIC_CLASS) as u8,
             reliable_connected: self.get(req::TRANSPORT) == 0,
         })
     }
@@ -244,7 +249,8 @@ impl Data {
         self.set(req::REMOTE_RESPONSE_TIMEOUT, RESPONSE_TIMEOUT);
         self.set(req::LOCAL_RESPONSE_TIMEOUT, RESPONSE_TIMEOUT);
         self.set(req::TRANSPORT, !request.reliable_connected);
-        self.set(req::RETRIES, QueuePairOptions::RETRIES);
+        self.set(req::RETRIES, request.retries);
+        self.set(req::TRAFFIC_CLASS, request.traffic_class);
         self.set(req::PKEY, u16::MAX);
         self.set(req::MTU, request.mtu.code());
         self.set(req::MAX_CM_RETRIES, 15u8);
@@ -373,6 +379,8 @@ mod tests {
             destination: destination.parse().unwrap(),
             mtu: Mtu::at_most(1024).unwrap(),
             ack_timeout: 17,
+            retries: 6,
+            traffic_class: 106,
             reliable_connected: true,
         };
         Message { transaction: 9, sender_id: 5, receiver_id: 0, body: Body::Request(request) }
@@ -386,6 +394,7 @@ mod tests {
         assert_eq!(mad[56..60], [0xab, 0xcd, 0xef, 3]);
         assert_eq!(mad[68..76], [0x12, 0x34, 0x56, 18 << 3 | 6, 0xff, 0xff, 3 << 4 | 7, 0xf0]);
         assert_eq!(mad[90..96], [0xff, 0xff, 192, 0, 2, 1]);
+        assert_eq!(mad[116..118], [106, 64]);
         assert_eq!(mad[164..168], [0, 0x40, 0x12, 0x34]);
         assert_eq!(mad[178..184], [0, 0, 192, 0, 2, 1]);
         assert_eq!(mad[200..203], [1, 2, 3]);

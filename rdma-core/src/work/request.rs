@@ -54,7 +54,8 @@ pub struct Request {
     /// Of an atomic operation: what is added or expected, and what is swapped in.
     pub(crate) operands: [u64; 2],
     pub(crate) destination: Option<AddressHandle>,
-    _filler: std::mem::MaybeUninit<u64>,
+    /// Non-zero if the request is fenced. It is a whole word to keep the layout described above.
+    fence: u64,
     pub(crate) kind: RequestKind,
 }
 
@@ -72,7 +73,7 @@ impl Request {
             kind,
             operands: [0; 2],
             destination: None,
-            _filler: std::mem::MaybeUninit::uninit(),
+            fence: 0,
         }
     }
 
@@ -152,6 +153,30 @@ impl Request {
     pub fn with_immediate(mut self, value: u32) -> Self {
         self.immediate = Some(value);
         self
+    }
+
+    /// Holds the request back until every earlier READ and atomic operation on its queue pair has
+    /// finished: verbs' `IBV_SEND_FENCE`. Without it, a later write can change what an earlier
+    /// READ returns. Only a connected queue pair takes it.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # use rdma_core::{Buffer, RemoteRegion, Request};
+    /// fn read_then_replace(old: Buffer, new: Buffer, remote: RemoteRegion) -> Vec<Request> {
+    ///     vec![Request::read(old, remote), Request::write(new, remote).with_fence()]
+    /// }
+    /// ```
+    #[inline]
+    #[must_use]
+    pub fn with_fence(mut self) -> Self {
+        self.fence = 1;
+        self
+    }
+
+    #[inline]
+    pub(crate) fn is_fenced(&self) -> bool {
+        self.fence != 0
     }
 
     /// What the request does.

@@ -44,6 +44,8 @@ impl Status {
     pub const REMOTE_OPERATION_ERROR: Self = Self(11);
     /// The peer did not acknowledge.
     pub const RETRY_EXCEEDED: Self = Self(12);
+    /// The peer had no receive for the message, however often it was sent.
+    pub const RNR_RETRY_EXCEEDED: Self = Self(13);
 
     #[inline]
     pub(crate) const fn new(code: u8) -> Self {
@@ -108,6 +110,11 @@ impl Status {
                 ErrorKind::PeerLost,
                 "the peer stopped acknowledging: it is gone or unreachable, or its queue pair has \
                  failed; reconnect, or raise `peer_timeout` if it is only slow",
+            ),
+            (_, Self::RNR_RETRY_EXCEEDED) => (
+                ErrorKind::QueuePairFailed,
+                "the peer had no receive for the message, which ends the connection; post receives \
+                 sooner there, or raise `rnr_retry_count` here or `rnr_timer` there",
             ),
             (_, Self::REMOTE_INVALID_REQUEST | Self::REMOTE_OPERATION_ERROR) => {
                 (ErrorKind::QueuePairFailed, "the peer's device could not carry the request out")

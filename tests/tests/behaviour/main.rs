@@ -9,6 +9,7 @@ mod counting;
 mod datagrams;
 mod endings;
 mod fields;
+mod options;
 mod own_memory;
 mod queue_pairs;
 mod shared_receives;

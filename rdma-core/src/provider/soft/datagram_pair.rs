@@ -21,6 +21,7 @@ use crate::{DatagramAddress, DatagramOptions, Error, ErrorKind, Request, Result,
 pub(crate) struct DatagramPair {
     number: u32,
     local: SocketAddr,
+    traffic_class: Option<u8>,
     home: Arc<Adapter>,
     queue: Arc<CompletionQueue>,
     /// It has left the engine, where its number may be another's by now. Changed and read under
@@ -63,7 +64,15 @@ impl DatagramPair {
                 format!("{local} already has a queue pair {first}; choose another number");
             return Err(Error::new(ErrorKind::AddressInUse, message));
         };
-        Ok(Self { number, local, home, queue: queue.clone(), has_failed: false.into() })
+        let traffic_class = options.pair.traffic_class;
+        Ok(Self {
+            number,
+            local,
+            traffic_class,
+            home,
+            queue: queue.clone(),
+            has_failed: false.into(),
+        })
     }
 
     pub fn number(&self) -> u32 {
@@ -74,7 +83,8 @@ impl DatagramPair {
         self.local.port()
     }
 
-    pub fn destination(&self, address: &DatagramAddress) -> Result<SocketAddr> {
+    pub fn address_handle(&self, address: &DatagramAddress) -> Result<AddressHandle> {
+        device::check_partition(address.path.p_key)?;
         let (from, to) = (self.local.ip(), address.gid.to_ip());
         if to.is_unspecified() || to.is_multicast() || address.udp_port == Some(0) {
             return Err(Error::invalid(format!("{address} is not the address of one host's port")));
@@ -85,7 +95,8 @@ impl DatagramPair {
             );
             return Err(Error::new(ErrorKind::Unreachable, message));
         }
-        Ok(device::peer_of(self.local, to, address.udp_port))
+        let traffic_class = address.path.or_traffic_class(self.traffic_class).traffic_class;
+        Ok(AddressHandle::Soft(device::peer_of(self.local, to, address.udp_port), traffic_class))
     }
 
     /// # Safety
@@ -96,11 +107,22 @@ impl DatagramPair {
         // SAFETY: the caller lends the requests, and the last completes after it has been read.
         let works = unsafe { each_of(requests, id) }.map(|(request, id, signalled, spans)| {
             let handle = request.destination.as_ref().map(|to| (to.raw(), to.address()));
-            let Some((&AddressHandle::Soft(remote), to)) = handle else {
+            let Some((&AddressHandle::Soft(remote, traffic_class), to)) = handle else {
                 unreachable!("each datagram was checked to have a handle of this domain");
             };
             let (remote_number, q_key, immediate) = (to.number, to.q_key, request.immediate);
-            (DatagramWork { id, signalled, remote, remote_number, q_key, immediate }, spans)
+            (
+                DatagramWork {
+                    id,
+                    signalled,
+                    remote,
+                    traffic_class,
+                    remote_number,
+                    q_key,
+                    immediate,
+                },
+                spans,
+            )
         });
         self.post(id, |datagrams| datagrams.post_send(self.number, works));
         Posted::Now

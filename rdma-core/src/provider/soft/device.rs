@@ -37,7 +37,12 @@ impl Device {
     }
 
     pub fn limits(&self) -> Limits {
-        Limits { queue_capacity: 1 << 20, queue_depth: (1 << 15) - 1, segments: MAX_SEGMENTS }
+        Limits {
+            queue_capacity: 1 << 20,
+            queue_depth: (1 << 15) - 1,
+            segments: MAX_SEGMENTS,
+            read_depth: QueuePairOptions::MAX_READS,
+        }
     }
 
     pub fn capabilities(&self) -> Capabilities {
@@ -53,6 +58,7 @@ impl Device {
     }
 
     pub fn datagram_port(&self, options: &DatagramOptions) -> Result<(DatagramAddress, Mtu)> {
+        check_partition(options.p_key)?;
         let (local, mtu) = source(&options.pair)?;
         Ok((DatagramAddress::roce(local.ip().into(), 0), mtu))
     }
@@ -90,6 +96,13 @@ pub(super) fn check_port(options: &QueuePairOptions) -> Result<()> {
         None | Some(1) => Ok(()),
         Some(port) => Err(Error::invalid(format!("soft has only port 1, and no port {port}"))),
     }
+}
+
+/// The top bit of a key only tells full from limited membership.
+pub(super) fn check_partition(p_key: Option<u16>) -> Result<()> {
+    p_key.filter(|key| key | 0x8000 != 0xffff).map_or(Ok(()), |key| {
+        Err(Error::invalid(format!("soft is not in partition {key:#06x}; it has only 0xffff")))
+    })
 }
 
 /// The address, without a port, that `options` choose to send from, and its interface's path MTU.

@@ -19,7 +19,7 @@ use crate::provider::cm::{is_about_mtu, no_answer, nobody_listens, rejection, un
 use crate::sync::lock;
 use crate::wire::cm::{Offer, RejectReason, Request};
 use crate::wire::roce::ROCE_PORT;
-use crate::{Error, Mtu, QueuePairOptions, Result};
+use crate::{Error, Mtu, Result};
 
 /// A session in an engine. Dropping it ends the session, and tells the peer.
 pub(super) struct Session {
@@ -56,22 +56,29 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn connect(peer: SocketAddr, pair: &QueuePair, private_data: &[u8]) -> Result<Self> {
-        let route = RouteProbe::new(peer)?;
+    pub fn connect(
+        local: SocketAddr,
+        peer: SocketAddr,
+        pair: &QueuePair,
+        private_data: &[u8],
+    ) -> Result<Self> {
+        let route = RouteProbe::with_source(Some(local.ip()), peer)?;
         let local = route.local;
         let request = Request {
             offer: Offer {
                 guid: *GUID,
                 number: pair.number(),
                 first_psn: pair.first_psn,
-                reads_served: QueuePairOptions::MAX_READS,
-                reads_issued: QueuePairOptions::MAX_READS,
+                reads_served: pair.read_depth(),
+                reads_issued: pair.read_depth(),
                 private_data: private_data.to_vec(),
             },
             source: local,
             destination: peer,
             mtu: path_mtu(route.ip_mtu()?, peer.ip())?,
             ack_timeout: pair.options.ack_timeout_code(),
+            retries: pair.options.retries(),
+            traffic_class: pair.options.traffic_class.unwrap_or(0),
             reliable_connected: true,
         };
         // The kernel's own stack is out of reach from its own host.
@@ -101,7 +108,8 @@ impl Link {
 
     fn ask(&self, state: &mut State, adapter: Arc<Adapter>, udp_port: u16) {
         let Some(request) = state.request.clone() else { return };
-        let mut flow = Flow { local: self.local, remote: self.peer };
+        let mut flow =
+            Flow { local: self.local, remote: self.peer, traffic_class: request.traffic_class };
         flow.local.set_port(adapter.address().port());
         flow.remote.set_port(udp_port);
         let id = adapter.with(|station, now| {

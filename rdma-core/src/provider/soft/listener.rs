@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::device::{GUID, path_mtu};
+use super::engine::Flow;
 use super::link::Session;
 use super::net::{Adapter, Bell, Mailbox};
 use super::queue_pair::{Agreement, standard_adapter};
@@ -14,7 +15,7 @@ use crate::host::RouteProbe;
 use crate::provider::RequestDetails;
 use crate::wire::cm::{Offer, RejectReason, Request};
 use crate::wire::roce::ROCE_PORT;
-use crate::{Device, Error, ErrorKind, QueuePairOptions, Result};
+use crate::{Device, Error, ErrorKind, Result};
 
 /// Requests rejected in one call, so that a flood of them cannot keep the caller's thread.
 const MAX_REFUSALS: usize = 16;
@@ -135,8 +136,9 @@ impl Incoming {
         let Self { session, request: Request { offer: theirs, mtu, source, destination, .. } } =
             self;
         let mailbox = Mailbox::new()?;
+        let traffic_class = pair.options.traffic_class.unwrap_or(session.flow.traffic_class);
         let agreement = Agreement {
-            flow: session.flow,
+            flow: Flow { traffic_class, ..session.flow },
             remote_number: theirs.number,
             send_psn: theirs.first_psn,
             receive_psn: pair.first_psn,
@@ -148,8 +150,8 @@ impl Incoming {
             guid: *GUID,
             number: pair.number(),
             first_psn: pair.first_psn,
-            reads_served: theirs.reads_issued.min(QueuePairOptions::MAX_READS),
-            reads_issued: theirs.reads_served.min(QueuePairOptions::MAX_READS),
+            reads_served: theirs.reads_issued.min(pair.read_depth()),
+            reads_issued: theirs.reads_served.min(pair.read_depth()),
             private_data: private_data.to_vec(),
         };
         let is_wanted = session.adapter.with(|station, now| {

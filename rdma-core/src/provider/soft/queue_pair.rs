@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::engine::{Fault, Flow, PairSettings, SendWork, Setbacks, SharedReceives, Sink};
+use super::engine::{Fault, Flow, PairSettings, Retries, SendWork, Setbacks, SharedReceives, Sink};
 use super::net::Adapter;
 use super::posting::{each_of, spans_of};
 use super::{CompletionQueue, KeyTable, SharedReceiveQueue, device};
@@ -92,6 +92,10 @@ impl QueuePair {
         self.number
     }
 
+    pub(super) fn read_depth(&self) -> u8 {
+        self.options.read_depth.unwrap_or(QueuePairOptions::MAX_READS)
+    }
+
     pub fn endpoint(&self) -> Result<Endpoint> {
         let (local, mtu) = device::source(&self.options)?;
         let adapter = self.queue.own_adapter(local)?;
@@ -103,7 +107,7 @@ impl QueuePair {
             gid: local.ip().into(),
             lid: Lid::new(0),
             mtu,
-            reads: QueuePairOptions::MAX_READS,
+            reads: self.read_depth(),
             udp_port,
             link_layer: LinkLayer::Ethernet,
             path: Path::default(),
@@ -112,14 +116,16 @@ impl QueuePair {
 
     /// `local` is this queue pair's [`endpoint`](Self::endpoint).
     pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
+        device::check_partition(peer.path.p_key)?;
         let advertised = lock(&self.unconnected).advertised.clone();
         let own = advertised.ok_or_else(|| Error::invalid("the queue pair has no endpoint"))?;
         let mut source = own.address();
         let adapter = if peer.udp_port.is_some() { own } else { standard_adapter(source)? };
         source.set_port(adapter.address().port());
         let remote = device::peer_of(source, peer.gid.to_ip(), peer.udp_port);
+        let traffic_class = peer.path.or_traffic_class(self.options.traffic_class).traffic_class;
         let agreement = Agreement {
-            flow: Flow { local: source, remote },
+            flow: Flow { local: source, remote, traffic_class },
             remote_number: peer.number,
             send_psn: local.first_psn,
             receive_psn: peer.first_psn,
@@ -146,8 +152,9 @@ impl QueuePair {
             send_psn,
             receive_psn,
             mtu: mtu.bytes(),
-            reads_issued: peer_reads.min(QueuePairOptions::MAX_READS),
+            reads_issued: peer_reads.min(self.read_depth()),
             patience: self.options.patience(),
+            retries: Retries::of(&self.options),
             send_depth: self.options.send_depth,
             receive_depth: self.options.receive_depth,
             max_segments: self.options.max_segments,
@@ -182,8 +189,18 @@ impl QueuePair {
         // SAFETY: the caller lends the requests, and the last completes after it has been read.
         let works = unsafe { each_of(requests, id) }.map(|(request, id, signalled, spans)| {
             let Request { kind, remote_address, remote_key, immediate, operands, .. } = *request;
+            let fenced = request.is_fenced();
             (
-                SendWork { id, signalled, kind, remote_address, remote_key, immediate, operands },
+                SendWork {
+                    id,
+                    signalled,
+                    fenced,
+                    kind,
+                    remote_address,
+                    remote_key,
+                    immediate,
+                    operands,
+                },
                 spans,
             )
         });

@@ -14,7 +14,7 @@ use crate::provider::cm::{
 use crate::provider::{LinkChange, RequestDetails};
 use crate::sync::lock;
 use crate::wire::cm::RejectReason;
-use crate::{Error, ErrorKind, Mtu, QueuePairOptions, Result};
+use crate::{Error, ErrorKind, Mtu, Result};
 
 /// The adapter and port that serve one of this host's addresses.
 pub(crate) fn adapter_at(local: SocketAddr) -> Result<(String, u8)> {
@@ -90,7 +90,7 @@ impl Incoming {
     pub fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
         let link = Link { id: self.id, peer: self.peer, request: None };
         let reads = link.bring_up(pair, self.reads)?;
-        link.step("accept", link.id.propose(true, pair.number(), reads, private_data))?;
+        link.step("accept", link.id.propose(true, pair, reads, private_data))?;
         Ok(link)
     }
 
@@ -129,7 +129,15 @@ impl Link {
 
     fn begin(&self, local: SocketAddr, pair: &QueuePair) -> Result<()> {
         // The request carries the timeout to the peer's queue pair.
-        self.step("connect to", self.id.set_ack_timeout(pair.options.ack_timeout_code()))?;
+        let timeout = pair.options.ack_timeout_code();
+        self.step("connect to", self.id.set_option(RDMA_OPTION_ID_ACK_TIMEOUT, timeout))?;
+        // The kernel derives the service level from the class when it resolves the route.
+        if let Some(class) = pair.options.traffic_class {
+            self.step(
+                "set the traffic class towards",
+                self.id.set_option(RDMA_OPTION_ID_TOS, class),
+            )?;
+        }
         self.step("resolve", self.id.resolve_address(local, self.peer))
     }
 
@@ -168,8 +176,8 @@ impl Link {
                     self.step("find a route to", found)?
                 }
                 (RDMA_CM_EVENT_ROUTE_RESOLVED, Some(request)) => {
-                    let reads = (pair.device().reads(), pair.device().reads());
-                    let sent = self.id.propose(false, pair.number(), reads, &request.private_data);
+                    let reads = (pair.read_depth(), pair.read_depth());
+                    let sent = self.id.propose(false, pair, reads, &request.private_data);
                     self.step("connect to", sent)?;
                 }
                 (RDMA_CM_EVENT_CONNECT_RESPONSE, _) => {
@@ -213,19 +221,24 @@ impl Link {
     /// Takes the queue pair to RTS along the connection's path. `reads` is how many the peer asks
     /// this end to serve, and lets it issue; the result is what this end agrees to.
     fn bring_up(&self, pair: &QueuePair, reads: (u8, u8)) -> Result<(u8, u8)> {
-        let reads = (reads.0.min(pair.device().reads()), reads.1.min(pair.device().reads()));
+        let reads = (reads.0.min(pair.read_depth()), reads.1.min(pair.read_depth()));
         for state in [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS] {
             let (attributes, mask) = self.step("get the path to", self.id.attributes_for(state))?;
-            let attributes = ibv_qp_attr {
+            let mut attributes = ibv_qp_attr {
                 qp_access_flags: pair.device().remote_access(),
                 max_dest_rd_atomic: reads.0,
                 max_rd_atomic: reads.1,
-                min_rnr_timer: QueuePairOptions::RNR_TIMER,
+                min_rnr_timer: pair.options.rnr_timer_code(),
                 timeout: pair.options.ack_timeout_code(),
-                retry_cnt: QueuePairOptions::RETRIES,
-                rnr_retry: QueuePairOptions::RNR_RETRIES,
+                retry_cnt: pair.options.retries(),
+                rnr_retry: pair.options.rnr_retries(),
                 ..attributes
             };
+            // On the accepting side the kernel's path has the request's class, whatever the
+            // listener's options say.
+            if let Some(class) = pair.options.traffic_class {
+                attributes.ah_attr.grh.traffic_class = class;
+            }
             pair.modify(attributes, mask)?;
         }
         Ok(reads)

@@ -156,11 +156,12 @@ impl Id {
         self.call(|library, id| unsafe { (library.rdma_listen)(id, backlog as c_int) })
     }
 
-    pub fn set_ack_timeout(&self, mut code: u8) -> io::Result<()> {
-        let code = (&raw mut code).cast();
+    /// Sets `RDMA_OPTION_ID_TOS` or `RDMA_OPTION_ID_ACK_TIMEOUT`.
+    pub fn set_option(&self, name: c_int, mut value: u8) -> io::Result<()> {
+        let value = (&raw mut value).cast();
         // SAFETY: the option is one byte, which outlives the call.
         self.call(|library, id| unsafe {
-            (library.rdma_set_option)(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, code, 1)
+            (library.rdma_set_option)(id, RDMA_OPTION_ID, name, value, 1)
         })
     }
 
@@ -243,7 +244,7 @@ impl Id {
     pub fn propose(
         &self,
         accepting: bool,
-        number: u32,
+        pair: &super::QueuePair,
         reads: (u8, u8),
         data: &[u8],
     ) -> io::Result<()> {
@@ -253,10 +254,11 @@ impl Id {
             responder_resources: reads.0,
             initiator_depth: reads.1,
             flow_control: 1,
-            retry_count: QueuePairOptions::RETRIES,
+            retry_count: pair.options.retries(),
+            // This count is for the peer's queue pair, which should wait for this end's receives.
             rnr_retry_count: QueuePairOptions::RNR_RETRIES,
             srq: 0,
-            qp_num: number,
+            qp_num: pair.number(),
         };
         // SAFETY: the parameters and the data that they point to outlive the call.
         self.call(|library, id| unsafe {

@@ -57,7 +57,7 @@ impl QueuePair {
     ) -> Result<Self> {
         let kind = ibv_qp_init_attr_ex { qp_type: IBV_QPT_UD, ..FromZeros::new_zeroed() };
         Self::create(domain, queue, &options.pair, kind, |pair| {
-            let device = pair.device();
+            let device = &domain.device;
             if !queue.names_lids && device.port(pair.port)?.link_layer == LinkLayer::InfiniBand {
                 let message = format!(
                     "{} cannot report a datagram's sender together with this completion queue's \
@@ -66,7 +66,14 @@ impl QueuePair {
                 );
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
-            let initial = ibv_qp_attr { qkey: options.q_key, ..FromZeros::new_zeroed() };
+            if let Some(key) = options.p_key {
+                pair.partition_index = device.partition_index(pair.port, key)?;
+            }
+            let initial = ibv_qp_attr {
+                qkey: options.q_key,
+                pkey_index: pair.partition_index,
+                ..FromZeros::new_zeroed()
+            };
             pair.start(initial, IBV_QP_PKEY_INDEX | IBV_QP_QKEY, IBV_QP_SQ_PSN)
         })
     }
@@ -74,6 +81,15 @@ impl QueuePair {
     pub fn address_handle(&self, address: &DatagramAddress) -> Result<AddressHandle> {
         let device = self.device();
         device.check_udp_port(address.udp_port)?;
+        if let Some(key) = address.path.p_key
+            && !device.partition_indices(self.port, key).any(|index| index == self.partition_index)
+        {
+            return Err(Error::invalid(format!(
+                "the path is in partition {key:#06x}, and the queue pair is not; make one with \
+                 that `DatagramOptions::p_key`"
+            )));
+        }
+        let address = &address.with_path(address.path.or_traffic_class(self.options.traffic_class));
         let grh_required = device.requires_grh(self.port);
         if address.gid().is_none() && (grh_required || address.lid().is_none()) {
             return Err(Error::invalid(format!(

@@ -17,7 +17,7 @@ use crate::provider::MAX_SEGMENTS;
 use crate::provider::events::Subscribers;
 use crate::{
     Capabilities, Error, ErrorKind, Gid, GidEntry, GidKind, Guid, Lid, Limits, Mtu, Port,
-    PortState, QueuePairOptions, Result,
+    PortState, Result,
 };
 
 struct DeviceList {
@@ -165,17 +165,13 @@ impl Device {
 
     pub fn limits(&self) -> Limits {
         let size = |value: c_int| usize::try_from(value).unwrap_or(0);
+        let reads = self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom);
         Limits {
             queue_capacity: size(self.attributes.max_cqe),
             queue_depth: size(self.attributes.max_qp_wr),
             segments: size(self.attributes.max_sge).min(MAX_SEGMENTS),
+            read_depth: size(reads).try_into().unwrap_or(u8::MAX),
         }
-    }
-
-    /// How many READs a queue pair has in flight, and serves, at most.
-    pub(super) fn reads(&self) -> u8 {
-        let most = self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom);
-        most.clamp(0, QueuePairOptions::MAX_READS.into()) as u8
     }
 
     pub fn setbacks(&self) -> Option<(u64, u64)> {
@@ -234,16 +230,21 @@ impl Device {
         unsafe { query_port(self.verbs, self.context, number) }
     }
 
-    pub(super) fn partition_index(&self, port: u8, key: u16) -> Result<u16> {
-        // The top bit only tells full from limited membership.
-        let index_of = |key: u16| {
+    /// Where the port's table has the partition. The top bit of a key only tells full from limited
+    /// membership, so a partition can be there twice; the entry that matches `key` comes first.
+    pub(super) fn partition_indices(&self, port: u8, key: u16) -> impl Iterator<Item = u16> {
+        let index_of = move |key: u16| {
             // SAFETY: the context is open.
             let index = unsafe {
                 (self.verbs.ibv_get_pkey_index)(self.context.as_ptr(), port, key.to_be())
             };
             u16::try_from(index).ok()
         };
-        index_of(key).or_else(|| index_of(key ^ 0x8000)).ok_or_else(|| {
+        [key, key ^ 0x8000].into_iter().filter_map(index_of)
+    }
+
+    pub(super) fn partition_index(&self, port: u8, key: u16) -> Result<u16> {
+        self.partition_indices(port, key).next().ok_or_else(|| {
             Error::invalid(format!("port {port} of {} is not in partition {key:#06x}", self.name))
         })
     }

@@ -95,6 +95,7 @@ fn describe(request: &Request, id: WorkId, followers: usize, inline: bool) -> ib
         num_sge: 0,
         opcode,
         send_flags: if followers == 0 { IBV_SEND_SIGNALED } else { 0 }
+            | if request.is_fenced() { IBV_SEND_FENCE } else { 0 }
             | if inline { IBV_SEND_INLINE } else { 0 },
         imm_data: request.immediate.unwrap_or(0).to_be(),
         wr: target_of(request),

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use libc::c_int;
 use zerocopy::FromZeros;
@@ -13,7 +13,10 @@ use super::entries::FROM_DATAGRAM;
 use super::frames::{self, Flow};
 use super::{CompletionQueue, Device, Domain, ReceiveQueue};
 use super::{addressing, created, locking_error, offered, status};
-use crate::{Endpoint, Error, GidEntry, Path, Port, QueuePairOptions, Result, host};
+use crate::{
+    Endpoint, Error, ErrorKind, Gid, GidEntry, LinkLayer, Mtu, Path, Port, QueuePairOptions,
+    Result, host,
+};
 
 /// Must be [destroyed](Self::destroy): dropping it leaks the device's queue pair.
 pub(crate) struct QueuePair {
@@ -28,6 +31,10 @@ pub(crate) struct QueuePair {
     number: u32,
     pub(super) port: u8,
     first_psn: u32,
+    /// The GID and the MTU that peers have been told. The port's can change at any time.
+    advertised: OnceLock<(Gid, Mtu)>,
+    /// A datagram queue pair's place in the port's partition table.
+    pub(super) partition_index: u16,
     pub(super) domain: Arc<Domain>,
     queue: Arc<CompletionQueue>,
 }
@@ -60,6 +67,14 @@ impl QueuePair {
     ) -> Result<Self> {
         let device = &domain.device;
         let port = device.choose_port(options.port)?;
+        if options.traffic_class.is_some() && device.port(port)?.link_layer != LinkLayer::Ethernet {
+            let message = format!(
+                "`traffic_class` is an IP type of service, and port {port} of {} is not on \
+                 Ethernet; use a path's service level",
+                device.name
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let post_send = device.operation(|context| context.post_send)?;
         let post_receive = device.operation(|context| context.post_recv)?;
         let first_psn = host::random()? as u32 >> 8;
@@ -113,6 +128,8 @@ impl QueuePair {
             number: unsafe { (*raw.as_ptr()).qp_num },
             port,
             first_psn,
+            advertised: OnceLock::new(),
+            partition_index: 0,
             domain: domain.clone(),
             queue: queue.clone(),
         };
@@ -141,30 +158,40 @@ impl QueuePair {
         &self.domain.device
     }
 
+    /// How many READs the queue pair has in flight, and serves, at most.
+    pub(super) fn read_depth(&self) -> u8 {
+        let default = self.device().limits().read_depth().min(QueuePairOptions::MAX_READS);
+        self.options.read_depth.unwrap_or(default)
+    }
+
     pub fn endpoint(&self) -> Result<Endpoint> {
         let (port, source) = self.source()?;
+        let &(gid, mtu) = self.advertised.get_or_init(|| (source.gid, port.mtu));
         Ok(Endpoint {
             number: self.number,
             first_psn: self.first_psn,
-            gid: source.gid,
+            gid,
             lid: port.lid,
-            mtu: port.mtu,
-            reads: self.device().reads(),
+            mtu,
+            reads: self.read_depth(),
             udp_port: None,
             link_layer: port.link_layer,
             path: Path::default(),
         })
     }
 
+    /// The port as it is now, and where its table has the GID that is or will be advertised.
     fn source(&self) -> Result<(Port, GidEntry)> {
         let port = self.device().port(self.port)?;
-        addressing::source_gid(&port, self.options.gid, None).map(|source| (port, source))
+        let wanted = self.advertised.get().map(|&(gid, _)| gid).or(self.options.gid);
+        addressing::source_gid(&port, wanted, None).map(|source| (port, source))
     }
 
     pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
         if let Some(key) = peer.path.p_key {
             self.initialise(self.device().partition_index(self.port, key)?)?;
         }
+        let peer = &peer.with_path(peer.path.or_traffic_class(self.options.traffic_class));
         let grh_required = self.device().requires_grh(self.port);
         let mut attributes = ibv_qp_attr {
             qp_state: IBV_QPS_RTR,
@@ -173,12 +200,12 @@ impl QueuePair {
             dest_qp_num: peer.number,
             rq_psn: peer.first_psn,
             max_dest_rd_atomic: local.reads,
-            min_rnr_timer: QueuePairOptions::RNR_TIMER,
+            min_rnr_timer: self.options.rnr_timer_code(),
             sq_psn: local.first_psn,
             max_rd_atomic: local.reads.min(peer.reads),
             timeout: self.options.ack_timeout_code(),
-            retry_cnt: QueuePairOptions::RETRIES,
-            rnr_retry: QueuePairOptions::RNR_RETRIES,
+            retry_cnt: self.options.retries(),
+            rnr_retry: self.options.rnr_retries(),
             ..FromZeros::new_zeroed()
         };
         let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;

@@ -37,6 +37,7 @@ pub(crate) struct DatagramWork {
     pub id: WorkId,
     pub signalled: bool,
     pub remote: SocketAddr,
+    pub traffic_class: u8,
     pub remote_number: u32,
     pub q_key: u32,
     pub immediate: Option<u32>,
@@ -168,7 +169,7 @@ impl<S: Sink> Pair<S> {
                     immediate: work.immediate,
                 },
             };
-            let flow = Flow { local, remote: work.remote };
+            let flow = Flow { local, remote: work.remote, traffic_class: work.traffic_class };
             outbox.push(&flow, &header, data.len, self.spans.parts(data, 0, data.len));
             self.spans.release(data);
             if work.signalled {

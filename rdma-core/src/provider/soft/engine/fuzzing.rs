@@ -103,7 +103,7 @@ pub(crate) fn run(input: &[u8]) {
 impl Bench {
     fn new() -> Self {
         let (local, remote) = (([192, 0, 2, 1], 4791).into(), ([192, 0, 2, 2], 4791).into());
-        let (flow, keys) = (Flow { local, remote }, Arc::<KeyTable>::default());
+        let (flow, keys) = (Flow::new(local, remote), Arc::<KeyTable>::default());
         let mut bench = Self {
             engine: Engine::for_tests(425_984),
             flow,
@@ -132,6 +132,7 @@ impl Bench {
             mtu: MTU,
             reads_issued: 2,
             patience: Duration::from_secs(3),
+            retries: super::Retries::of(&crate::QueuePairOptions::new()),
             send_depth: DEPTH,
             receive_depth: DEPTH,
             max_segments: 2,
@@ -221,6 +222,7 @@ impl Bench {
                 let work = SendWork {
                     id,
                     signalled: true,
+                    fenced: id.0.is_multiple_of(3),
                     kind,
                     remote_address: script.number(),
                     remote_key: 0,
@@ -241,6 +243,8 @@ impl Bench {
             destination: self.flow.local,
             mtu: Mtu::MIN,
             ack_timeout: 14,
+            retries: 6,
+            traffic_class: 0,
             reliable_connected: true,
         }
     }

@@ -278,6 +278,10 @@ impl Handshakes {
         if !embedded {
             flow.remote.set_port(ROCE_PORT);
         }
+        // As in Linux, the handshake's answers travel in the class that the request names.
+        if let Body::Request(request) = &body {
+            flow.traffic_class = request.traffic_class;
+        }
         let reject =
             |rejected, reason| Body::Reject { rejected, reason, info: 0, private_data: Vec::new() };
         let body = match body {

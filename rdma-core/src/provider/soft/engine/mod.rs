@@ -27,7 +27,7 @@ use std::time::Instant;
 pub(super) use datagrams::{DatagramSettings, DatagramWork, Datagrams};
 pub(super) use handshake::{EMBEDDED_GUID_PREFIX, Handshakes, LinkNews, News};
 pub(super) use outbox::{Batch, Outbox};
-pub(super) use pair::{Fault, PairSettings};
+pub(super) use pair::{Fault, PairSettings, Retries};
 pub(super) use receives::{Receives, SharedReceives};
 pub(super) use requester::SendWork;
 pub(super) use setbacks::Setbacks;
@@ -43,11 +43,19 @@ use crate::work::Reason;
 /// The queue pair that management datagrams go to.
 const GSI: u32 = 1;
 
-/// The two ends of a packet.
+/// The two ends of a packet, and its traffic class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Flow {
     pub local: SocketAddr,
     pub remote: SocketAddr,
+    /// The IP type of service. It is not read from packets that arrive, which have 0 here.
+    pub traffic_class: u8,
+}
+
+impl Flow {
+    pub fn new(local: SocketAddr, remote: SocketAddr) -> Self {
+        Self { local, remote, traffic_class: 0 }
+    }
 }
 
 /// How a packet came in.

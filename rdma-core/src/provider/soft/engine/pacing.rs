@@ -48,6 +48,8 @@ pub(super) struct Timeout {
     expiries: u32,
     first_expiry: Option<Instant>,
     patience: Duration,
+    /// The user's retry count. The tries then divide the patience evenly, as on an adapter.
+    retries: Option<u8>,
 }
 
 impl Timeout {
@@ -57,8 +59,8 @@ impl Timeout {
     /// However patient the user, a peer that comes back is found this soon.
     const MAX: Duration = Duration::from_secs(2);
 
-    pub fn new(patience: Duration) -> Self {
-        Self { estimate: None, expiries: 0, first_expiry: None, patience }
+    pub fn new(patience: Duration, retries: Option<u8>) -> Self {
+        Self { estimate: None, expiries: 0, first_expiry: None, patience, retries }
     }
 
     pub fn measure(&mut self, round_trip: Duration) {
@@ -69,6 +71,9 @@ impl Timeout {
     }
 
     pub fn duration(&self) -> Duration {
+        if let Some(retries) = self.retries {
+            return self.patience / (u32::from(retries) + 1);
+        }
         let base = self.estimate.map_or(Self::INITIAL, |(mean, spread)| mean + spread * 4);
         // Many tries fit in the patience, so that heavy loss is not taken for a dead peer.
         (base.max(Self::MIN) * (1 << self.expiries.min(16))).min(Self::MAX.min(self.patience / 16))
@@ -87,6 +92,9 @@ impl Timeout {
     /// the one that was stopped.
     pub fn expire(&mut self, now: Instant) -> bool {
         self.expiries += 1;
+        if let Some(retries) = self.retries {
+            return self.expiries <= retries.into();
+        }
         let silent_for = now - *self.first_expiry.get_or_insert(now);
         self.expiries <= QueuePairOptions::RETRIES.into() || silent_for < self.patience
     }
@@ -94,7 +102,7 @@ impl Timeout {
 
 #[test]
 fn great_patience_does_not_make_the_tries_rare() {
-    let (mut timeout, now) = (Timeout::new(Duration::from_secs(3600)), Instant::now());
+    let (mut timeout, now) = (Timeout::new(Duration::from_secs(3600), None), Instant::now());
     assert!((0..20).all(|_| timeout.expire(now)));
     assert_eq!(timeout.duration(), Timeout::MAX);
 }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use super::requester::{Requester, SendWork};
 use super::responder::Responder;
 use super::{Flow, Setbacks, SharedReceives, Sink, Stamped};
-use crate::Status;
 use crate::memory::Span;
 use crate::provider::RawCompletion;
 use crate::provider::soft::KeyTable;
 use crate::queue::WorkId;
 use crate::wire::roce::{Header, Operation, ROCE_PORT};
 use crate::work::Reason;
+use crate::{QueuePairOptions, Status};
 
 pub(crate) struct PairSettings {
     pub number: u32,
@@ -24,12 +24,35 @@ pub(crate) struct PairSettings {
     pub mtu: usize,
     pub reads_issued: u8,
     pub patience: Duration,
+    pub retries: Retries,
     pub send_depth: usize,
     pub receive_depth: usize,
     pub max_segments: usize,
     pub keys: Arc<KeyTable>,
     pub setbacks: Arc<Setbacks>,
     pub shared_receives: Option<Arc<SharedReceives>>,
+}
+
+/// How often a request is sent again, and how long a peer is told to wait for a receive.
+#[derive(Clone, Copy)]
+pub(crate) struct Retries {
+    /// Exactly so many after timeouts, evenly spaced. With `None` the round trip spaces them.
+    pub on_timeout: Option<u8>,
+    /// So many after receiver-not-ready answers. `None` is for ever.
+    pub on_not_ready: Option<u8>,
+    /// The code in this end's receiver-not-ready answers.
+    pub rnr_timer: u8,
+}
+
+impl Retries {
+    pub fn of(options: &QueuePairOptions) -> Self {
+        Self {
+            on_timeout: options.retry_count,
+            on_not_ready: Some(options.rnr_retries())
+                .filter(|&count| count != QueuePairOptions::RNR_RETRIES),
+            rnr_timer: options.rnr_timer_code(),
+        }
+    }
 }
 
 /// Why a queue pair fails, as the statuses of its oldest send and receive.

@@ -30,6 +30,8 @@ const MAX_RNR_BACKOFF: Duration = Duration::from_millis(10);
 pub(crate) struct SendWork {
     pub id: WorkId,
     pub signalled: bool,
+    /// It starts only once every earlier READ and atomic operation has been answered.
+    pub fenced: bool,
     pub kind: RequestKind,
     pub remote_address: u64,
     pub remote_key: u32,
@@ -141,7 +143,7 @@ impl Requester {
             ranks: 0,
             rank_limit: None,
             window: Window::new(),
-            timeout: Timeout::new(settings.patience),
+            timeout: Timeout::new(settings.patience, settings.retries.on_timeout),
             timed_packet: None,
             recovery_end: 0,
             rewound: false,
@@ -198,12 +200,13 @@ impl Requester {
                 && job.needs_receive()
                 && self.rank_limit.is_some_and(|limit| job.rank >= limit);
             let no_read = read && self.reads.len() >= settings.reads_issued.into();
+            let is_fenced = first && job.work.fenced && !self.reads.is_empty();
             // Only a second request shows, before a timeout, that the first or its last answer
             // was lost.
             let is_second_read = read && self.reads.len() == 1 && !self.is_probing();
             let no_window = in_flight + packets > window && !is_second_read;
             // With nothing in flight no answer is coming, so go on regardless.
-            if in_flight > 0 && (no_window || no_credit || no_read) {
+            if in_flight > 0 && (no_window || no_credit || no_read || is_fenced) {
                 break;
             } else if packets > allowance {
                 return Stop::Allowance;
@@ -274,7 +277,7 @@ impl Requester {
         let reached = self.acknowledge(end - 1, sink, now);
         match syndrome {
             Syndrome::NotReady { timer } if reached && !self.paused => {
-                self.pause(rnr_delay(timer), now)
+                self.pause(rnr_delay(timer), settings.retries.on_not_ready, now)?
             }
             Syndrome::Nak(Nak::SEQUENCE) if reached && !self.paused => self.recover(),
             Syndrome::Nak(Nak::SEQUENCE) | Syndrome::NotReady { .. } | Syndrome::Ack { .. } => {}
@@ -363,14 +366,18 @@ impl Requester {
         }
     }
 
-    fn pause(&mut self, delay: Duration, now: Instant) {
+    fn pause(&mut self, delay: Duration, retries: Option<u8>, now: Instant) -> Result<(), Fault> {
         self.setbacks.count(Setback::NotReady);
+        if retries.is_some_and(|retries| self.rnr_streak >= retries.into()) {
+            return Err(Fault::send(Status::RNR_RETRY_EXCEEDED));
+        }
         self.rewind();
         self.timeout.heard_from_peer();
         self.rank_limit = self.jobs.front().map(|job| job.rank);
         let stretched = (delay * (1 << self.rnr_streak.min(10))).min(MAX_RNR_BACKOFF);
         self.rnr_streak += 1;
         (self.paused, self.deadline) = (true, Some(now + delay.max(stretched)));
+        Ok(())
     }
 
     fn recover(&mut self) {

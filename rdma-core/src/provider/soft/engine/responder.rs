@@ -163,8 +163,7 @@ impl Responder {
         match self.execute(settings, header, payload, sink) {
             Ok(packets) => self.expected = (self.expected + packets) & MASK_24,
             Err(Problem::NotReady) => {
-                self.owed =
-                    Owed::Refusal(Syndrome::NotReady { timer: QueuePairOptions::RNR_TIMER });
+                self.owed = Owed::Refusal(Syndrome::NotReady { timer: settings.retries.rnr_timer });
                 (self.beyond_gap, self.credits) = (Some(header.psn), 0);
             }
             Err(Problem::Fatal(nak, fault)) => {

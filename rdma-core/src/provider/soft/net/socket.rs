@@ -142,7 +142,7 @@ impl Socket {
         for (batch, (name, data, control)) in batches.iter().zip(&mut parts) {
             let mut message = message(name, data, control);
             message.msg_hdr.msg_controllen = 0;
-            // SAFETY: the control buffer is aligned, and has room for both messages.
+            // SAFETY: the control buffer is aligned, and has room for all three messages.
             unsafe { self.describe(&mut message.msg_hdr, batch) };
             messages.push(message);
         }
@@ -155,10 +155,18 @@ impl Socket {
     ///
     /// The message must point to a whole [`Control`], of which it uses none yet.
     unsafe fn describe(&self, message: &mut msghdr, batch: &Batch) {
-        // SAFETY: the two messages take at most 24 + 40 bytes, and the zeroed structs are integers.
+        // SAFETY: the messages take at most 24 + 24 + 40 bytes, and the zeroed structs are integers.
         unsafe {
             if batch.bytes.len() > batch.segment_len {
                 append(message, IPPROTO_UDP, libc::UDP_SEGMENT, batch.segment_len as u16);
+            }
+            // Connections share the socket, so each send names its own class.
+            match (c_int::from(batch.flow.traffic_class), batch.flow.remote) {
+                (0, _) => {}
+                (class, SocketAddr::V4(_)) => append(message, IPPROTO_IP, libc::IP_TOS, class),
+                (class, SocketAddr::V6(_)) => {
+                    append(message, IPPROTO_IPV6, libc::IPV6_TCLASS, class)
+                }
             }
             // The ICRC covers the source address, so the kernel must not choose it.
             match batch.flow.local.ip() {
@@ -216,7 +224,7 @@ impl Socket {
             let stamp = unsafe { control::arrival_time(message) };
             (message.msg_namelen, message.msg_controllen) =
                 (size_of::<sockaddr_in6>() as _, size_of::<Control>() as _);
-            inlet.arrivals.push(Filled { flow: Flow { local, remote }, len, segment_len, stamp });
+            inlet.arrivals.push(Filled { flow: Flow::new(local, remote), len, segment_len, stamp });
         }
         Ok(())
     }

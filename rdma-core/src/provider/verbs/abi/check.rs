@@ -21,6 +21,7 @@ fn newtype_assertions() -> Vec<String> {
         ("IBV_WC_REM_ACCESS_ERR", status(Status::REMOTE_ACCESS_ERROR)),
         ("IBV_WC_REM_OP_ERR", status(Status::REMOTE_OPERATION_ERROR)),
         ("IBV_WC_RETRY_EXC_ERR", status(Status::RETRY_EXCEEDED)),
+        ("IBV_WC_RNR_RETRY_EXC_ERR", status(Status::RNR_RETRY_EXCEEDED)),
         ("IBV_PORT_DOWN", PortState::DOWN.code().into()),
         ("IBV_PORT_INIT", PortState::INIT.code().into()),
         ("IBV_PORT_ARMED", PortState::ARMED.code().into()),

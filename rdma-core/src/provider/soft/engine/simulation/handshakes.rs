@@ -35,6 +35,8 @@ fn one_request_makes_one_connection_or_one_rejection() {
             destination: service,
             mtu: Mtu::MAX,
             ack_timeout: 14,
+            retries: 6,
+            traffic_class: 0,
             reliable_connected: true,
         };
         let active = network.engines[0].handshakes.connect(flow, request, network.now);

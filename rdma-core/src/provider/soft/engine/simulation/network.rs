@@ -70,7 +70,7 @@ impl Network {
         let [local, remote] = addresses.map(|address| address.parse().unwrap());
         Self {
             engines: [(); 2].map(|()| Engine::for_tests(buffer)),
-            flows: [Flow { local, remote }, Flow { local: remote, remote: local }],
+            flows: [Flow::new(local, remote), Flow::new(remote, local)],
             now: Instant::now(),
             faults,
             sent: 0,

@@ -10,11 +10,11 @@ use super::for_each_seed;
 use super::network::{Completions, Faults, Network};
 use crate::memory::Span;
 use crate::provider::RawCompletion;
-use crate::provider::soft::engine::{PairSettings, SendWork};
+use crate::provider::soft::engine::{PairSettings, Retries, SendWork};
 use crate::provider::soft::{KeyTable, Registration};
 use crate::queue::WorkId;
 use crate::wire::roce::MASK_24;
-use crate::{Access, RequestKind, Status};
+use crate::{Access, QueuePairOptions, RequestKind, Status};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const DEPTH: usize = 16;
@@ -60,6 +60,7 @@ fn connect(network: &mut Network, number: u32, rng: &mut Rng) -> [End; 2] {
             mtu,
             reads_issued,
             patience: PATIENCE,
+            retries: Retries::of(&QueuePairOptions::new()),
             send_depth: DEPTH,
             receive_depth: DEPTH,
             max_segments: 2,
@@ -77,6 +78,8 @@ fn work(id: u64, kind: RequestKind, (memory, remote_key): (Span, u32)) -> SendWo
     SendWork {
         id: WorkId(id),
         signalled: true,
+        // Some are fenced, to show that a fence never stalls, whatever is lost.
+        fenced: id % 5 == 4,
         kind,
         remote_address,
         remote_key,
