@@ -45,6 +45,13 @@ fn each_ping_is_timed_and_the_server_exits_with_its_client() {
     }
 }
 
+#[test]
+fn the_client_connects_from_the_address_that_it_is_given() {
+    let (server, address) = server();
+    reports(ping(&[&address, "--from", "127.0.0.9", "--traffic-class", "0x6A", "--json"]));
+    assert!(reports(server)[0]["client"].as_str().unwrap().starts_with("127.0.0.9:"));
+}
+
 #[tokio::test]
 async fn a_server_that_returns_other_bytes_is_found_out() {
     let listener = Listener::bind("127.0.0.1:0").await.unwrap();
@@ -72,6 +79,9 @@ async fn a_client_that_breaks_the_protocol_is_named() {
 #[tokio::test]
 async fn bad_arguments_are_refused() {
     assert_fails(ping(&[]), "ADDR:PORT").await;
+    assert_fails(ping(&["127.0.0.1:7", "--traffic-class", "256"]), "0 to 255").await;
+    assert_fails(ping(&["127.0.0.1:7", "--from", "203.0.113.77"]), "from 203.0.113.77").await;
+    assert_fails(ping(&["--listen", "127.0.0.1:0", "--from", "::1"]), "cannot be used with").await;
     assert_fails(ping(&["127.0.0.1"]), "HOST:PORT").await;
     assert_fails(ping(&["127.0.0.1:7", "--size", "65536"]), "1..=65535").await;
     assert_fails(ping(&["127.0.0.1:7", "--count", "0"]), "--count").await;

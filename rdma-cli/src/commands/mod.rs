@@ -7,6 +7,7 @@ pub mod counters;
 pub mod devices;
 pub mod discover;
 pub mod doctor;
+mod network;
 pub mod ping;
 pub mod resolve;
 pub mod sa;

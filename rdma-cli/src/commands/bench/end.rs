@@ -4,8 +4,8 @@ use std::error::Error;
 
 use rdma_async::{
     Access, Buffer, BufferPool, CompletionQueue, CompletionQueueOptions, Connection,
-    ConnectionOptions, Device, DeviceChoice, ProtectionDomain, QueuePair, QueuePairOptions,
-    RequestListener, Wait,
+    ConnectionOptions, Device, ProtectionDomain, QueuePair, QueuePairOptions, RequestListener,
+    Wait,
 };
 
 use super::plan::{Operation, Plan};
@@ -18,10 +18,8 @@ pub enum End {
     ByHand(QueuePair, BufferPool),
 }
 
-fn options(device: DeviceChoice, wait: Wait, plan: Plan) -> ConnectionOptions {
-    ConnectionOptions::new()
-        .device(device)
-        .wait(wait)
+fn sized(options: ConnectionOptions, plan: Plan) -> ConnectionOptions {
+    options
         .max_message_size(plan.longest_message())
         // One more, for the keep-alive.
         .send_depth(plan.in_flight() + 1)
@@ -29,13 +27,8 @@ fn options(device: DeviceChoice, wait: Wait, plan: Plan) -> ConnectionOptions {
 }
 
 impl End {
-    pub async fn connect(
-        address: &str,
-        device: DeviceChoice,
-        wait: Wait,
-        plan: Plan,
-    ) -> Result<Self> {
-        let options = options(device, wait, plan).private_data(plan.to_bytes());
+    pub async fn connect(address: &str, options: ConnectionOptions, plan: Plan) -> Result<Self> {
+        let options = sized(options, plan).private_data(plan.to_bytes());
         let connection = Connection::connect_with(address, &options).await.map_err(|error| {
             let reason = String::from_utf8_lossy(error.rejection_data().unwrap_or_default());
             match reason.trim_end_matches('\0') {
@@ -49,19 +42,16 @@ impl End {
     /// Waits for a client that asks for `operation`.
     pub async fn accept(
         address: &str,
-        device: DeviceChoice,
-        wait: Wait,
+        options: ConnectionOptions,
         operation: Operation,
     ) -> Result<(Self, Plan)> {
-        let listener =
-            RequestListener::bind_with(address, &ConnectionOptions::new().device(device.clone()))
-                .await?;
+        let listener = RequestListener::bind_with(address, &options).await?;
         remark(format_args!("listening on {}", listener.local_addr()));
         loop {
             let request = listener.next().await?;
             let reason = match Plan::from_bytes(request.private_data()) {
                 Ok(plan) if plan.operation == operation => {
-                    let connection = request.accept(&options(device, wait, plan)).await?;
+                    let connection = request.accept(&sized(options, plan)).await?;
                     return Ok((Self::Connected(Box::new(connection)), plan));
                 }
                 Ok(plan) => format!("it serves {operation}, not {}", plan.operation),
@@ -72,10 +62,16 @@ impl End {
         }
     }
 
-    pub fn by_hand(device: &Device, wait: Wait, plan: Plan) -> Result<[Self; 2]> {
+    pub fn by_hand(
+        device: &Device,
+        traffic_class: Option<u8>,
+        wait: Wait,
+        plan: Plan,
+    ) -> Result<[Self; 2]> {
         let domain = ProtectionDomain::new(device)?;
         let sizes =
             QueuePairOptions::new().send_depth(plan.in_flight()).receive_depth(plan.receives());
+        let sizes = traffic_class.into_iter().fold(sizes, QueuePairOptions::traffic_class);
         let queue = CompletionQueue::new(
             device,
             &CompletionQueueOptions::new().capacity(2 * sizes.room()).wait(wait),

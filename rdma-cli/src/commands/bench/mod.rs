@@ -10,6 +10,7 @@ use rdma_async::{Device, DeviceChoice, Wait};
 
 use self::end::End;
 use self::plan::{Operation, Plan};
+use super::network::Network;
 use crate::Outcome;
 use crate::output::Format;
 
@@ -26,7 +27,7 @@ pub struct Arguments {
     #[arg(long, value_name = "ADDR:PORT")]
     listen: Option<String>,
     /// Run both ends in this thread, connected by hand
-    #[arg(long)]
+    #[arg(long, conflicts_with = "from")]
     loopback: bool,
     /// The device [default: $RDMA_DEVICE, or by route]
     #[arg(long, value_name = "NAME")]
@@ -49,6 +50,8 @@ pub struct Arguments {
     /// Time every operation or batch; for send, a round trip
     #[arg(long)]
     latency: bool,
+    #[command(flatten)]
+    network: Network,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -74,16 +77,17 @@ pub async fn run(arguments: &Arguments) -> Outcome {
         Waiting::Adaptive => Wait::default(),
         Waiting::Spin => Wait::Spin,
     };
+    let options = arguments.network.options().device(choice).wait(wait);
     if let Some(address) = &arguments.listen {
-        let (end, plan) = End::accept(address, choice, wait, operation).await?;
+        let (end, plan) = End::accept(address, options, operation).await?;
         // As a task, since waking the future of `block_on` costs system calls.
         return Ok(tokio::spawn(end.serve(plan)).await??);
     }
     let end = match &arguments.server {
-        Some(address) => End::connect(address, choice, wait, plan).await?,
+        Some(address) => End::connect(address, options, plan).await?,
         None => {
-            let [near, far] =
-                End::by_hand(&device.map_or_else(Device::preferred, Ok)?, wait, plan)?;
+            let device = device.map_or_else(Device::preferred, Ok)?;
+            let [near, far] = End::by_hand(&device, arguments.network.traffic_class, wait, plan)?;
             // Its failures show at the other end.
             tokio::spawn(far.serve(plan));
             near

@@ -11,9 +11,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use rdma_async::{Connection, ConnectionOptions};
+use rdma_async::Connection;
 use serde::Serialize;
 
+use super::network::Network;
 use crate::Outcome;
 use crate::output::Format;
 
@@ -21,8 +22,8 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 type Result<T> = std::result::Result<T, Error>;
 
 #[derive(clap::Args)]
-#[command(override_usage = "rdmactl copy [--json] <FILE> <ADDR:PORT>\n       \
-                            rdmactl copy [--json] --listen <ADDR:PORT> --output <FILE>")]
+#[command(override_usage = "rdmactl copy [OPTIONS] <FILE> <ADDR:PORT>\n       \
+                            rdmactl copy [OPTIONS] --listen <ADDR:PORT> --output <FILE>")]
 pub struct Arguments {
     /// The file to send
     #[arg(required_unless_present_any = ["listen", "output"], requires = "receiver")]
@@ -39,13 +40,19 @@ pub struct Arguments {
     output: Option<PathBuf>,
     #[command(flatten)]
     format: Format,
+    #[command(flatten)]
+    network: Network,
 }
 
-pub async fn run(Arguments { file, receiver, listen, output, format }: Arguments) -> Outcome {
+pub async fn run(
+    Arguments { file, receiver, listen, output, format, network }: Arguments,
+) -> Outcome {
+    // An end that only waits learns of its peer's death from the keep-alive.
+    let options = network.options().keep_alive(Some(Duration::from_secs(1)));
     let copying = async {
         match (file.zip(receiver), listen.zip(output)) {
-            (Some((file, receiver)), None) => send::run(&file, &receiver).await,
-            (None, Some((address, output))) => receive::run(&address, &output).await,
+            (Some((file, receiver)), None) => send::run(&file, &receiver, options).await,
+            (None, Some((address, output))) => receive::run(&address, &output, options).await,
             _ => unreachable!("clap requires one pair of arguments"),
         }
     };
@@ -56,11 +63,6 @@ pub async fn run(Arguments { file, receiver, listen, output, format }: Arguments
         report = copying => report?,
     };
     format.print(&report)
-}
-
-/// An end that only waits learns of its peer's death from the keep-alive.
-fn options() -> ConnectionOptions {
-    ConnectionOptions::new().keep_alive(Some(Duration::from_secs(1)))
 }
 
 /// Counts bytes, and shows them if standard error is a terminal.

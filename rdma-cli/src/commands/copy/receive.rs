@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_async::{
-    Access, Completion, Connection, ExposedMemory, Mapping, ProtectionDomain, RequestListener,
+    Access, Completion, Connection, ConnectionOptions, ExposedMemory, Mapping, ProtectionDomain,
+    RequestListener,
 };
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::files::Output;
 use super::protocol::{self, CHUNK, Reply, WINDOW};
-use super::{Meter, Report, Result, options};
+use super::{Meter, Report, Result};
 use crate::output::remark;
 
 /// How long the last reply may take. The outcome no longer depends on it.
@@ -21,9 +22,9 @@ const FAREWELL: Duration = Duration::from_secs(5);
 /// Kept until the last reply has gone, since a write to a revoked window ends the connection.
 type Window = Arc<ExposedMemory<Mapping>>;
 
-pub async fn run(address: &str, path: &Path) -> Result<Report> {
+pub async fn run(address: &str, path: &Path, options: ConnectionOptions) -> Result<Report> {
     let output = Output::create(path)?;
-    let (connection, window, file_len) = accept(address).await?;
+    let (connection, window, file_len) = accept(address, options).await?;
     let meter = Meter::new(file_len)?;
     let (reply, outcome) = match receive(&connection, window.clone(), output, file_len, &meter)
         .await
@@ -43,7 +44,7 @@ pub async fn run(address: &str, path: &Path) -> Result<Report> {
 }
 
 /// Waits for a sender, turning others away.
-async fn accept(address: &str) -> Result<(Connection, Window, u64)> {
+async fn accept(address: &str, options: ConnectionOptions) -> Result<(Connection, Window, u64)> {
     let listener = RequestListener::bind(address).await?;
     remark(format_args!("listening on {}", listener.local_addr()));
     loop {
@@ -55,7 +56,7 @@ async fn accept(address: &str) -> Result<(Connection, Window, u64)> {
         };
         let domain = ProtectionDomain::new(request.device())?;
         let window = domain.expose(Mapping::new(WINDOW)?, Access::WRITE)?;
-        let options = options().domain(&domain).private_data(protocol::answer(window.remote()));
+        let options = options.domain(&domain).private_data(protocol::answer(window.remote()));
         return Ok((request.accept(&options).await?, Arc::new(window), file_len));
     }
 }

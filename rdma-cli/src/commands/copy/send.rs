@@ -2,18 +2,20 @@
 
 use std::path::Path;
 
-use rdma_async::{Connection, LocalMemory, Mapping, Page, RemoteRegion, Transfer};
+use rdma_async::{
+    Connection, ConnectionOptions, LocalMemory, Mapping, Page, RemoteRegion, Transfer,
+};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::files::Input;
 use super::protocol::{self, CHUNK, Reply, SLOTS};
-use super::{Error, Meter, Report, Result, options};
+use super::{Error, Meter, Report, Result};
 
 type Chunk = LocalMemory<Mapping>;
 
-pub async fn run(path: &Path, address: &str) -> Result<Report> {
+pub async fn run(path: &Path, address: &str, options: ConnectionOptions) -> Result<Report> {
     let input = Input::open(path)?;
-    let options = options().private_data(protocol::offer(input.len()));
+    let options = options.private_data(protocol::offer(input.len()));
     let connection = Connection::connect_with(address, &options).await?;
     let window = protocol::parse_answer(connection.private_data()).ok_or_else(|| {
         format!("{address} is not `rdmactl copy --listen`, or is another version")

@@ -9,6 +9,7 @@ use std::time::Duration;
 use rdma_async::{Connection, Listener};
 use serde::Serialize;
 
+use super::network::Network;
 use crate::Outcome;
 use crate::output::{Format, remark};
 use protocol::{Client, MAX_SIZE};
@@ -34,27 +35,29 @@ pub struct Arguments {
     /// Print only the summary
     #[arg(long)]
     quiet: bool,
+    #[command(flatten)]
+    network: Network,
 }
 
 pub async fn run(arguments: &Arguments) -> Outcome {
     match (&arguments.listen, &arguments.server) {
-        (Some(address), _) => serve(address, arguments.format).await,
+        (Some(address), _) => serve(address, arguments).await,
         (None, server) => ping(server.as_deref().unwrap_or_default(), arguments).await,
     }
 }
 
-async fn serve(address: &str, format: Format) -> Outcome {
-    let listener = Listener::bind(address).await?;
+async fn serve(address: &str, arguments: &Arguments) -> Outcome {
+    let listener = Listener::bind_with(address, &arguments.network.options()).await?;
     remark(format_args!("listening on {}", listener.local_addr()));
     let connection = listener.accept().await?;
     drop(listener);
     let count = protocol::serve(&connection).await?;
-    format.print(&Report::Served { count, client: connection.peer_addr() })
+    arguments.format.print(&Report::Served { count, client: connection.peer_addr() })
 }
 
 async fn ping(server: &str, arguments: &Arguments) -> Outcome {
     let &Arguments { format, count, size, quiet, .. } = arguments;
-    let connection = Connection::connect(server).await?;
+    let connection = Connection::connect_with(server, &arguments.network.options()).await?;
     let client = Client::new(&connection, size)?;
     let (mut min, mut total, mut max) = (Duration::MAX, Duration::ZERO, Duration::ZERO);
     for sequence in 1..=count {
