@@ -19,6 +19,8 @@ type Outcome = Result<(), Box<dyn Error>>;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Outcome {
     let device = Device::preferred()?;
+    // `RDMA_DEVICE` can name a device that cannot connect here, and this says why.
+    device.check_connections()?;
     // Loopback on the embedded provider. An adapter serves only its own addresses.
     let address = *device.addresses()?.first().ok_or("the device has no IP address")?;
     let options = ConnectionOptions::new().device(device.clone()).max_message_size(LARGE);

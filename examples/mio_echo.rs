@@ -20,6 +20,8 @@ const AT_CLIENT: u64 = 2;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let device = Device::preferred()?;
+    // `RDMA_DEVICE` can name a device that cannot connect here, and this says why.
+    device.check_connections()?;
     let address = *device.addresses()?.first().ok_or("the device has no IP address")?;
     let choice = DeviceChoice::Device(device.clone());
     let domain = ProtectionDomain::new(&device)?;

@@ -29,7 +29,9 @@ pub async fn run<F: Future<Output = Result<(), Error>>>(
         println!("listening on {address}");
         return server.await;
     }
-    let addresses = rdma_async::Device::preferred()?.addresses()?;
+    let device = rdma_async::Device::preferred()?;
+    device.check_connections()?;
+    let addresses = device.addresses()?;
     let host = *addresses.first().ok_or("the device has no IP address")?;
     let (address, server) = listen(std::net::SocketAddr::new(host, 0).to_string()).await?;
     tokio::select! {

@@ -7,6 +7,7 @@
 #include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
@@ -42,7 +43,10 @@ int main(int count, char **arguments) {
   CHECK(count == 3);
   unsigned depth = atoi(arguments[1]);
   double seconds = atof(arguments[2]);
-  struct ibv_context *context = ibv_open_device(ibv_get_device_list(NULL)[1]);
+  struct ibv_device **device = ibv_get_device_list(NULL);
+  while (strcmp((*device)->name, "double_ib"))
+    device++;
+  struct ibv_context *context = ibv_open_device(*device);
   struct ibv_pd *pd = ibv_alloc_pd(context);
   struct ibv_cq *cq = ibv_create_cq(context, depth, NULL, NULL, 0);
   char *memory = aligned_alloc(SIZE, (depth + 1) * SIZE);

@@ -76,6 +76,13 @@ pub(crate) fn random() -> Result<u64> {
     Ok(u64::from_ne_bytes(bytes))
 }
 
+/// The MAC address of this namespace's network interface with `index`.
+pub(crate) fn interface_mac(index: u32) -> Option<crate::Mac> {
+    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None).ok()?;
+    let name = rustix::net::netdevice::index_to_name(socket, index).ok()?;
+    std::fs::read_to_string(format!("/sys/class/net/{name}/address")).ok()?.trim().parse().ok()
+}
+
 /// The index of the network interface called `name`.
 pub(crate) fn interface_index(name: &str) -> Result<u32> {
     Socket::new(Domain::UNIX, Type::DGRAM, None)

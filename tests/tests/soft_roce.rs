@@ -2,6 +2,7 @@
 
 use rdma_async::{
     Connection, ConnectionOptions, Device, DeviceChoice, ErrorKind, Listener, ProtectionDomain,
+    QueuePair, QueuePairOptions,
 };
 use rdma_tests::*;
 
@@ -79,5 +80,26 @@ fn eight_mebibytes_of_locked_memory_hold_a_hundred_connections() {
         ends.truncate(2);
         tokio::task::yield_now().await;
         Connection::connect_with(listener.local_addr(), &on("rxe0")).await.unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest"]
+fn the_default_gid_is_of_this_network_namespace() {
+    run(async {
+        let expected = std::env::var("RDMA_TEST_GID").unwrap_or("192.0.2.2".to_owned());
+        let domain = ProtectionDomain::new(&Device::open("rxe0").unwrap()).unwrap();
+        let pair = QueuePair::new(&domain, &QueuePairOptions::new()).unwrap();
+        assert_eq!(pair.endpoint().unwrap().gid(), expected.parse().unwrap());
+    });
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest"]
+fn a_retry_count_that_would_never_give_up_is_refused() {
+    run(async {
+        let domain = ProtectionDomain::new(&Device::open("rxe0").unwrap()).unwrap();
+        let refused = QueuePair::new(&domain, &QueuePairOptions::new().retry_count(7));
+        assert_fails(refused, ErrorKind::Unsupported, &["retry_count", "use 6"]);
     });
 }

@@ -9,8 +9,9 @@ use super::completion_queue::{CompletionQueue, Driven};
 use crate::{CompletionQueueOptions, Device, Result, Wait};
 
 /// Small, since an adapter locks the queue's memory. Each further queue is four times as large.
-const FIRST_CAPACITY: usize = 1024;
-const LARGEST_CAPACITY: usize = 64 * 1024;
+/// Each is one short of a power of two, because mlx4 and mlx5 add one and then round up to one.
+const FIRST_CAPACITY: usize = 1024 - 1;
+const LARGEST_CAPACITY: usize = 64 * 1024 - 1;
 
 static QUEUES: Mutex<Vec<(Id, Wait, Weak<Driven>)>> = Mutex::new(Vec::new());
 
@@ -31,7 +32,7 @@ pub(super) fn with_room<T>(
         if queue.room() >= room {
             return reserve(&queue);
         }
-        capacity = (capacity * 4).min(LARGEST_CAPACITY);
+        capacity = ((capacity + 1) * 4 - 1).min(LARGEST_CAPACITY);
     }
     let capacity = capacity.max(room).min(device.limits().queue_capacity());
     let queue =

@@ -37,7 +37,10 @@ impl Listener {
             }
             DeviceChoice::Automatic => false,
             DeviceChoice::Adapter => true,
-            DeviceChoice::Device(device) => device.is_adapter(),
+            DeviceChoice::Device(device) => {
+                DeviceChoice::check_wildcard(device)?;
+                device.is_adapter()
+            }
         };
         let mut providers = vec![provider::Listener::bind(address, backlog, on_adapters)?];
         if address.ip().is_unspecified() && choice == DeviceChoice::Automatic {

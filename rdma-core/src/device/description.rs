@@ -40,6 +40,7 @@ pub struct Limits {
     pub(crate) queue_capacity: usize,
     pub(crate) queue_depth: usize,
     pub(crate) segments: usize,
+    pub(crate) request_len: usize,
     pub(crate) read_depth: u8,
 }
 
@@ -57,6 +58,11 @@ impl Limits {
     /// Buffers in one request.
     pub fn segments(&self) -> usize {
         self.segments
+    }
+
+    /// Bytes in one send, write or READ: 2 GiB, or less where a port's `max_msg_sz` says so.
+    pub fn request_len(&self) -> usize {
+        self.request_len
     }
 
     /// READs and atomic operations that a queue pair has in flight, and serves, at once.

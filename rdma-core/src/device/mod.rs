@@ -81,21 +81,40 @@ impl Device {
         Ok(Self(device))
     }
 
-    /// The device that `RDMA_DEVICE` names; else the first adapter with an active port; else the
-    /// embedded one.
+    /// The device that `RDMA_DEVICE` names; else the first adapter that
+    /// [can carry connections](Self::check_connections); else the embedded one. Passing over an
+    /// adapter that cannot work logs one warning.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if the variable names a device that is neither InfiniBand nor
+    /// RoCE. With `RDMA_DEVICE=verbs`, an error if no adapter can connect queue pairs even by hand.
     pub fn preferred() -> Result<Self> {
-        let is_active_adapter = |device: &Self| {
-            let active = |port: &Port| port.state() == PortState::ACTIVE;
-            device.is_adapter() && device.ports().is_ok_and(|ports| ports.iter().any(active))
-        };
-        match DeviceChoice::Automatic.or_environment()? {
-            DeviceChoice::Device(device) => Ok(device),
-            choice => match Self::list().into_iter().find(is_active_adapter) {
-                Some(adapter) => Ok(adapter),
-                None if choice == DeviceChoice::Automatic => Self::open(Self::SOFT),
-                None => Err(choice::no_adapter("has an active port")),
-            },
+        DeviceChoice::Automatic.or_environment()?.preferred()
+    }
+
+    /// Checks that the device can listen and connect in this network namespace. Nothing is sent.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] with the reason: the device is iWARP or EFA, or has no GID or no
+    /// IP address here. Without an IP address, queue pairs can still be connected by hand.
+    /// [`ErrorKind::NoDevice`] if no port is active, or librdmacm cannot be loaded.
+    pub fn check_connections(&self) -> Result<()> {
+        self.raw().check_queue_pairs()?;
+        if !self.is_adapter() {
+            return Ok(());
         }
+        Provider::Verbs.load()?;
+        if self.addresses()?.is_empty() {
+            let message = format!(
+                "{} has no IP address in this network namespace, which connections need; give its \
+                 network interface one (on InfiniBand, load ib_ipoib first)",
+                self.name()
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(())
     }
 
     fn names() -> impl Iterator<Item = String> {
@@ -115,6 +134,12 @@ impl Device {
     /// The node GUID. The embedded device draws a new one in each process.
     pub fn guid(&self) -> Guid {
         self.0.provider.guid()
+    }
+
+    /// The maker's id as the driver reports it, such as 0x8086 for Intel. The embedded device has
+    /// none.
+    pub fn vendor_id(&self) -> Option<u32> {
+        self.0.provider.vendor_id()
     }
 
     /// The largest queues and requests that the device takes.

@@ -36,6 +36,20 @@ impl Device {
         either!(self, device => device.guid())
     }
 
+    pub fn vendor_id(&self) -> Option<u32> {
+        if let Self::Verbs(device) = self { Some(device.vendor_id()) } else { None }
+    }
+
+    /// Refuses a device that lacks the reliable connections of InfiniBand and RoCE.
+    pub fn check_transport(&self) -> Result<()> {
+        if let Self::Verbs(device) = self { device.check_transport() } else { Ok(()) }
+    }
+
+    /// Refuses a device on which no queue pair can be connected, even by hand.
+    pub fn check_queue_pairs(&self) -> Result<()> {
+        if let Self::Verbs(device) = self { device.check_queue_pairs() } else { Ok(()) }
+    }
+
     pub fn limits(&self) -> Limits {
         either!(self, device => device.limits())
     }

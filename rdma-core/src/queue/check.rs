@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering;
 
 use super::{QueuePair, Shape};
-use crate::memory::MAX_LEN;
 use crate::sync::Kind;
 use crate::{Buffers, Error, ErrorKind, Request, RequestKind, Result, Work};
 
@@ -44,7 +43,7 @@ impl QueuePair {
                 _ => return None,
             }
             let is_ours = buffer.domain_id() == pair.domain.id() && request.destination.is_none();
-            if !is_ours || buffer.len() > request.remote_len as usize {
+            if !is_ours || buffer.len() > pair.request_len.min(request.remote_len as usize) {
                 return None;
             }
             summary.bytes += buffer.len() as u64;
@@ -95,8 +94,9 @@ impl QueuePair {
                 .to_owned()
         } else if receive {
             return Ok(());
-        } else if len > MAX_LEN {
-            format!("a request of {len} bytes is past the limit of {MAX_LEN}; split it")
+        } else if len > self.0.request_len {
+            let (limit, device) = (self.0.request_len, self.0.domain.device().name());
+            format!("a request of {len} bytes is past the limit of {limit} on {device}; split it")
         } else if len > request.remote_len as usize {
             let room = request.remote_len;
             format!("{len} bytes do not fit a remote region of {room}; shorten the buffer")

@@ -27,6 +27,8 @@ impl CompletionQueueOptions {
     }
 
     /// The sum of the depths of all that will use the queue. 1,024 by default.
+    ///
+    /// mlx4 and mlx5 add one and round up to a power of two, so 2ⁿ − 1 locks half the memory of 2ⁿ.
     pub fn capacity(self, capacity: usize) -> Self {
         Self { capacity, ..self }
     }

@@ -87,14 +87,18 @@ impl QueuePairOptions {
         Self { port: Some(port), ..self }
     }
 
-    /// The source GID for connecting by hand. By default an adapter takes its first RoCE v2 GID
-    /// that is IPv4, else not link-local; the embedded provider takes 127.0.0.1.
+    /// The source GID for connecting by hand. By default an adapter takes the first RoCE v2 GID of
+    /// this network namespace that is IPv4, else not link-local; the embedded provider takes
+    /// 127.0.0.1. The queue pair keeps the GID that its first endpoint named.
     pub fn gid(self, gid: Gid) -> Self {
         Self { gid: Some(gid), ..self }
     }
 
     /// How long an unacknowledged request is retried before the peer counts as lost. 3 s by
     /// default. Devices count in powers of two, so it can take up to twice as long.
+    ///
+    /// Intel's irdma and Microsoft's mana drivers use a timeout of their own. Setting this option
+    /// there logs a warning.
     pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
         Self { peer_timeout, ..self }
     }
@@ -146,6 +150,10 @@ impl QueuePairOptions {
     /// The room that the queue pair reserves in its completion queue.
     pub fn room(&self) -> usize {
         self.send_depth.saturating_add(self.receive_depth)
+    }
+
+    pub(crate) fn has_own_peer_timeout(&self) -> bool {
+        self.peer_timeout != Self::default().peer_timeout
     }
 
     pub(crate) fn retries(&self) -> u8 {

@@ -29,6 +29,8 @@ pub(super) struct PairShared {
     pub queue: CompletionQueue,
     pub domain: ProtectionDomain,
     pub options: QueuePairOptions,
+    /// The device's limit, kept here because every post checks it.
+    pub request_len: usize,
     pub connected: AtomicBool,
     /// A connection has been started. There is never a second.
     claimed: AtomicBool,
@@ -76,6 +78,7 @@ impl QueuePair {
             queue: queue.clone(),
             domain: domain.clone(),
             options: options.clone(),
+            request_len: device.limits().request_len(),
             connected: AtomicBool::new(shape != Shape::Connected),
             claimed: AtomicBool::new(false),
             shared_receives,

@@ -7,10 +7,10 @@ static bool defers;
 
 __attribute__((constructor)) static void read_environment(void) { defers = getenv("DOUBLE_DEFER"); }
 
-static _Thread_local int busy_polls;
+static _Thread_local unsigned last_queue_entries;
 
-// For tests: this thread's next `count` extended polls ask to be repeated.
-EXPORT void double_be_busy(int count) { busy_polls = count; }
+// For tests: the entries that this thread's latest completion queue would lock memory for.
+EXPORT unsigned double_last_queue_entries(void) { return last_queue_entries; }
 
 static _Thread_local bool haunted;
 static _Thread_local struct ibv_wc ghost = {.wr_id = UINT64_MAX};
@@ -51,6 +51,7 @@ EXPORT struct ibv_cq *ibv_create_cq(struct ibv_context *context, int capacity, v
   while (queue->mask < (unsigned)capacity)
     queue->mask = queue->mask * 2 + 1;
   queue->entries = calloc(queue->mask + 1, sizeof *queue->entries);
+  last_queue_entries = driver->rounds_queues_up ? queue->mask + 1 : (unsigned)capacity;
   pthread_spin_init(&queue->lock, PTHREAD_PROCESS_PRIVATE);
   if (channel)
     ((struct channel *)channel)->queue = queue;
@@ -180,7 +181,9 @@ static _Thread_local struct queue *polling;
 static int next_poll(struct ibv_cq_ex *cq) {
   struct queue *queue = (struct queue *)cq;
   REQUIRE(polling == queue);
-  bool busy = busy_polls > 0 && busy_polls--;
+  bool busy = cq->read_completion_wallclock_ns && clock_is_busy();
+  if (busy && driver->has_mlx5_clock)
+    take(queue);
   if (!(queue->current = busy ? NULL : take(queue)))
     return busy ? EBUSY : ENOENT;
   cq->wr_id = queue->current->wc.wr_id;

@@ -1,20 +1,22 @@
 // The devices, their ports, clocks and events.
 #define _GNU_SOURCE
 #include "double.h"
-#include <fcntl.h>
+#include <sys/eventfd.h>
 #include <time.h>
 
 #undef ibv_query_port
 #undef ibv_get_device_list
 
 #define TIMES (IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
-#define CLOCK_MASK ((1ull << 48) - 1)
-
-enum { CLOCK_KHZ = 156250 };
 
 pthread_mutex_t fabric = PTHREAD_MUTEX_INITIALIZER;
 
+// The first three cannot connect, and come first so that a choice has to pass over them.
 static struct model models[] = {
+    {.device = {.name = "double_efa", .transport_type = IBV_TRANSPORT_UNSPECIFIED}},
+    {.device = {.name = "double_iwarp", .transport_type = IBV_TRANSPORT_IWARP},
+     .link_layer = IBV_LINK_LAYER_ETHERNET},
+    {.device.name = "double_no_gid", .link_layer = IBV_LINK_LAYER_ETHERNET, .lacks_gids = true},
     {.device.name = "double_eth",
      .link_layer = IBV_LINK_LAYER_ETHERNET,
      .fields = TIMES | IBV_WC_EX_WITH_CVLAN},
@@ -61,6 +63,7 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
   struct model *model = context_of(context)->model;
   *attr = (struct ibv_device_attr){
       .node_guid = gid_of(model, 0).global.interface_id,
+      .vendor_id = driver->vendor_id,
       .device_cap_flags = is_ethernet(model) ? IBV_DEVICE_MANAGED_FLOW_STEERING : 0,
       .max_qp_wr = 1 << 15,
       .max_sge = MAX_SGE,
@@ -122,16 +125,17 @@ static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *va
 }
 
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device) {
-  int events[2];
-  if (pipe2(events, O_CLOEXEC))
+  int events = eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE);
+  if (events < 0)
     return NULL;
   struct context *context = calloc(1, sizeof *context);
   struct verbs_context *verbs = &context->verbs;
   context->model = (struct model *)device;
-  context->event_writer = events[1];
+  pthread_mutex_init(&context->events_lock, NULL);
+  context->events_end = &context->events;
   verbs->context = (struct ibv_context){
       .device = device,
-      .async_fd = events[0],
+      .async_fd = events,
       .ops = {.poll_cq = poll_cq,
               .req_notify_cq = req_notify_cq,
               .post_send = post_send,
@@ -159,7 +163,10 @@ EXPORT int ibv_close_device(struct ibv_context *verbs) {
   struct context *context = context_of(verbs);
   REQUIRE(context->children == 0 && context->unacknowledged == 0);
   close(verbs->async_fd);
-  close(context->event_writer);
+  for (struct event *event = context->events, *next; event; event = next) {
+    next = event->next;
+    free(event);
+  }
   free(context);
   return 0;
 }
@@ -171,57 +178,76 @@ EXPORT int ibv_query_port(struct ibv_context *context, uint8_t port,
   *(struct ibv_port_attr *)attr = (struct ibv_port_attr){
       .state = IBV_PORT_ACTIVE,
       .active_mtu = is_ethernet(model) ? IBV_MTU_1024 : IBV_MTU_4096,
-      .gid_tbl_len = 4,
+      .gid_tbl_len = 6,
+      .max_msg_sz = driver->max_msg_sz,
       .lid = is_ethernet(model) ? 0 : PORT_LID,
       .link_layer = model->link_layer,
   };
   return 0;
 }
 
-// Ethernet has a link-local GID and then an IPv4 one, each for RoCE v1 and then v2.
+static atomic_bool hides_foreign_gids;
+
+// For tests: takes 198.51.100.1 out of the GID table, or puts it back.
+EXPORT void double_hide_foreign_gids(bool hide) { hides_foreign_gids = hide; }
+
+// Ethernet has three addresses, each for RoCE v1 and then v2. As in the kernel's table, not all are
+// this network namespace's: a link-local one, 198.51.100.1 of some other, and 127.0.0.1 of this
+// one.
 union ibv_gid gid_of(const struct model *model, int index) {
   union ibv_gid link_local = {.raw = {0xfe, 0x80, [8] = 2, [15] = 1 + (model - models)}};
-  union ibv_gid ipv4 = {.raw = {[10] = 0xff, 0xff, 198, 51, 100, 1}};
-  return index < 2 ? link_local : ipv4;
+  union ibv_gid foreign = {.raw = {[10] = 0xff, 0xff, 198, 51, 100, 1}};
+  union ibv_gid own = {.raw = {[10] = 0xff, 0xff, 127, 0, 0, 1}};
+  return index < 2 ? link_local : index < 4 ? foreign : own;
 }
 
 EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries,
                                     size_t room, uint32_t flags, size_t size) {
   struct model *model = context_of(context)->model;
-  unsigned count = is_ethernet(model) ? 4 : 1;
+  unsigned count = model->lacks_gids ? 0 : is_ethernet(model) ? 6 : 1;
+  struct ibv_gid_entry *entry = entries;
   REQUIRE(room >= count && flags == 0 && size == sizeof *entries);
   for (unsigned index = 0; index < count; index++) {
-    entries[index] =
-        (struct ibv_gid_entry){.gid = gid_of(model, index), .gid_index = index, .port_num = 1};
+    if (hides_foreign_gids && index / 2 == 1)
+      continue;
+    *entry = (struct ibv_gid_entry){.gid = gid_of(model, index), .gid_index = index, .port_num = 1};
     if (is_ethernet(model)) {
-      entries[index].gid_type = index % 2 ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_ROCE_V1;
-      entries[index].ndev_ifindex = 1;
+      entry->gid_type = index % 2 ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_ROCE_V1;
+      entry->ndev_ifindex = 1;
     }
+    entry++;
   }
-  return count;
+  return entry - entries;
 }
 
-// InfiniBand delivers by LID, and Ethernet by a routable RoCE v2 GID.
+// InfiniBand delivers by LID, and Ethernet by a routable RoCE v2 GID. A peer takes packets only
+// from the GID that it was told of, which for two ends on one port is also their destination.
 bool leads_here(const struct model *model, const struct ibv_ah_attr *address) {
   REQUIRE(address->port_num == 1);
   if (!is_ethernet(model))
     return address->dlid == PORT_LID;
-  union ibv_gid own = gid_of(model, 3);
-  REQUIRE(address->is_global && address->grh.sgid_index == 3 && address->grh.hop_limit > 1);
+  int source = address->grh.sgid_index;
+  union ibv_gid own = gid_of(model, source);
+  REQUIRE(address->is_global && (source == 3 || source == 5) && address->grh.hop_limit > 1);
   return !memcmp(&address->grh.dgid, &own, sizeof own);
 }
 
 EXPORT int ibv_get_pkey_index(struct ibv_context *context, uint8_t port, __be16 key) {
   REQUIRE(context && port == 1);
+  if (key == htobe16(0x8001) && !is_ethernet(context_of(context)->model))
+    return 1;
   return key == 0xffff ? 0 : -1;
 }
 
 void raise_event(struct ibv_context *context, struct ibv_async_event event) {
-  struct ibv_async_event sent;
-  memset(&sent, 0, sizeof sent); // The padding goes into the pipe too.
-  sent.element = event.element;
-  sent.event_type = event.event_type;
-  REQUIRE(write(context_of(context)->event_writer, &sent, sizeof sent) == sizeof sent);
+  struct context *own = context_of(context);
+  struct event *last = malloc(sizeof *last);
+  *last = (struct event){.event = event};
+  pthread_mutex_lock(&own->events_lock);
+  *own->events_end = last;
+  own->events_end = &last->next;
+  pthread_mutex_unlock(&own->events_lock);
+  REQUIRE(eventfd_write(context->async_fd, 1) == 0);
 }
 
 // For tests: an event on port 1 of the device called `name`, which must be open.
@@ -235,9 +261,17 @@ EXPORT void double_raise_event(const char *name, enum ibv_event_type type) {
 static _Thread_local struct context *event_source;
 
 EXPORT int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
-  if (read(context->async_fd, event, sizeof *event) != sizeof *event)
+  eventfd_t one;
+  if (eventfd_read(context->async_fd, &one))
     return -1;
   event_source = context_of(context);
+  pthread_mutex_lock(&event_source->events_lock);
+  struct event *first = event_source->events;
+  if (!(event_source->events = first->next))
+    event_source->events_end = &event_source->events;
+  pthread_mutex_unlock(&event_source->events_lock);
+  *event = first->event;
+  free(first);
   event_source->unacknowledged++;
   return 0;
 }

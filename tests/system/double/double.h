@@ -20,7 +20,34 @@
 #define REQUIRE(condition) ((condition) ? (void)0 : misuse(__func__, #condition))
 #define EXPORT __attribute__((visibility("default")))
 
+enum { CLOCK_KHZ = 156250 };
+#define CLOCK_MASK ((1ull << 48) - 1)
+
 enum { MAX_SGE = 16, MAX_INLINE = 220, MAX_PAIRS = 1 << 14, PORT_LID = 7, GRH_LEN = 40 };
+
+// The habits of one real driver. DOUBLE_DRIVER names it, and drivers.c lists them.
+struct driver {
+  const char *name;
+  uint32_t vendor_id, max_msg_sz;
+  // A post reads the first element of a list of no segments.
+  bool reads_first_segment;
+  // A send or a write then also carries the bytes that the element names.
+  bool sends_first_segment;
+  // A post returns its error number negated, and leaves errno alone.
+  bool negates_errors;
+  // A completion queue has room for one more than was asked, rounded up to a power of two.
+  bool rounds_queues_up;
+  // With wall-clock times, a poll that finds the clock busy loses its entry. The driver's own
+  // library gives what is needed to convert raw ticks instead.
+  bool has_mlx5_clock;
+};
+
+extern const struct driver *driver;
+// What this driver makes of a list of `count` segments: how many of them it uses.
+int segments_used(const struct ibv_sge *list, int count, bool sending);
+int post_error(int error);
+// Whether the clock is being adjusted, which lasts for as many calls as a test asks for.
+bool clock_is_busy(void);
 
 struct model {
   struct ibv_device device;
@@ -29,13 +56,22 @@ struct model {
   uint64_t fields;
   // As on mlx4.
   bool timestamps_exclude_lids;
+  // As on an Ethernet port whose RoCE is turned off.
+  bool lacks_gids;
   struct context *open;
+};
+
+struct event {
+  struct ibv_async_event event;
+  struct event *next;
 };
 
 struct context {
   struct verbs_context verbs;
   struct model *model;
-  int event_writer;
+  // Events that nobody has read, oldest first. The descriptor counts them.
+  pthread_mutex_t events_lock;
+  struct event *events, **events_end;
   atomic_int children, unacknowledged;
 };
 

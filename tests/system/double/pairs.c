@@ -124,6 +124,13 @@ EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) 
   } else if (allowed && mask & IBV_QP_AV) {
     pair->attr.dest_qp_num =
         leads_here(context_of(qp->context)->model, &attr->ah_attr) ? attr->dest_qp_num : 0;
+    pair->attr.ah_attr = attr->ah_attr;
+    pair->attr.min_rnr_timer = attr->min_rnr_timer;
+    pair->attr.max_dest_rd_atomic = attr->max_dest_rd_atomic;
+  } else if (allowed && mask & IBV_QP_RETRY_CNT) {
+    pair->attr.retry_cnt = attr->retry_cnt;
+    pair->attr.rnr_retry = attr->rnr_retry;
+    pair->attr.max_rd_atomic = attr->max_rd_atomic;
   }
   if (to == IBV_QPS_ERR)
     fail_pair(pair);
@@ -133,4 +140,16 @@ EXPORT int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask) 
   resume_stalled();
   pthread_mutex_unlock(&fabric);
   return allowed ? 0 : EINVAL;
+}
+
+// For tests: six of a connected queue pair's attributes.
+EXPORT void double_attributes(uint32_t number, uint8_t values[static 6]) {
+  const struct ibv_qp_attr *attr = &pairs[number % MAX_PAIRS].attr;
+  uint8_t all[] = {attr->ah_attr.grh.traffic_class,
+                   attr->retry_cnt,
+                   attr->rnr_retry,
+                   attr->min_rnr_timer,
+                   attr->max_rd_atomic,
+                   attr->max_dest_rd_atomic};
+  memcpy(values, all, sizeof all);
 }

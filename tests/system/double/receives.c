@@ -23,7 +23,7 @@ int receives_post(struct receives *receives, struct ibv_cq *cq, struct ibv_recv_
     REQUIRE(receives->tail - receives->head < receives->depth && wr->num_sge <= receives->max_sge);
     struct receive *receive = &receives->ring[receives->tail++ % receives->depth];
     receive->id = wr->wr_id;
-    receive->count = wr->num_sge;
+    receive->count = segments_used(wr->sg_list, wr->num_sge, false);
     memcpy(receive->segments, wr->sg_list, wr->num_sge * sizeof *wr->sg_list);
   }
   if (receives->failed)

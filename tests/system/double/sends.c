@@ -15,6 +15,11 @@ EXPORT void double_refuse_after(int count, bool lasting) {
   refusal_lasts = lasting;
 }
 
+static _Thread_local unsigned fences;
+
+// For tests: how many fenced requests this thread has posted. Requests never overlap here.
+EXPORT unsigned double_fences(void) { return fences; }
+
 static size_t length_of(const struct ibv_send_wr *wr) {
   size_t len = 0;
   for (int index = 0; index < wr->num_sge; index++)
@@ -94,8 +99,13 @@ static int send_reliably(struct pair *pair, const struct ibv_send_wr *wr) {
   bool needs_receive = sends || wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
   if (!peer)
     return IBV_WC_RETRY_EXC_ERR;
-  if (peer->state < IBV_QPS_RTR || (needs_receive && !has_receive(peer)))
+  if (peer->state < IBV_QPS_RTR)
     return STALLED;
+  // No time passes here, so any limited number of retries is used up at once.
+  if (needs_receive && !has_receive(peer))
+    return pair->attr.rnr_retry == 7 ? STALLED : IBV_WC_RNR_RETRY_EXC_ERR;
+  if (length_of(wr) > driver->max_msg_sz)
+    return IBV_WC_LOC_LEN_ERR;
   if (!sends &&
       !(wr->opcode >= IBV_WR_ATOMIC_CMP_AND_SWP ? change_word : access_memory)(pair, peer, wr)) {
     fail_pair(peer);
@@ -118,7 +128,8 @@ static void send_datagram(struct pair *pair, const struct ibv_send_wr *wr) {
   struct pair *peer = pair_called(wr->wr.ud.remote_qpn);
   REQUIRE(handle->ah.pd == pair->qp.pd);
   if (!leads_here(model, &handle->attr) || !peer || peer->qp.qp_type != IBV_QPT_UD ||
-      peer->attr.qkey != wr->wr.ud.remote_qkey || !has_receive(peer))
+      peer->attr.qkey != wr->wr.ud.remote_qkey || peer->attr.pkey_index != pair->attr.pkey_index ||
+      !has_receive(peer))
     return;
   char *bytes = gather(pair, wr, GRH_LEN);
   struct entry entry = arrival(peer, wr);
@@ -201,6 +212,7 @@ void resume_stalled(void) {
 
 static bool execute_at_once(struct pair *pair, const struct ibv_send_wr *wr) {
   if (pair->head != pair->tail || pair->state != IBV_QPS_RTS ||
+      length_of(wr) > driver->max_msg_sz ||
       (wr->opcode != IBV_WR_RDMA_WRITE && wr->opcode != IBV_WR_RDMA_READ))
     return false;
   struct pair *peer = pair_called(pair->attr.dest_qp_num);
@@ -223,13 +235,16 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **ba
     REQUIRE((unsigned)wr->num_sge <= pair->cap.max_send_sge);
     REQUIRE(!(wr->send_flags & IBV_SEND_INLINE) ||
             (wr->opcode < IBV_WR_RDMA_READ && length_of(wr) <= pair->cap.max_inline_data));
-    if (execute_at_once(pair, wr)) {
+    fences += wr->send_flags & IBV_SEND_FENCE;
+    int count = segments_used(wr->sg_list, wr->num_sge, true);
+    if (count == wr->num_sge && execute_at_once(pair, wr)) {
       finish(pair, wr, pair->posted, IBV_WC_SUCCESS);
       continue;
     }
     struct request *request = &pair->waiting[pair->tail++ % pair->cap.max_send_wr];
     request->wr = *wr;
-    request->wr.sg_list = memcpy(request->segments, wr->sg_list, wr->num_sge * sizeof *wr->sg_list);
+    request->wr.sg_list = memcpy(request->segments, wr->sg_list, count * sizeof *wr->sg_list);
+    request->wr.num_sge = count;
     request->sequence = pair->posted;
     queued = true;
   }
@@ -241,5 +256,5 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **ba
     resume_stalled();
     pthread_mutex_unlock(&fabric);
   }
-  return wr ? ENOMEM : 0;
+  return wr ? post_error(ENOMEM) : 0;
 }

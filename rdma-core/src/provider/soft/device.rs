@@ -41,6 +41,7 @@ impl Device {
             queue_capacity: 1 << 20,
             queue_depth: (1 << 15) - 1,
             segments: MAX_SEGMENTS,
+            request_len: crate::memory::MAX_LEN,
             read_depth: QueuePairOptions::MAX_READS,
         }
     }

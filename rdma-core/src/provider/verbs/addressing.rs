@@ -7,8 +7,8 @@ use zerocopy::FromZeros;
 
 use super::abi::*;
 use crate::{
-    DatagramAddress, Endpoint, Error, ErrorKind, Gid, GidEntry, GidKind, Lid, LinkLayer, Path,
-    Port, Result,
+    DatagramAddress, Endpoint, Error, ErrorKind, Gid, GidEntry, GidKind, Lid, LinkLayer, Mac, Path,
+    Port, Result, host,
 };
 
 /// The hop limit of routed packets, as for IP.
@@ -23,29 +23,75 @@ pub(super) fn link_layer(reported: u8, transport: c_int) -> LinkLayer {
     }
 }
 
+/// The GID to send from: `wanted`, or else the best that belongs to this network namespace.
+pub(super) fn source_gid(port: &Port, wanted: Option<Gid>, peer: Option<Gid>) -> Result<GidEntry> {
+    if port.link_layer != LinkLayer::Ethernet {
+        return best_gid(port, wanted, peer, |_| true);
+    }
+    let interfaces = host::interfaces()?;
+    best_gid(port, wanted, peer, |entry| is_in_this_namespace(entry, &interfaces))
+}
+
+/// The kernel's table has the addresses of every network namespace, and their interface indices
+/// can coincide.
+fn is_in_this_namespace(entry: &GidEntry, interfaces: &[if_addrs::Interface]) -> bool {
+    let has_address = |interface: &if_addrs::Interface| {
+        interface.ip() == entry.gid.to_ip()
+            && entry.interface_index.is_none_or(|index| interface.index == Some(index))
+    };
+    // A port's default GID is made from its MAC address, and exists even where IPv6 is off.
+    let is_default = || match entry.gid.octets() {
+        [0xfe, 0x80, .., a, b, c, 0xff, 0xfe, d, e, f] => {
+            let mac = Mac::new([a ^ 2, b, c, d, e, f]);
+            entry.interface_index.and_then(host::interface_mac) == Some(mac)
+        }
+        _ => false,
+    };
+    interfaces.iter().any(has_address) || is_default()
+}
+
 /// On Ethernet each address is in the table once for each RoCE version, and index 0 is usually a
 /// link-local v1 entry that no router passes.
 /// A `peer` that is known beforehand chooses the address family.
-pub(super) fn source_gid(port: &Port, wanted: Option<Gid>, peer: Option<Gid>) -> Result<GidEntry> {
+fn best_gid(
+    port: &Port,
+    wanted: Option<Gid>,
+    peer: Option<Gid>,
+    is_ours: impl Fn(&GidEntry) -> bool,
+) -> Result<GidEntry> {
     let drawbacks = |entry: &&GidEntry| {
         let ethernet = port.link_layer == LinkLayer::Ethernet;
         let unlike = peer.is_some_and(|peer| scope(peer) != scope(entry.gid));
         (
+            !is_ours(entry),
             ethernet.then_some((unlike, entry.kind != GidKind::ROCE_V2, scope(entry.gid))),
             entry.index,
         )
     };
     // An address handle has one byte for the index.
-    let usable = |entry: &&GidEntry| entry.index < 256 && wanted.is_none_or(|gid| gid == entry.gid);
+    let usable = |entry: &&GidEntry| {
+        entry.index < 256 && wanted.map_or_else(|| is_ours(entry), |gid| gid == entry.gid)
+    };
     port.gids.iter().filter(usable).min_by_key(drawbacks).copied().ok_or_else(|| {
-        let wanted = wanted.map(|gid| format!(" {gid}")).unwrap_or_default();
-        let message = format!("port {} has no GID{wanted}; see `rdmactl devices`", port.number);
-        Error::new(ErrorKind::AddressUnavailable, message)
+        let (kind, problem) = match wanted {
+            Some(gid) => (ErrorKind::AddressUnavailable, format!("{gid}; see `rdmactl devices`")),
+            None if port.gids.is_empty() => (
+                ErrorKind::Unsupported,
+                "at all; turn RoCE on, and give its network interface an IP address".to_owned(),
+            ),
+            None => (
+                ErrorKind::Unsupported,
+                "in this network namespace; give the container one of the adapter's network \
+                 interfaces, with an IP address"
+                    .to_owned(),
+            ),
+        };
+        Error::new(kind, format!("port {} has no GID {problem}", port.number))
     })
 }
 
 /// Whether the address is link-local, and whether it is IPv6.
-fn scope(gid: Gid) -> (bool, bool) {
+pub(super) fn scope(gid: Gid) -> (bool, bool) {
     match gid.to_ip() {
         IpAddr::V4(address) => (address.is_link_local(), false),
         IpAddr::V6(address) => (address.is_unicast_link_local(), true),
@@ -120,6 +166,20 @@ mod tests {
             lid: Lid::new(3),
             gids,
         }
+    }
+
+    fn source_gid(port: &Port, wanted: Option<Gid>, peer: Option<Gid>) -> Result<GidEntry> {
+        best_gid(port, wanted, peer, |_| true)
+    }
+
+    #[test]
+    fn another_namespaces_gid_is_used_only_when_it_is_named() {
+        let gids = [("192.0.2.1", GidKind::ROCE_V2), ("fd00::1", GidKind::ROCE_V2)];
+        let port = port(LinkLayer::Ethernet, &gids);
+        assert_eq!(best_gid(&port, None, None, |entry| entry.index == 1).unwrap().index, 1);
+        assert_eq!(best_gid(&port, "192.0.2.1".parse().ok(), None, |_| false).unwrap().index, 0);
+        let error = best_gid(&port, None, None, |_| false).unwrap_err();
+        assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("namespace"));
     }
 
     fn peer(gid: &str, link: &str) -> Endpoint {

@@ -42,7 +42,10 @@ impl Channel {
             match self.create_extended(capacity, fields, names_lids) {
                 Ok(raw) => {
                     // SAFETY: the queue was just made.
-                    let readable = unsafe { entries::readable_fields(raw.as_ptr()) };
+                    let mut readable = unsafe { entries::readable_fields(raw.as_ptr()) };
+                    if self.device.tick_converter.is_some() {
+                        readable.set(Fields::WALL_CLOCK, readable.contains(Fields::TIMESTAMP));
+                    }
                     return Ok((raw.cast(), Some(fields & readable), names_lids));
                 }
                 Err(error)
@@ -63,6 +66,7 @@ impl Channel {
         fields: Fields,
         names_lids: bool,
     ) -> io::Result<NonNull<ibv_cq_ex>> {
+        let fields = self.device.fields_from_driver(fields);
         let flag = |wanted, flag| if wanted { flag } else { 0 };
         let mut attributes = ibv_cq_init_attr_ex {
             cqe: capacity as u32,
@@ -151,7 +155,17 @@ impl CompletionQueue {
         let polled = unsafe {
             match self.fields {
                 None => entries::poll_plain(self.raw.as_ptr(), self.poll, each),
-                Some(fields) => entries::poll_extended(self.raw.as_ptr().cast(), fields, each),
+                Some(fields) => {
+                    let (device, mut each) = (&self.channel.device, each);
+                    let from_driver = device.fields_from_driver(fields);
+                    entries::poll_extended(self.raw.as_ptr().cast(), from_driver, |mut entry| {
+                        if from_driver != fields {
+                            device.add_wall_clock(&mut entry.report);
+                            entry.report.keep_only(fields);
+                        }
+                        each(entry)
+                    })
+                }
             }
         };
         polled.map_err(|error| self.lost("poll", error))

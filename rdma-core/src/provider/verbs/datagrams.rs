@@ -66,6 +66,8 @@ impl QueuePair {
                 );
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
+            // Asking for the endpoint fixes the GID that the queue pair sends from.
+            pair.endpoint()?;
             if let Some(key) = options.p_key {
                 pair.partition_index = device.partition_index(pair.port, key)?;
             }
@@ -97,8 +99,15 @@ impl QueuePair {
                 device.name
             )));
         }
-        let source =
-            addressing::source_gid(&device.port(self.port)?, self.options.gid, address.gid())?;
+        // The advertised GID is the source for as long as the port has it and it suits the peer.
+        let port = device.port(self.port)?;
+        let advertised = self.advertised.get().map(|&(gid, _)| gid).filter(|&gid| {
+            port.gids.iter().any(|entry| entry.gid == gid)
+                && address
+                    .gid()
+                    .is_none_or(|peer| addressing::scope(peer) == addressing::scope(gid))
+        });
+        let source = addressing::source_gid(&port, self.options.gid.or(advertised), address.gid())?;
         let mut vector = addressing::address_vector(self.port, &source, grh_required, address);
         // SAFETY: the domain is live, and the new handle holds it.
         let raw =

@@ -11,7 +11,7 @@ use libc::c_int;
 use zerocopy::FromZeros;
 
 use super::abi::*;
-use super::library::Verbs;
+use super::library::{Mlx5, Verbs};
 use super::{addressing, created, set_nonblocking, status, warn_if_leaked};
 use crate::provider::MAX_SEGMENTS;
 use crate::provider::events::Subscribers;
@@ -108,6 +108,8 @@ pub(crate) struct Device {
     pub(super) extensions: verbs_context,
     pub(super) extended_attributes: ibv_device_attr_ex,
     pub(super) capabilities: Capabilities,
+    pub(super) request_len: usize,
+    pub(super) tick_converter: Option<&'static Mlx5>,
     pub(super) subscribers: Subscribers,
     /// Keeps events in order.
     pub(super) announcing: Mutex<()>,
@@ -140,6 +142,8 @@ impl Device {
             extensions: FromZeros::new_zeroed(),
             extended_attributes: FromZeros::new_zeroed(),
             capabilities: Capabilities::empty(),
+            request_len: 0,
+            tick_converter: None,
             subscribers: Subscribers::new(),
             announcing: Mutex::new(()),
         };
@@ -170,6 +174,7 @@ impl Device {
             queue_capacity: size(self.attributes.max_cqe),
             queue_depth: size(self.attributes.max_qp_wr),
             segments: size(self.attributes.max_sge).min(MAX_SEGMENTS),
+            request_len: self.request_len,
             read_depth: size(reads).try_into().unwrap_or(u8::MAX),
         }
     }
@@ -225,7 +230,19 @@ impl Device {
         }
     }
 
-    fn query_port(&self, number: u8) -> io::Result<ibv_port_attr> {
+    /// Checks that queue pairs can be connected by hand on one of the active ports.
+    pub fn check_queue_pairs(&self) -> Result<()> {
+        self.check_transport()?;
+        let source = |port: &Port| addressing::source_gid(port, None, None);
+        let Err(error) = source(&self.port(self.choose_port(None)?)?) else { return Ok(()) };
+        if self.ports()?.iter().any(|port| port.state == PortState::ACTIVE && source(port).is_ok())
+        {
+            return Ok(());
+        }
+        Err(Error::new(error.kind(), format!("{} {error}", self.name)))
+    }
+
+    pub(super) fn query_port(&self, number: u8) -> io::Result<ibv_port_attr> {
         // SAFETY: the context is open.
         unsafe { query_port(self.verbs, self.context, number) }
     }

@@ -34,6 +34,8 @@ impl Device {
             }
         }
         self.capabilities = self.find_capabilities();
+        self.request_len = self.find_request_len();
+        self.tick_converter = self.find_tick_converter();
     }
 
     fn find_capabilities(&self) -> Capabilities {

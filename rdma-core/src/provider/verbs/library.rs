@@ -1,4 +1,4 @@
-//! Loads the two libraries, once, and keeps them for the life of the process.
+//! Loads the libraries, once, and keeps them for the life of the process.
 
 #![allow(unsafe_code)]
 
@@ -100,4 +100,10 @@ library! {
     rdma_disconnect: fn(*mut rdma_cm_id) -> c_int;
     rdma_get_cm_event: fn(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
     rdma_ack_cm_event: fn(*mut rdma_cm_event) -> c_int;
+}
+
+library! {
+    Mlx5, "libmlx5.so.1", "the providers of libibverbs",
+    mlx5dv_is_supported: fn(*mut ibv_device) -> bool;
+    mlx5dv_get_clock_info: fn(*mut ibv_context, *mut mlx5dv_clock_info) -> c_int;
 }

@@ -9,6 +9,7 @@ mod cm_id;
 mod completion_queue;
 mod datagrams;
 mod device;
+mod drivers;
 mod entries;
 mod events;
 mod features;
@@ -19,6 +20,7 @@ mod post;
 mod queue_pair;
 mod receive_queue;
 mod setbacks;
+mod wall_clock;
 
 pub(crate) use cm::adapter_at;
 pub(super) use cm::{Incoming, Link, Listener};
@@ -40,12 +42,13 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, ErrorKind, Result};
 
-/// The result of a call that returns zero, or an error number (-1 with `errno`, in places).
+/// The result of a call that returns zero or an error number. librdmacm returns -1 and sets `errno`,
+/// and the posts of siw, erdma and cxgb4 return the number negated.
 fn status(code: libc::c_int) -> io::Result<()> {
     match code {
         0 => Ok(()),
-        1.. => Err(io::Error::from_raw_os_error(code)),
-        _ => Err(io::Error::last_os_error()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
     }
 }
 

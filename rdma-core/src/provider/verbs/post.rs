@@ -22,6 +22,10 @@ thread_local! {
     static CHAIN: Cell<(Vec<ibv_send_wr>, Vec<ibv_sge>)> = const { Cell::new((Vec::new(), Vec::new())) };
 }
 
+/// What the list of a request without segments points to. irdma, erdma and cxgb4 read a list's first
+/// element whatever its length, and irdma then sends the bytes that the element names.
+const NO_SEGMENT: ibv_sge = ibv_sge { addr: 0, length: 0, lkey: 0 };
+
 /// An empty buffer has none: some devices take a length of 0 for 2 GiB.
 #[inline(always)]
 fn segment_of(buffer: &Buffer, whole: bool) -> Option<ibv_sge> {
@@ -47,7 +51,11 @@ pub(super) unsafe fn receive(
     for buffer in unsafe { request.as_ref() }.buffers.iter() {
         segment_of(buffer, true).map(|segment| segments.try_push(segment));
     }
-    let (num_sge, sg_list) = (segments.len() as c_int, segments.as_mut_ptr());
+    let num_sge = segments.len() as c_int;
+    if segments.is_empty() {
+        segments.push(NO_SEGMENT);
+    }
+    let sg_list = segments.as_mut_ptr();
     post(&mut ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge }, &mut ptr::null_mut())
 }
 
@@ -157,6 +165,7 @@ impl QueuePair {
                 describe(request, id, followers, self.takes_inline(request, len, is_on_host));
             chain.push(ibv_send_wr { num_sge: (segments.len() - before) as c_int, ..work });
         }
+        let mut no_segment = NO_SEGMENT;
         let (first, mut list) = (chain.as_mut_ptr(), segments.as_mut_ptr());
         // SAFETY: neither vector changes from here on, and each request's count of segments lies
         // within `segments`. The caller answers for the memory that they name.
@@ -165,7 +174,7 @@ impl QueuePair {
                 let work = first.add(index);
                 (*work).next =
                     if index + 1 < requests.len() { work.add(1) } else { ptr::null_mut() };
-                (*work).sg_list = list;
+                (*work).sg_list = if (*work).num_sge == 0 { &raw mut no_segment } else { list };
                 list = list.add((*work).num_sge as usize);
             }
             self.post_chain(first)

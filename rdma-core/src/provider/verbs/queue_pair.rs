@@ -32,7 +32,7 @@ pub(crate) struct QueuePair {
     pub(super) port: u8,
     first_psn: u32,
     /// The GID and the MTU that peers have been told. The port's can change at any time.
-    advertised: OnceLock<(Gid, Mtu)>,
+    pub(super) advertised: OnceLock<(Gid, Mtu)>,
     /// A datagram queue pair's place in the port's partition table.
     pub(super) partition_index: u16,
     pub(super) domain: Arc<Domain>,
@@ -51,6 +51,8 @@ impl QueuePair {
         options: &QueuePairOptions,
         shared: Option<&ReceiveQueue>,
     ) -> Result<Self> {
+        domain.device.check_transport()?;
+        domain.device.check_retries(options)?;
         let srq = shared.map_or(ptr::null_mut(), ReceiveQueue::as_shared);
         let kind = ibv_qp_init_attr_ex { qp_type: IBV_QPT_RC, srq, ..FromZeros::new_zeroed() };
         Self::create(domain, queue, options, kind, |pair| pair.initialise(0))

@@ -58,6 +58,7 @@ fn compiles(assertions: &[String]) -> bool {
         .unwrap();
     let mut source = compiler.stdin.take().unwrap();
     writeln!(source, "#include <stddef.h>\n#include <rdma/rdma_cma.h>").unwrap();
+    writeln!(source, "#include <infiniband/mlx5dv.h>").unwrap();
     for assertion in assertions {
         writeln!(source, "_Static_assert({assertion}, \"{assertion}\");").unwrap();
     }

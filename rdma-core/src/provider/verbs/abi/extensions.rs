@@ -59,6 +59,14 @@ structs! {
         seconds as "raw_clock.tv_sec": i64,
         ticks as "raw_clock.tv_nsec": u64,
     }
+    whole mlx5dv_clock_info {
+        nsec: u64,
+        last_cycles: u64,
+        frac: u64,
+        mult: u32,
+        shift: u32,
+        mask: u64,
+    }
     whole ibv_cq_init_attr_ex {
         cqe: u32,
         cq_context: *mut c_void,
