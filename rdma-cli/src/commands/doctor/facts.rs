@@ -17,6 +17,10 @@ pub struct Facts {
     pub missing_modules: Vec<&'static str>,
     /// The kernel's adapters, with their ports if they can be opened.
     pub adapters: Vec<(String, Result<Vec<PortFacts>>)>,
+    /// Of each adapter that can be opened.
+    pub drivers: Vec<DriverFacts>,
+    /// The release of rdma-core that libibverbs is from, if its file's name tells.
+    pub rdma_core: Option<u32>,
     /// The device files that the kernel offers, and why each cannot be used.
     pub files: Vec<(String, Option<Errno>)>,
     /// In bytes; `None` if nothing limits it.
@@ -24,6 +28,13 @@ pub struct Facts {
     /// `net.core.rmem_max` and `wmem_max`, where this namespace shows them.
     pub socket_buffers: Option<(u64, u64)>,
     pub embedded: Result<()>,
+}
+
+pub struct DriverFacts {
+    pub adapter: String,
+    pub vendor_id: Option<u32>,
+    /// Whether the adapter can listen and connect here.
+    pub connections: Result<()>,
 }
 
 pub struct PortFacts {
@@ -51,6 +62,11 @@ pub async fn gather() -> Facts {
         libraries: Provider::Verbs.load(),
         missing_modules: MODULES.iter().filter(|m| !has(m.1)).map(|m| m.0).collect(),
         adapters: names_in("infiniband").map(|name| (name.clone(), ports(&name))).collect(),
+        drivers: names_in("infiniband").filter_map(driver).collect(),
+        rdma_core: fs::read_to_string("/proc/self/maps")
+            .ok()
+            .as_deref()
+            .and_then(rdma_core_release),
         files: verbs_files.chain(has("misc/rdma_cm").then(|| "rdma_cm".into())).map(file).collect(),
         locked_memory: getrlimit(Resource::Memlock).current.filter(|_| !may_lock_all),
         socket_buffers: setting("rmem_max").zip(setting("wmem_max")),
@@ -75,6 +91,20 @@ fn ports(name: &str) -> Result<Vec<PortFacts>> {
     Ok(ports.collect())
 }
 
+fn driver(adapter: String) -> Option<DriverFacts> {
+    let device = Device::open(&adapter).ok()?;
+    Some(DriverFacts {
+        adapter,
+        vendor_id: device.vendor_id(),
+        connections: device.check_connections(),
+    })
+}
+
+/// libibverbs has no call for its version. Release 44.0 installs it as `libibverbs.so.1.14.44.0`.
+fn rdma_core_release(mapped_files: &str) -> Option<u32> {
+    mapped_files.split_once("/libibverbs.so.1.")?.1.split('.').nth(1)?.parse().ok()
+}
+
 fn setting(name: &str) -> Option<u64> {
     fs::read_to_string(format!("/proc/sys/net/core/{name}")).ok()?.trim().parse().ok()
 }
@@ -87,4 +117,11 @@ async fn message_over_loopback() -> Result<()> {
     let _server = listener.accept().await?;
     client.send_slice(b"doctor").await?;
     client.close().await
+}
+
+#[test]
+fn the_release_is_read_from_the_librarys_name() {
+    let maps = "7f00-7f08 r--p 0 08:01 9 /usr/lib/libibverbs.so.1.14.44.0\n7f09-7f0a r--p";
+    assert_eq!(rdma_core_release(maps), Some(44));
+    assert_eq!(rdma_core_release("7f00-7f08 r--p 0 08:01 9 /opt/libibverbs.so.1\n"), None);
 }

@@ -4,12 +4,17 @@ use rdma_async::{ErrorKind, LinkLayer, PortState};
 use rustix::io::Errno;
 use serde::Serialize;
 
-use super::facts::{Facts, PortFacts};
+use super::facts::{DriverFacts, Facts, PortFacts};
 
 /// Below this, little more than one connection fits.
 const LOCKED_MEMORY_NEEDED: u64 = 1 << 20;
 /// What the embedded provider asks for.
 const SOCKET_BUFFER_WANTED: u64 = 4 << 20;
+/// The vendor ids of the irdma and mana drivers.
+const INTEL: u32 = 0x8086;
+const MICROSOFT: u32 = 0x1414;
+/// The first rdma-core whose irdma provider tells SEND from WRITE with immediate data on RoCE.
+const SOUND_IRDMA_RELEASE: u32 = 52;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -46,6 +51,9 @@ pub fn of(facts: &Facts) -> Vec<Finding> {
     verdicts.push(("kernel", kernel(facts, blocking)));
     verdicts.extend(facts.files.iter().map(|file| ("permissions", permission(file, blocking))));
     verdicts.extend(adapters(facts));
+    verdicts.extend(connections(facts).map(|verdict| ("connections", verdict)));
+    let quirks = facts.drivers.iter().flat_map(|driver| quirks(driver, facts.rdma_core));
+    verdicts.extend(quirks.map(|verdict| ("driver", verdict)));
     verdicts.push(("memlock", locked_memory(facts.locked_memory, blocking)));
     verdicts.push(("udp-buffers", socket_buffers(facts.socket_buffers)));
     verdicts.push(("embedded", embedded(facts)));
@@ -123,6 +131,46 @@ fn adapters(facts: &Facts) -> Vec<(&'static str, Verdict)> {
     verdicts
 }
 
+/// A port that is down and a library that is missing have findings of their own.
+fn connections(facts: &Facts) -> impl Iterator<Item = Verdict> {
+    let any_works = facts.drivers.iter().any(|driver| driver.connections.is_ok());
+    let status = if any_works { Status::Warning } else { Status::Failed };
+    facts.drivers.iter().filter_map(move |driver| match &driver.connections {
+        Ok(()) => Some(fine(format!("{} can listen and connect", driver.adapter))),
+        Err(error) if error.kind() == ErrorKind::Unsupported => Some(problem(
+            status,
+            error,
+            "mend that, or do without it: the automatic choice takes the next adapter, or else the \
+             embedded provider",
+        )),
+        Err(_) => None,
+    })
+}
+
+fn quirks(driver: &DriverFacts, rdma_core: Option<u32>) -> Vec<Verdict> {
+    let (name, mut verdicts) = (&driver.adapter, Vec::new());
+    if driver.vendor_id == Some(INTEL)
+        && rdma_core.is_none_or(|release| release < SOUND_IRDMA_RELEASE)
+    {
+        let found =
+            rdma_core.map_or("of an unknown release".to_owned(), |release| release.to_string());
+        let detail = format!(
+            "{name}: before rdma-core {SOUND_IRDMA_RELEASE}, irdma confuses SEND and WRITE with \
+             immediate data, which breaks byte streams and write counters; this one is {found}"
+        );
+        let remedy = format!("install rdma-core {SOUND_IRDMA_RELEASE} or later");
+        verdicts.push(problem(Status::Warning, detail, remedy));
+    }
+    if matches!(driver.vendor_id, Some(INTEL | MICROSOFT)) {
+        verdicts.push(problem(
+            Status::Warning,
+            format!("{name}: the driver has a timeout of its own, and ignores `peer_timeout`"),
+            "where the time to notice a lost peer matters, put a timeout around the operation",
+        ));
+    }
+    verdicts
+}
+
 fn port_problem(port: &PortFacts) -> Option<&'static str> {
     Some(match (port.state, port.link_layer) {
         (PortState::ACTIVE, _) if port.has_gids => return None,
@@ -176,12 +224,18 @@ mod tests {
         PortFacts { number, state, link_layer: LinkLayer::InfiniBand, has_gids: true }
     }
 
+    fn driver(vendor_id: u32, connections: rdma_async::Result<()>) -> DriverFacts {
+        DriverFacts { adapter: "adapter0".into(), vendor_id: Some(vendor_id), connections }
+    }
+
     /// What is not fine once `change` has been made to a healthy machine.
     fn complaints(change: impl FnOnce(&mut Facts)) -> Vec<String> {
         let mut facts = Facts {
             libraries: Ok(()),
             missing_modules: Vec::new(),
             adapters: vec![("mlx5_0".into(), Ok(vec![port(1, PortState::ACTIVE)]))],
+            drivers: vec![driver(0x02c9, Ok(()))],
+            rdma_core: Some(44),
             files: vec![("/dev/infiniband/uverbs0".into(), None)],
             locked_memory: None,
             socket_buffers: Some((4 << 20, 4 << 20)),
@@ -213,6 +267,23 @@ mod tests {
         assert_only(|f| f.adapters[0].1 = unmanaged, "Failed port", "opensm");
         assert_only(|f| f.locked_memory = Some(64 << 10), "Failed memlock", "ulimit -l");
         assert_only(|f| f.socket_buffers = Some((212_992, 4 << 20)), "Warning udp", "rmem_max");
+    }
+
+    #[test]
+    fn an_adapter_that_cannot_connect_fails_only_if_no_other_can() {
+        let iwarp = || driver(0, Err(Error::new(ErrorKind::Unsupported, "iWARP")));
+        assert_only(|f| f.drivers = vec![iwarp()], "Failed connections", "automatic choice");
+        assert_only(|f| f.drivers.push(iwarp()), "Warning connections", "automatic choice");
+    }
+
+    #[test]
+    fn drivers_with_known_faults_are_named() {
+        assert_only(|f| f.drivers[0].vendor_id = Some(MICROSOFT), "Warning driver", "timeout");
+        for (release, is_faulty) in [(Some(51), true), (None, true), (Some(52), false)] {
+            let lines =
+                complaints(|f| (f.drivers[0].vendor_id, f.rdma_core) = (Some(INTEL), release));
+            assert_eq!(lines.iter().any(|line| line.contains("rdma-core 52")), is_faulty);
+        }
     }
 
     #[test]
