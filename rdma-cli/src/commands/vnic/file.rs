@@ -239,7 +239,17 @@ mod tests {
 
     #[test]
     fn the_sample_sets_every_key() {
-        let plan = read(SAMPLE).unwrap();
+        assert_sample_values(read(SAMPLE).unwrap());
+    }
+
+    #[test]
+    fn the_released_sample_still_reads_in_full() {
+        let stored = include_str!("../../../../tests/compatibility/fixtures/0a88953/vnic.toml");
+        assert_sample_values(read(stored).unwrap());
+    }
+
+    fn assert_sample_values(plan: Plan) {
+        assert!([2, 0x1a].iter().all(|&lid| plan.has_peer(ExtendedLid::new(lid).unwrap())));
         assert_eq!(plan.listen.value.to_string(), "10.0.0.1:4791");
         assert_eq!(
             (plan.device.unwrap().value, plan.path_mtu.unwrap().bytes()),
