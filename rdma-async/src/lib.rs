@@ -37,6 +37,7 @@
 mod connection;
 mod counter;
 mod events;
+mod linger;
 mod queue;
 mod reactor;
 mod resolve;

@@ -2,6 +2,8 @@
 
 use std::future::poll_fn;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
 use rdma_core::{CompletionChannel, cm};
@@ -10,6 +12,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::task::JoinHandle;
 
+use crate::linger::Guarded;
 use crate::{Error, ErrorKind, Result};
 
 /// A type that owns one descriptor for its whole life. Private, so these are all there are.
@@ -19,7 +22,7 @@ impl Source for CompletionChannel {}
 impl Source for rdma_core::DeviceEvents {}
 impl Source for cm::Link {}
 impl Source for cm::Listener {}
-impl Source for std::sync::Arc<rdma_core::resolve::Resolution> {}
+impl Source for Arc<rdma_core::resolve::Resolution> {}
 
 #[derive(Debug)]
 pub(crate) struct Registered<T: Source>(AsyncFd<T>);
@@ -114,17 +117,22 @@ fn requeue() -> impl Future<Output = ()> {
 
 /// A background task that ends with its owner.
 #[derive(Debug)]
-pub(crate) struct Task(JoinHandle<()>);
+pub(crate) struct Task {
+    handle: JoinHandle<()>,
+    is_aborted: Arc<AtomicBool>,
+}
 
 impl Task {
     pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(tokio::spawn(task))
+        let is_aborted = Arc::<AtomicBool>::default();
+        Self { handle: tokio::spawn(Guarded::new(task, is_aborted.clone())), is_aborted }
     }
 }
 
 impl Drop for Task {
     fn drop(&mut self) {
-        self.0.abort();
+        self.is_aborted.store(true, Ordering::Release);
+        self.handle.abort();
     }
 }
 

@@ -162,6 +162,11 @@ impl Connection {
         flushed
     }
 
+    /// Stops the queue pair and tells the peer, without waiting for either.
+    pub(crate) fn disconnect(&self) {
+        self.supervisor.link().disconnect();
+    }
+
     /// The queue pair, for reads, writes and batches. Leave its receives to the connection.
     pub fn queue_pair(&self) -> &QueuePair {
         &self.pair

@@ -11,6 +11,7 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::ToSocketAddrs;
 
 use super::conduit::conduit;
+use super::driver::Driver;
 use super::flow::Flow;
 use super::frame::{self, MIN_MESSAGE};
 use super::pump::Pump;
@@ -48,8 +49,9 @@ const CONTROL_RECEIVES: usize = 4;
 /// A slow reader slows the writer, and a peer that dies is an error, never the end of the file.
 /// [`ReadHalf`] and [`WriteHalf`] have the details.
 ///
-/// A dropped stream delivers what was written in the background, for up to 30 s and while the
-/// runtime lasts. Await `shutdown` before the program exits.
+/// A dropped stream goes on delivering what was written, for up to 30 s. A runtime that shuts down,
+/// as it does when `main` returns, waits for that, unless the peer takes nothing for 5 s.
+/// `std::process::exit` and a kill do not wait: await `shutdown` first to be sure of delivery.
 #[derive(Debug)]
 pub struct ByteStream {
     reader: ReadHalf,
@@ -90,8 +92,8 @@ impl ByteStream {
         let shared = Arc::new(Shared::new(connection));
         let ((written, outgoing), (incoming, unread)) = (conduit(window), conduit(window));
         let flow = Flow::new(window as u16);
-        tokio::spawn(Pump::new(shared.clone(), flow, hello, outgoing, incoming).run());
-        let writer = WriteHalf::new(shared.clone(), written, pool, window);
+        let pump = Pump::new(shared.clone(), flow, hello, outgoing, incoming);
+        let writer = WriteHalf::new(Driver::start(shared.clone(), pump), written, pool, window);
         Ok(Self { reader: ReadHalf::new(shared, unread), writer })
     }
 

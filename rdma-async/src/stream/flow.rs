@@ -22,20 +22,32 @@ pub(super) struct Flow {
     owed: u16,
     /// So many are worth a message of their own.
     threshold: u16,
+    /// The credits that the peer has sent since its hello, one for each message that it has had.
+    returned: u64,
 }
 
 impl Flow {
     pub fn new(window: u16) -> Self {
         let (sending, receiving, threshold) = (Phase::New, Phase::New, window.div_ceil(4));
-        Self { sending, receiving, credits: 0, peer_credits: 0, owed: window, threshold }
+        let (credits, peer_credits, returned) = (0, 0, 0);
+        Self { sending, receiving, credits, peer_credits, owed: window, threshold, returned }
     }
 
     pub fn may_send_data(&self) -> bool {
         self.sending == Phase::Open && self.credits > 0
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.sending == Phase::Ended
+    }
+
     pub fn peer_has_ended(&self) -> bool {
         self.receiving == Phase::Ended
+    }
+
+    /// How many data messages the peer has returned credits for, and so has certainly received.
+    pub fn returned(&self) -> u64 {
+        self.returned
     }
 
     /// `count` data messages no longer take up room here.
@@ -59,6 +71,13 @@ impl Flow {
         };
         self.sending = phase;
         Some(self.header(kind))
+    }
+
+    /// The message that returns every credit still owed, if any is, before this end disconnects.
+    /// Nothing repeats a lost acknowledgement after the disconnect, so the peer needs these credits
+    /// to learn that its data arrived.
+    pub fn last_credits(&mut self) -> Option<Header> {
+        (self.owed > 0).then(|| self.header(Kind::Credit))
     }
 
     fn header(&mut self, kind: Kind) -> Header {
@@ -85,6 +104,9 @@ impl Flow {
         }
         let total = self.credits.checked_add(credits);
         self.credits = total.ok_or_else(|| violation("more than 65,535 credits"))?;
+        if kind != Kind::Hello {
+            self.returned += u64::from(credits);
+        }
         Ok(())
     }
 }
@@ -139,6 +161,7 @@ mod tests {
                 let (window, unsent) = (random.u16(1..12), random.u32(..60));
                 End { flow: Flow::new(window), window, unsent, unread: 0, arriving: [].into() }
             });
+            let sent_by_left = left.unsent;
             let mut moves = [0, 1, 2, 3, 4, 5];
             loop {
                 random.shuffle(&mut moves);
@@ -151,6 +174,10 @@ mod tests {
                 }
             }
             assert!(left.flow.peer_has_ended() && right.flow.peer_has_ended(), "seed {seed}");
+            if let Some(header) = right.flow.last_credits() {
+                left.flow.receive(header, 0).unwrap();
+            }
+            assert_eq!(left.flow.returned(), u64::from(sent_by_left), "seed {seed}");
         }
     }
 

@@ -9,7 +9,9 @@
 
 mod byte_stream;
 mod conduit;
+mod driver;
 mod flow;
+mod flusher;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;

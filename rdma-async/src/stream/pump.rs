@@ -1,4 +1,4 @@
-//! The task that moves a stream's messages, so that neither half depends on the other being polled.
+//! Moves a stream's messages, so that neither half depends on the other being polled.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -7,7 +7,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use futures::FutureExt;
 use rdma_core::Operation;
@@ -19,9 +18,6 @@ use super::shared::Shared;
 use crate::reactor::shutdown;
 use crate::{Buffer, Buffers, Completion, Error, ErrorKind, Request, Result};
 
-/// How long a dropped stream goes on delivering what was written.
-const LINGER: Duration = Duration::from_secs(30);
-
 /// Dropping it answers both halves.
 pub(super) struct Pump {
     shared: Arc<Shared>,
@@ -31,6 +27,9 @@ pub(super) struct Pump {
     incoming: Producer<Buffer>,
     /// How many of the incoming chunks have been turned into credits.
     freed: u64,
+    /// The stream has ended, and disconnects once the peer has acknowledged its last credits.
+    is_leaving: bool,
+    last_credits: Option<Header>,
 }
 
 /// Messages in the order of posting. Only the last can still be waiting for room.
@@ -44,7 +43,8 @@ impl Pump {
         outgoing: Consumer<Buffer>,
         incoming: Producer<Buffer>,
     ) -> Self {
-        Self { shared, flow, hello: Some(hello), outgoing, incoming, freed: 0 }
+        let (hello, last_credits) = (Some(hello), None);
+        Self { shared, flow, hello, outgoing, incoming, freed: 0, is_leaving: false, last_credits }
     }
 
     pub async fn run(mut self) {
@@ -52,15 +52,20 @@ impl Pump {
         let cause = self.exchange(&shared).await;
         shared.connection.queue_pair().fail(cause.clone());
         self.end(&cause);
-        let _ = shared.connection.close().await;
     }
 
     /// Returns why the connection is of no more use.
     async fn exchange(&mut self, shared: &Shared) -> Error {
         let mut in_flight = InFlight::new();
         let mut next = pin!(shared.connection.recv_completion());
-        let mut linger = pin!(None);
         let cause = poll_fn(|cx| {
+            // Looking for arrivals would send the acknowledgement that can share a packet with the
+            // reply that is being flushed.
+            if shared.only_send.load(Ordering::Relaxed) {
+                self.free_consumed(shared.is_abandoned());
+                self.send(shared, &mut in_flight, cx);
+                return Poll::Pending;
+            }
             shared.pump.register(cx.waker());
             while let Poll::Ready(received) = next.as_mut().poll(cx) {
                 let message = received.and_then(|message| message.ok_or_else(disconnected));
@@ -72,14 +77,21 @@ impl Pump {
             let abandoned = shared.is_abandoned();
             self.free_consumed(abandoned);
             self.send(shared, &mut in_flight, cx);
-            if abandoned && linger.is_none() {
-                linger.set(Some(tokio::time::sleep(LINGER)));
+            let runtime_is_gone = shared.runtime_is_gone.load(Ordering::Relaxed);
+            if !(abandoned || runtime_is_gone) || shared.outbound.get().is_none() {
+                return Poll::Pending;
             }
-            let expired = linger.as_mut().as_pin_mut().is_some_and(|end| end.poll(cx).is_ready());
-            if expired || (abandoned && shared.outbound.get().is_some()) {
-                return Poll::Ready(Error::new(ErrorKind::Disconnected, "the stream was dropped"));
+            if !std::mem::replace(&mut self.is_leaving, true) {
+                self.last_credits = self.flow.last_credits();
+                self.send(shared, &mut in_flight, cx);
             }
-            Poll::Pending
+            match (in_flight.is_empty() && self.last_credits.is_none(), abandoned) {
+                (false, _) => Poll::Pending,
+                (true, false) => Poll::Ready(shutdown()),
+                (true, true) => {
+                    Poll::Ready(Error::new(ErrorKind::Disconnected, "the stream was dropped"))
+                }
+            }
         })
         .await;
         // Acknowledgements that came before the disconnect still count.
@@ -91,6 +103,7 @@ impl Pump {
         let header = Header::decode(message.immediate().filter(|_| !message.is_remote_write()))?;
         let payload = message.into_buffer().ok_or_else(frame::not_a_stream)?;
         self.flow.receive(header, payload.len())?;
+        self.shared.returned.store(self.flow.returned(), Ordering::Release);
         match header.kind {
             Kind::Hello => {
                 let len = frame::parse_hello(&payload)?.min(payload.capacity());
@@ -131,6 +144,8 @@ impl Pump {
         loop {
             let unposted = in_flight.back().is_some_and(|(_, send)| !send.is_posted());
             if !unposted {
+                let posted = self.outgoing.count() + u64::from(self.flow.has_ended());
+                shared.posted.store(posted, Ordering::Relaxed);
                 let Some((header, payload)) = self.next_message() else { return };
                 let request = Request::send(payload).with_immediate(header.encode());
                 in_flight.push_back((header.kind, pair.execute(request)));
@@ -150,6 +165,9 @@ impl Pump {
     }
 
     fn next_message(&mut self) -> Option<(Header, Buffers)> {
+        if self.is_leaving {
+            return self.last_credits.take().map(|header| (header, Buffers::default()));
+        }
         if self.flow.may_send_data()
             && let Some(chunk) = self.outgoing.pop()
         {
@@ -188,6 +206,7 @@ impl Pump {
         let disconnected = cause.kind() == ErrorKind::Disconnected;
         self.shared.end_inbound(Err(if disconnected { cut_short() } else { cause.clone() }));
         self.shared.end_outbound(Err(cause.clone()));
+        self.shared.pump_has_ended.store(true, Ordering::Release);
     }
 }
 

@@ -21,10 +21,20 @@ pub(super) struct Shared {
     /// Chunks that the reader has finished with, and chunks that the peer has acknowledged.
     pub consumed: AtomicU64,
     pub acknowledged: AtomicU64,
+    /// Chunks for which the peer has returned credits.
+    pub returned: AtomicU64,
+    /// Messages that have been flushed, and messages that have been posted. Both count the chunks,
+    /// and after them the end of the stream.
+    pub flushed: AtomicU64,
+    pub posted: AtomicU64,
     /// How many chunks were written in all, once there will be no more.
     pub written: OnceLock<u64>,
     pub reader_is_gone: AtomicBool,
     pub writer_is_gone: AtomicBool,
+    pub runtime_is_gone: AtomicBool,
+    /// Asks the pump to skip receiving in its next turn.
+    pub only_send: AtomicBool,
+    pub pump_has_ended: AtomicBool,
     /// How each direction ended. The inbound one is set after its last chunk is in the conduit.
     pub inbound: OnceLock<Result<()>>,
     pub outbound: OnceLock<Result<()>>,
@@ -40,9 +50,15 @@ impl Shared {
             chunk_len: MIN_MESSAGE.into(),
             consumed: 0.into(),
             acknowledged: 0.into(),
+            returned: 0.into(),
+            flushed: 0.into(),
+            posted: 0.into(),
             written: OnceLock::new(),
             reader_is_gone: false.into(),
             writer_is_gone: false.into(),
+            runtime_is_gone: false.into(),
+            only_send: false.into(),
+            pump_has_ended: false.into(),
             inbound: OnceLock::new(),
             outbound: OnceLock::new(),
         }
@@ -56,6 +72,21 @@ impl Shared {
     pub fn end_outbound(&self, outcome: Result<()>) {
         let _ = self.outbound.set(outcome);
         self.writer.wake();
+    }
+
+    /// How many chunks are known to have reached the peer.
+    pub fn delivered(&self) -> u64 {
+        self.acknowledged.load(Ordering::Acquire).max(self.returned.load(Ordering::Acquire))
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.pump_has_ended.load(Ordering::Acquire)
+    }
+
+    /// Whether something that was flushed still needs a turn of the pump.
+    pub fn has_unposted_flush(&self) -> bool {
+        self.posted.load(Ordering::Relaxed) < self.flushed.load(Ordering::Acquire)
+            && !self.has_stopped()
     }
 
     pub fn is_abandoned(&self) -> bool {

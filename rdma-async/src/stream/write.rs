@@ -10,18 +10,23 @@ use std::{fmt, thread};
 use tokio::io::AsyncWrite;
 
 use super::conduit::Producer;
+use super::driver::Driver;
+use super::flusher;
 use super::shared::{Shared, poll_until};
 use crate::{Buffer, BufferPool, Error, ErrorKind, Result};
 
 /// The writing half of a [`ByteStream`](crate::ByteStream).
 ///
-/// As with TCP, what a write takes goes out with no further call, so `flush` only reports an
-/// earlier failure. `shutdown` ends this direction and waits until the peer has acknowledged
-/// everything; cancelled, it goes on in the background. A cancelled write has taken nothing.
+/// What a write takes goes out when the runtime next runs the stream's task. After `flush` it goes
+/// out even if the runtime is blocked or shuts down. `flush` never waits, so it does not show that
+/// the bytes have arrived. `shutdown` does: it ends this direction, and waits until the peer has
+/// acknowledged everything.
+///
+/// A cancelled write has taken nothing, and a cancelled `shutdown` goes on in the background.
 ///
 /// Dropping the half starts a shutdown, except during a panic, when it aborts the stream.
 pub struct WriteHalf {
-    shared: Arc<Shared>,
+    driver: Arc<Driver>,
     backlog: Backlog,
 }
 
@@ -35,21 +40,45 @@ struct Backlog {
 impl WriteHalf {
     /// `pool` and `chunks` have room for `limit` chunks.
     pub(super) fn new(
-        shared: Arc<Shared>,
+        driver: Arc<Driver>,
         chunks: Producer<Buffer>,
         pool: BufferPool,
         limit: usize,
     ) -> Self {
-        Self { shared, backlog: Backlog { chunks, pool, limit: limit as u64 } }
+        Self { driver, backlog: Backlog { chunks, pool, limit: limit as u64 } }
     }
 
     fn is_delivered(&self) -> bool {
-        self.shared.acknowledged.load(Ordering::Acquire) == self.backlog.chunks.count()
+        self.driver.shared.delivered() >= self.backlog.chunks.count()
+    }
+
+    /// Makes sure that the stream's first `count` messages are posted without this task's help.
+    fn flush_up_to(&self, count: u64) -> Result<()> {
+        let shared = &*self.driver.shared;
+        // Bytes that were added to a chunk since it was flushed will leave with that chunk.
+        if shared.flushed.load(Ordering::Relaxed) >= count {
+            return Ok(());
+        }
+        let before = shared.flushed.swap(count, Ordering::Release);
+        // As in Nagle's algorithm, bytes wait for others only behind a message in flight.
+        let is_idle =
+            shared.acknowledged.load(Ordering::Relaxed) >= shared.posted.load(Ordering::Relaxed);
+        if is_idle && !thread::panicking() {
+            self.driver.send_now();
+        }
+        if !shared.has_unposted_flush() {
+            return Ok(());
+        }
+        flusher::look_after(&self.driver)
+            .inspect_err(|_| shared.flushed.store(before, Ordering::Relaxed))
     }
 
     fn end(&self) {
-        let _ = self.shared.written.set(self.backlog.chunks.count());
-        self.shared.pump.wake();
+        let (shared, chunks) = (&*self.driver.shared, self.backlog.chunks.count());
+        let _ = shared.written.set(chunks);
+        shared.pump.wake();
+        // Without the flusher thread, the stream's task still sends the end.
+        let _ = self.flush_up_to(chunks + 1);
     }
 }
 
@@ -100,7 +129,8 @@ impl AsyncWrite for WriteHalf {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { shared, backlog } = self.get_mut();
+        let Self { driver, backlog } = self.get_mut();
+        let shared = &*driver.shared;
         poll_until(&shared.writer, cx, || {
             if let Some(Err(cause)) = shared.outbound.get() {
                 return Some(Err(cause.clone()));
@@ -121,36 +151,41 @@ impl AsyncWrite for WriteHalf {
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(match self.shared.outbound.get() {
+        Poll::Ready(match self.driver.shared.outbound.get() {
             Some(Err(cause)) if !self.is_delivered() => Err(cause.clone().into()),
-            _ => Ok(()),
+            Some(_) => Ok(()),
+            None => self.flush_up_to(self.backlog.chunks.count()).map_err(io::Error::from),
         })
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.shared.written.get().is_none() {
+        if self.driver.shared.written.get().is_none() {
             self.end();
         }
-        let outcome = ready!(poll_until(&self.shared.writer, cx, || self.shared.outbound.get()));
+        let outcome = ready!(poll_until(&self.driver.shared.writer, cx, || self
+            .driver
+            .shared
+            .outbound
+            .get()));
         // A peer that has all the data, and has ended too, need not stay for this end's last word.
         let left_in_order =
-            matches!(self.shared.inbound.get(), Some(Ok(()))) && self.is_delivered();
+            matches!(self.driver.shared.inbound.get(), Some(Ok(()))) && self.is_delivered();
         Poll::Ready(if left_in_order { Ok(()) } else { outcome.clone().map_err(io::Error::from) })
     }
 }
 
 impl Drop for WriteHalf {
     fn drop(&mut self) {
-        if thread::panicking() && self.shared.written.get().is_none() {
-            self.shared.abort();
+        if thread::panicking() && self.driver.shared.written.get().is_none() {
+            self.driver.shared.abort();
         }
-        self.shared.writer_is_gone.store(true, Ordering::Release);
+        self.driver.shared.writer_is_gone.store(true, Ordering::Release);
         self.end();
     }
 }
 
 impl fmt::Debug for WriteHalf {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("WriteHalf").field(&self.shared.connection).finish()
+        f.debug_tuple("WriteHalf").field(&self.driver.shared.connection).finish()
     }
 }

@@ -13,6 +13,7 @@ mod options;
 mod own_memory;
 mod queue_pairs;
 mod shared_receives;
+mod stream_flushing;
 mod streams;
 mod transfers;
 mod two_ended;

@@ -291,6 +291,26 @@ fn a_peer_that_follows_the_documented_format_is_understood() {
     });
 }
 
+/// The credits tell the peer that its data arrived, even if the acknowledgement was lost.
+#[test]
+fn a_stream_returns_its_last_credits_before_it_disconnects() {
+    run(async {
+        let (raw, connection) = connections(&stream_options()).await;
+        let mut stream = ByteStream::new(connection).unwrap();
+        send_raw(&raw, HELLO).await;
+        stream.shutdown().await.unwrap();
+        send_raw(&raw, (0x0200_0000, b"reply")).await;
+        send_raw(&raw, (0x0400_0000, b"")).await;
+        assert_eq!(stream.read_to_end(&mut Vec::new()).await.unwrap(), 5);
+        drop(stream);
+        let mut headers = Vec::new();
+        while let Some(message) = raw.recv_completion().await.unwrap() {
+            headers.extend(message.immediate());
+        }
+        assert_eq!(headers, [0x0100_0010, 0x0400_0000, 0x0300_0001]);
+    });
+}
+
 #[test]
 fn a_peer_that_breaks_the_rules_is_named_and_cut_off() {
     let full: Raw = (0x0200_0000, &[0; 1024]);

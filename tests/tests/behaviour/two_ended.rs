@@ -160,7 +160,13 @@ fn messages_that_arrived_outlive_the_disconnect() {
 fn keep_alives_are_invisible() {
     let options = options().keep_alive(Some(Duration::from_millis(2)));
     two_ended(&options, echo, async |client| {
-        tokio::time::sleep(Duration::from_millis(100)).await;
+        // A probe is counted once the peer has acknowledged it. Any message that the peer made of
+        // one would be echoed, and would come before the reply below.
+        let start = std::time::Instant::now();
+        while client.counters().probes() < 10 {
+            assert!(start.elapsed() < Duration::from_secs(60), "no keep-alives were sent");
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
         client.send_slice(b"still here").await.unwrap();
         assert_eq!(*message(&client).await, *b"still here");
         client.close().await.unwrap();
