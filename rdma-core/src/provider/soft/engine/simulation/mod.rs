@@ -2,6 +2,7 @@
 //!
 //! `RDMA_SEEDS=FIRST..END` runs other seeds than the quick set.
 
+mod goodput;
 mod handshakes;
 mod network;
 mod transfers;

@@ -52,14 +52,19 @@ pub struct Network {
     pub faults: Faults,
     /// How many packets the engines have sent.
     pub sent: u64,
+    /// The time that a packet takes from one end to the other, once it has been sent.
+    latency: Duration,
+    /// How long the link takes to send 1,000 bytes. Packets wait their turn in an unbounded queue.
+    time_per_kilobyte: Duration,
+    /// When the link towards each end will have sent all that it has been given.
+    busy_until: [Instant; 2],
     under_way: BinaryHeap<Reverse<Packet>>,
     outbox: Outbox,
     rng: Rng,
 }
 
 impl Network {
-    const LATENCY: Duration = Duration::from_micros(20);
-
+    /// A short link with no limit of rate, between random kinds of address.
     pub fn new(mut rng: Rng, faults: Faults) -> Self {
         // Only on loopback does a buffer larger than Linux's default count.
         let (addresses, buffer) = [
@@ -67,15 +72,37 @@ impl Network {
             (["[fd00::1]:5000", "[fd00::2]:6000"], 425_984),
             (["127.0.0.1:5000", "127.0.0.1:6000"], 8 << 20),
         ][rng.usize(..3)];
+        let is_segmenting = rng.bool();
+        Self::with_addresses(rng, faults, addresses, buffer, is_segmenting)
+    }
+
+    /// A link of 10 Gb/s between two hosts whose sockets have Linux's default buffers.
+    pub fn between_hosts(rng: Rng, faults: Faults, latency: Duration) -> Self {
+        let addresses = ["192.0.2.1:5000", "192.0.2.2:6000"];
+        let network = Self::with_addresses(rng, faults, addresses, 425_984, true);
+        Self { latency, time_per_kilobyte: Duration::from_nanos(800), ..network }
+    }
+
+    fn with_addresses(
+        rng: Rng,
+        faults: Faults,
+        addresses: [&str; 2],
+        buffer: usize,
+        is_segmenting: bool,
+    ) -> Self {
+        let now = Instant::now();
         let [local, remote] = addresses.map(|address| address.parse().unwrap());
         Self {
             engines: [(); 2].map(|()| Engine::for_tests(buffer)),
             flows: [Flow::new(local, remote), Flow::new(remote, local)],
-            now: Instant::now(),
+            now,
             faults,
             sent: 0,
+            latency: Duration::from_micros(20),
+            time_per_kilobyte: Duration::ZERO,
+            busy_until: [now; 2],
             under_way: BinaryHeap::new(),
-            outbox: Outbox::new(rng.bool()),
+            outbox: Outbox::new(is_segmenting),
             rng,
         }
     }
@@ -118,6 +145,8 @@ impl Network {
     fn carry(&mut self, to: usize, position: u16, mut bytes: Vec<u8>) {
         let Self { rng, faults, .. } = self;
         self.sent += 1;
+        let sending = self.time_per_kilobyte * bytes.len() as u32 / 1000;
+        self.busy_until[to] = self.busy_until[to].max(self.now) + sending;
         if rng.f32() < faults.corruption {
             let index = rng.usize(..bytes.len());
             bytes[index] ^= 1 << rng.u8(..8);
@@ -126,7 +155,7 @@ impl Network {
             usize::from(rng.f32() >= faults.loss) + usize::from(rng.f32() < faults.duplication);
         for _ in 0..copies {
             let late = if rng.f32() < faults.delay { 1 << rng.u8(..14) } else { 0 };
-            let arrival = self.now + Self::LATENCY + Duration::from_micros(late);
+            let arrival = self.busy_until[to] + self.latency + Duration::from_micros(late);
             self.under_way.push(Reverse((arrival, self.sent, to, position, bytes.clone())));
         }
     }

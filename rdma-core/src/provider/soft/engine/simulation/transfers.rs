@@ -17,11 +17,11 @@ use crate::wire::roce::MASK_24;
 use crate::{Access, QueuePairOptions, RequestKind, Status};
 
 const PATIENCE: Duration = Duration::from_secs(30);
-const DEPTH: usize = 16;
+pub const DEPTH: usize = 16;
 const RECEIVE: u64 = 1 << 32;
 
 /// One end's queue pair, and the memory that the test lends to it.
-struct End {
+pub struct End {
     number: u32,
     completions: Completions,
     keys: Arc<KeyTable>,
@@ -29,12 +29,12 @@ struct End {
 }
 
 impl End {
-    fn lend(&mut self, bytes: Vec<u8>) -> Span {
+    pub fn lend(&mut self, bytes: Vec<u8>) -> Span {
         Span::lend(self.memory.push_mut(bytes))
     }
 
     /// The memory, with its key.
-    fn expose(&mut self, bytes: Vec<u8>) -> (Span, u32) {
+    pub fn expose(&mut self, bytes: Vec<u8>) -> (Span, u32) {
         let span = self.lend(bytes);
         (span, Registration::new(&self.keys, span, Access::all()).unwrap().remote_key())
     }
@@ -48,7 +48,16 @@ impl End {
 fn connect(network: &mut Network, number: u32, rng: &mut Rng) -> [End; 2] {
     let psns =
         [(); 2].map(|()| if rng.bool() { MASK_24 - rng.u32(..40) } else { rng.u32(..MASK_24) });
-    let (mtu, reads_issued) = (256 << rng.u8(..5), rng.u8(1..=16));
+    connect_with(network, number, psns, 256 << rng.u8(..5), rng.u8(1..=16))
+}
+
+pub fn connect_with(
+    network: &mut Network,
+    number: u32,
+    psns: [u32; 2],
+    mtu: usize,
+    reads_issued: u8,
+) -> [End; 2] {
     [0, 1].map(|end| {
         let (completions, keys) = (Completions::default(), Arc::<KeyTable>::default());
         let settings = PairSettings {
@@ -73,7 +82,7 @@ fn connect(network: &mut Network, number: u32, rng: &mut Rng) -> [End; 2] {
     })
 }
 
-fn work(id: u64, kind: RequestKind, (memory, remote_key): (Span, u32)) -> SendWork {
+pub fn work(id: u64, kind: RequestKind, (memory, remote_key): (Span, u32)) -> SendWork {
     let remote_address = memory.address();
     SendWork {
         id: WorkId(id),
@@ -244,7 +253,7 @@ fn every_request_takes_effect_once_and_in_order() {
     });
 }
 
-fn statuses(end: &End) -> Vec<Status> {
+pub fn statuses(end: &End) -> Vec<Status> {
     std::iter::from_fn(|| end.next()).map(|completion| completion.report.status()).collect()
 }
 
