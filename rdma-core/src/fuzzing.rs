@@ -85,7 +85,7 @@ pub fn addresses(input: &[u8]) {
 
 /// The embedded engine as a whole, against a hostile peer.
 pub fn engine(input: &[u8]) {
-    crate::provider::fuzz_engine(input);
+    crate::transport::fuzzing::run(input);
 }
 
 #[test]

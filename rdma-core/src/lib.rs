@@ -48,6 +48,7 @@ pub mod resolve;
 mod source;
 mod sync;
 mod transfer;
+mod transport;
 pub mod vnic;
 pub mod wire;
 mod work;

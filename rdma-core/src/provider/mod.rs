@@ -14,8 +14,6 @@ pub(crate) use cm::{Incoming, Link, LinkChange, Listener, RequestDetails};
 pub(crate) use events::Subscription;
 pub(crate) use queues::{AddressHandle, QueuePair, Spreader};
 pub(crate) use resources::{CompletionQueue, Device, Domain, Registration};
-#[cfg(any(test, fuzzing))]
-pub(crate) use soft::fuzz_engine;
 pub(crate) use soft::path_mtu;
 pub(crate) use verbs::{
     adapter_at, adapter_names, kernel_has_adapters, load_libraries, why_no_adapters,

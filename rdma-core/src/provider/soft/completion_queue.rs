@@ -12,11 +12,11 @@ use crossbeam_queue::ArrayQueue;
 use rustix::event::epoll;
 
 use super::device::{EVENTS, read_clock};
-use super::engine::Sink;
-use super::net::{Adapter, Bell};
+use super::udp::{Adapter, Bell};
 use crate::provider::bell::watch;
 use crate::provider::{POLL_BATCH, RawCompletion};
 use crate::sync::lock;
+use crate::transport::Sink;
 use crate::{DeviceEvent, Error, Fields, Result};
 
 const TIMES: Fields = Fields::TIMESTAMP.union(Fields::WALL_CLOCK);

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::completion_queue::Entries;
-use super::engine::{DatagramSettings, DatagramWork, Datagrams, Sink};
-use super::net::Adapter;
 use super::posting::{each_of, spans_of};
 use super::queue_pair::standard_adapter;
+use super::udp::Adapter;
 use super::{CompletionQueue, device};
 use crate::provider::{AddressHandle, PostError, Posted, RawCompletion};
 use crate::queue::WorkId;
+use crate::transport::{DatagramSettings, DatagramWork, Datagrams, Sink};
 use crate::wire::roce::{MASK_24, ROCE_PORT};
 use crate::{DatagramAddress, DatagramOptions, Error, ErrorKind, Request, Result, Status, host};
 

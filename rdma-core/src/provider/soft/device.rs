@@ -5,10 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::sync::LazyLock;
 use std::time::SystemTime;
 
-use super::engine::{EMBEDDED_GUID_PREFIX, Setbacks};
-use super::net::interface_mtu;
+use super::udp::interface_mtu;
 use crate::provider::MAX_SEGMENTS;
 use crate::provider::events::Subscribers;
+use crate::transport::{EMBEDDED_GUID_PREFIX, Setbacks};
 use crate::wire::{icrc, roce};
 use crate::{
     Capabilities, DatagramAddress, DatagramOptions, Error, ErrorKind, GidEntry, GidKind, Guid, Lid,

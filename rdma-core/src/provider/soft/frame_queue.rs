@@ -10,13 +10,13 @@ use std::sync::{Arc, Mutex};
 use arrayvec::ArrayVec;
 
 use super::completion_queue::{Entries, Feed, Found, Poller};
-use super::engine::{Receives, Sink};
-use super::net::{Frame, PacketSocket};
+use super::packet::{Frame, PacketSocket};
 use super::posting::{each_of, spans_of};
 use super::{CompletionQueue, device};
 use crate::provider::{POLL_BATCH, PostError, Posted, RawCompletion};
 use crate::queue::WorkId;
 use crate::sync::lock;
+use crate::transport::{Receives, Sink};
 use crate::work::{Reason, Report};
 use crate::{Error, ErrorKind, FrameOptions, Request, Result, Status, VlanTag, host};
 

@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use super::cm_id::Session;
 use super::device::{GUID, path_mtu};
-use super::engine::Flow;
-use super::link::Session;
-use super::net::{Adapter, Bell, Mailbox};
 use super::queue_pair::{Agreement, standard_adapter};
+use super::udp::{Adapter, Bell, Mailbox};
 use super::{Link, QueuePair};
 use crate::host::RouteProbe;
 use crate::provider::RequestDetails;
+use crate::transport::Flow;
 use crate::wire::cm::{Offer, RejectReason, Request};
 use crate::wire::roce::ROCE_PORT;
 use crate::{Device, Error, ErrorKind, Result};

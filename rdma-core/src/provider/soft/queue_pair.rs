@@ -8,14 +8,16 @@ use std::net::SocketAddr;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::engine::{Fault, Flow, PairSettings, Retries, SendWork, Setbacks, SharedReceives, Sink};
-use super::net::Adapter;
 use super::posting::{each_of, spans_of};
+use super::udp::Adapter;
 use super::{CompletionQueue, KeyTable, SharedReceiveQueue, device};
 use crate::memory::Span;
 use crate::provider::{PostError, Posted, RawCompletion};
 use crate::queue::WorkId;
 use crate::sync::lock;
+use crate::transport::{
+    Fault, Flow, PairSettings, Retries, SendWork, Setbacks, SharedReceives, Sink,
+};
 use crate::wire::roce::{MASK_24, ROCE_PORT};
 use crate::work::Reason;
 use crate::{

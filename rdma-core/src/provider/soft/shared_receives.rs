@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use super::CompletionQueue;
 use super::completion_queue::Entries;
-use super::engine::{Receives, SharedReceives};
 use super::posting::spans_of;
 use crate::provider::PostError;
 use crate::queue::WorkId;
+use crate::transport::{Receives, SharedReceives};
 use crate::{QueuePairOptions, Request, Result};
 
 pub(crate) struct SharedReceiveQueue {

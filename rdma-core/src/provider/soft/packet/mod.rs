@@ -1,0 +1,5 @@
+//! The link for raw Ethernet frames.
+
+mod socket;
+
+pub(super) use socket::{Frame, PacketSocket};

@@ -1,0 +1,318 @@
+//! The UDP socket: batched, segmented, and set up so that the ICRC can be computed.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::zeroed;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::ptr;
+
+use arrayvec::ArrayVec;
+use libc::{
+    IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, c_int, iovec, mmsghdr, msghdr, sockaddr_in, sockaddr_in6,
+};
+use socket2::{Domain, Type};
+
+use crate::host::canonical;
+use crate::provider::soft::completion_queue::Poller;
+use crate::provider::soft::link::cmsg::{self, Control, append, counted, find};
+use crate::transport::{Arrival, Batch, Flow, Outbox};
+
+/// Asked for in both directions; the kernel caps it at `net.core.rmem_max` and `wmem_max`.
+const BUFFER_WANTED: usize = 4 << 20;
+/// Each place takes one datagram, or up to 64 KiB of them that arrived as one.
+const PLACES: usize = 16;
+const PLACE_LEN: usize = 64 * 1024;
+
+pub(super) struct Socket {
+    socket: socket2::Socket,
+    pub address: SocketAddr,
+}
+
+/// Where received datagrams lie until the engine has taken them in.
+pub(super) struct Inlet {
+    bytes: Vec<u8>,
+    /// Set up once, since most polls find nothing. Each points to its parts and its place.
+    messages: Vec<mmsghdr>,
+    _parts: Vec<(sockaddr_in6, iovec, Control)>,
+    arrivals: ArrayVec<Filled, PLACES>,
+    /// How many places the last call offered.
+    offered: usize,
+}
+
+// SAFETY: the pointers are into the inlet's own vectors, whose elements never move.
+unsafe impl Send for Inlet {}
+
+struct Filled {
+    flow: Flow,
+    len: usize,
+    segment_len: usize,
+    stamp: Option<u64>,
+}
+
+impl Inlet {
+    pub fn new() -> Self {
+        let mut bytes = vec![0; PLACES * PLACE_LEN];
+        let start: *mut u8 = bytes.as_mut_ptr();
+        let parts = (0..PLACES).map(|index| {
+            let data = iovec {
+                iov_base: start.wrapping_add(index * PLACE_LEN).cast(),
+                iov_len: PLACE_LEN,
+            };
+            // SAFETY: all zeros is a valid address.
+            (unsafe { zeroed() }, data, [0; _])
+        });
+        let mut _parts: Vec<_> = parts.collect();
+        let messages =
+            _parts.iter_mut().map(|(name, data, control)| message(name, data, control)).collect();
+        Self { bytes, messages, _parts, arrivals: ArrayVec::new(), offered: PLACES }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.arrivals.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.arrivals.len() == self.offered
+    }
+
+    pub fn datagrams(&self) -> impl Iterator<Item = (Arrival<'_>, &[u8])> {
+        self.arrivals.iter().zip(self.bytes.chunks(PLACE_LEN)).flat_map(|(filled, place)| {
+            let arrival = |position| Arrival { flow: &filled.flow, position, stamp: filled.stamp };
+            let datagrams = place[..filled.len].chunks(filled.segment_len).enumerate();
+            datagrams.map(move |(position, datagram)| (arrival(position as u16), datagram))
+        })
+    }
+}
+
+impl Socket {
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let socket =
+            socket2::Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        socket.set_recv_buffer_size(BUFFER_WANTED)?;
+        socket.set_send_buffer_size(BUFFER_WANTED)?;
+        let mut this = Self { socket, address };
+        let wildcard = address.ip().is_unspecified().into();
+        // Unconnected and never fragmenting, the socket sends predictable IPv4 identifications.
+        // Unconnected, it hears of a closed port only through the error queue.
+        this.set(IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+        this.set(IPPROTO_IP, libc::IP_RECVERR, 1)?;
+        if address.is_ipv4() {
+            this.set(IPPROTO_IP, libc::IP_PKTINFO, wildcard)?;
+        } else {
+            this.set(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+            this.set(IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?;
+            this.set(IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, wildcard)?;
+            // Standard peers send no UDP checksum, which IPv6 otherwise insists on.
+            this.set(IPPROTO_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
+        }
+        // Without this, datagrams only arrive one by one.
+        let _ = this.set(IPPROTO_UDP, libc::UDP_GRO, 1);
+        this.socket.bind(&address.into())?;
+        this.address = this.socket.local_addr()?.as_socket().unwrap_or(address);
+        Ok(this)
+    }
+
+    fn set(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+        cmsg::set(&self.socket, level, name, value)
+    }
+
+    pub fn stamp_arrivals(&self) -> io::Result<()> {
+        self.set(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 1)
+    }
+
+    pub fn can_segment(&self) -> bool {
+        self.set(IPPROTO_UDP, libc::UDP_SEGMENT, 0).is_ok()
+    }
+
+    pub fn receive_buffer(&self) -> io::Result<usize> {
+        self.socket.recv_buffer_size()
+    }
+
+    /// Sends batches, whose bytes are in `bytes`, and returns how many went.
+    pub fn send(&self, batches: &[Batch], bytes: &[u8]) -> io::Result<usize> {
+        let mut parts = ArrayVec::<(sockaddr_in6, iovec, Control), { Outbox::MAX_BATCHES }>::new();
+        for batch in batches.iter().take(parts.capacity()) {
+            let data = &bytes[batch.bytes.clone()];
+            let data = iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() };
+            parts.push((self.name_of(batch.flow.remote), data, [0; _]));
+        }
+        let mut messages = ArrayVec::<mmsghdr, { Outbox::MAX_BATCHES }>::new();
+        for (batch, (name, data, control)) in batches.iter().zip(&mut parts) {
+            let mut message = message(name, data, control);
+            message.msg_hdr.msg_controllen = 0;
+            // SAFETY: the control buffer is aligned, and has room for all three messages.
+            unsafe { self.describe(&mut message.msg_hdr, batch) };
+            messages.push(message);
+        }
+        let (socket, count) = (self.socket.as_raw_fd(), messages.len() as u32);
+        // SAFETY: each message points into `parts` and `bytes`, which outlive the call.
+        counted(unsafe { libc::sendmmsg(socket, messages.as_mut_ptr(), count, 0) })
+    }
+
+    /// # Safety
+    ///
+    /// The message must point to a whole [`Control`], of which it uses none yet.
+    unsafe fn describe(&self, message: &mut msghdr, batch: &Batch) {
+        // SAFETY: the messages take at most 24 + 24 + 40 bytes, and the zeroed structs are integers.
+        unsafe {
+            if batch.bytes.len() > batch.segment_len {
+                append(message, IPPROTO_UDP, libc::UDP_SEGMENT, batch.segment_len as u16);
+            }
+            // Connections share the socket, so each send names its own class.
+            match (c_int::from(batch.flow.traffic_class), batch.flow.remote) {
+                (0, _) => {}
+                (class, SocketAddr::V4(_)) => append(message, IPPROTO_IP, libc::IP_TOS, class),
+                (class, SocketAddr::V6(_)) => {
+                    append(message, IPPROTO_IPV6, libc::IPV6_TCLASS, class)
+                }
+            }
+            // The ICRC covers the source address, so the kernel must not choose it.
+            match batch.flow.local.ip() {
+                _ if !self.address.ip().is_unspecified() => {}
+                IpAddr::V4(source) => {
+                    let ipi_spec_dst = libc::in_addr { s_addr: source.to_bits().to_be() };
+                    append(
+                        message,
+                        IPPROTO_IP,
+                        libc::IP_PKTINFO,
+                        libc::in_pktinfo { ipi_spec_dst, ..zeroed() },
+                    );
+                }
+                IpAddr::V6(source) => {
+                    let ipi6_addr = libc::in6_addr { s6_addr: source.octets() };
+                    append(
+                        message,
+                        IPPROTO_IPV6,
+                        libc::IPV6_PKTINFO,
+                        libc::in6_pktinfo { ipi6_addr, ..zeroed() },
+                    );
+                }
+            }
+        }
+    }
+
+    /// Refills the inlet. An error is one from the error queue, and says nothing about the socket.
+    pub fn receive(&self, inlet: &mut Inlet, poller: Poller) -> io::Result<()> {
+        // What ends a silence mostly comes alone, and looking for more would delay it.
+        inlet.offered = if poller == Poller::Awake && inlet.is_empty() { 1 } else { PLACES };
+        inlet.arrivals.clear();
+        let (socket, places) = (self.socket.as_raw_fd(), inlet.offered as u32);
+        // SAFETY: there are so many messages, each pointing to as much of the inlet as it says.
+        let count = unsafe {
+            libc::recvmmsg(socket, inlet.messages.as_mut_ptr(), places, 0, ptr::null_mut())
+        };
+        let count = match counted(count) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            count => count?,
+        };
+        for message in inlet.messages.iter_mut().take(count) {
+            let (len, message) = ((message.msg_len as usize).min(PLACE_LEN), &mut message.msg_hdr);
+            // SAFETY: the kernel has filled the message in, and each kind is read as its type.
+            let (remote, segment, destination) = unsafe {
+                let v4 = find::<libc::in_pktinfo>(message, IPPROTO_IP, libc::IP_PKTINFO)
+                    .map(|info| Ipv4Addr::from(u32::from_be(info.ipi_addr.s_addr)).into());
+                let v6 = find::<libc::in6_pktinfo>(message, IPPROTO_IPV6, libc::IPV6_PKTINFO)
+                    .map(|info| Ipv6Addr::from(info.ipi6_addr.s6_addr).to_canonical());
+                (sender(message), find::<c_int>(message, IPPROTO_UDP, libc::UDP_GRO), v4.or(v6))
+            };
+            let local =
+                destination.map_or(self.address, |ip| SocketAddr::new(ip, self.address.port()));
+            let segment_len = segment.map_or(len, |len| len as usize).max(1);
+            // SAFETY: the kernel has filled the message in.
+            let stamp = unsafe { cmsg::arrival_time(message) };
+            (message.msg_namelen, message.msg_controllen) =
+                (size_of::<sockaddr_in6>() as _, size_of::<Control>() as _);
+            inlet.arrivals.push(Filled { flow: Flow::new(local, remote), len, segment_len, stamp });
+        }
+        Ok(())
+    }
+
+    /// The next entry of the error queue: where a packet was going, and why it did not get there.
+    pub fn next_error(&self) -> Option<(SocketAddr, io::Error)> {
+        let (mut name, mut control) = (self.name_of(self.address), [0; _]);
+        let mut data = iovec { iov_base: ptr::null_mut(), iov_len: 0 };
+        let mut message = message(&mut name, &mut data, &mut control).msg_hdr;
+        // SAFETY: the message points to locals. After success the kernel has filled it in, and
+        // both kinds of control message start with this struct.
+        unsafe {
+            if libc::recvmsg(self.socket.as_raw_fd(), &mut message, libc::MSG_ERRQUEUE) < 0 {
+                return None;
+            }
+            let report = find::<libc::sock_extended_err>(&message, IPPROTO_IP, libc::IP_RECVERR)
+                .or_else(|| find(&message, IPPROTO_IPV6, libc::IPV6_RECVERR));
+            let code = report.map_or(0, |report| report.ee_errno as i32);
+            Some((sender(&message), io::Error::from_raw_os_error(code)))
+        }
+    }
+
+    /// `address` in the socket's family. An IPv4 name is shorter, and fills the start.
+    fn name_of(&self, address: SocketAddr) -> sockaddr_in6 {
+        let (port, ip) = (address.port().to_be(), crate::Gid::from(address.ip()).octets());
+        let (family, flowinfo, scope) = match (self.address, address) {
+            // Where `sockaddr_in` has its address.
+            (SocketAddr::V4(_), SocketAddr::V4(v4)) => {
+                (libc::AF_INET, v4.ip().to_bits().to_be(), 0)
+            }
+            (_, SocketAddr::V4(_)) => (libc::AF_INET6, 0, 0),
+            (_, SocketAddr::V6(v6)) => (libc::AF_INET6, 0, v6.scope_id()),
+        };
+        sockaddr_in6 {
+            sin6_family: family as libc::sa_family_t,
+            sin6_port: port,
+            sin6_flowinfo: flowinfo,
+            sin6_addr: libc::in6_addr { s6_addr: ip },
+            sin6_scope_id: scope,
+        }
+    }
+}
+
+const _: () = assert!(
+    std::mem::offset_of!(sockaddr_in, sin_addr)
+        == std::mem::offset_of!(sockaddr_in6, sin6_flowinfo)
+);
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+pub(crate) fn interface_mtu(interface: &str) -> io::Result<usize> {
+    let socket = socket2::Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    // SAFETY: all zeros is a valid request. Its name stays terminated, and after success the
+    // kernel has put the MTU in its union.
+    unsafe {
+        let mut request: libc::ifreq = zeroed();
+        let name = request.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1);
+        name.zip(interface.bytes()).for_each(|(place, byte)| *place = byte as libc::c_char);
+        counted(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &mut request))?;
+        Ok(request.ifr_ifru.ifru_mtu as usize)
+    }
+}
+
+fn message(name: &mut sockaddr_in6, data: &mut iovec, control: &mut Control) -> mmsghdr {
+    // SAFETY: all zeros is a valid, empty message.
+    let mut message: mmsghdr = unsafe { zeroed() };
+    let header = &mut message.msg_hdr;
+    (header.msg_name, header.msg_namelen) =
+        (ptr::from_mut(name).cast(), size_of::<sockaddr_in6>() as _);
+    (header.msg_iov, header.msg_iovlen) = (data, 1);
+    (header.msg_control, header.msg_controllen) =
+        (control.as_mut_ptr().cast(), size_of::<Control>() as _);
+    message
+}
+
+/// # Safety
+///
+/// The message's name must be a live `sockaddr_in6`.
+unsafe fn sender(message: &msghdr) -> SocketAddr {
+    // SAFETY: the caller's promise.
+    let name = unsafe { message.msg_name.cast::<sockaddr_in6>().read() };
+    let port = u16::from_be(name.sin6_port);
+    if c_int::from(name.sin6_family) == libc::AF_INET {
+        return (Ipv4Addr::from(u32::from_be(name.sin6_flowinfo)), port).into();
+    }
+    canonical(SocketAddrV6::new(name.sin6_addr.s6_addr.into(), port, 0, name.sin6_scope_id).into())
+}

@@ -1,0 +1,341 @@
+//! An engine whose peer, application and clock do what a fuzzer's bytes say.
+//!
+//! Packets get a right ICRC and mostly real keys, which a fuzzer would never find by itself.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{
+    Arrival, DatagramSettings, Engine, Fault, Flow, GSI, Outbox, PairSettings, SendWork, Sink,
+};
+use crate::memory::Span;
+use crate::provider::RawCompletion;
+use crate::queue::WorkId;
+use crate::transport::{KeyTable, Registration};
+use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
+use crate::wire::icrc;
+use crate::wire::mad::GSI_Q_KEY;
+use crate::wire::roce::{Header, MASK_24, Operation, Reth, padding};
+use crate::work::Reason;
+use crate::{Access, Guid, Mtu, RequestKind};
+
+const MTU: usize = 256;
+const CONNECTED: u32 = 2;
+const DATAGRAMS: u32 = 3;
+/// Both directions soon wrap.
+const FIRST_PSN: u32 = MASK_24 - 5;
+const DEPTH: usize = 8;
+const FILLING: u8 = 0xa5;
+
+/// The requests that have yet to complete.
+#[derive(Clone, Default)]
+struct Pending(Rc<RefCell<BTreeSet<u64>>>);
+
+impl Sink for Pending {
+    fn complete(&self, completion: RawCompletion) {
+        assert!(self.0.borrow_mut().remove(&completion.id.0), "a request completed twice");
+    }
+}
+
+/// Yields zeros once it has run out.
+struct Script<'a>(&'a [u8]);
+
+impl Script<'_> {
+    fn byte(&mut self) -> u8 {
+        self.0.split_off_first().copied().unwrap_or(0)
+    }
+
+    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[usize::from(self.byte()) % choices.len()].clone()
+    }
+
+    /// Mostly small, and near the edges that matter.
+    fn number(&mut self) -> u64 {
+        match self.byte() {
+            small @ ..0x80 => small.into(),
+            packets @ ..0xc0 => u64::from(packets & 7) * MTU as u64 + u64::from(packets >> 3 & 7),
+            below @ ..0xe0 => !u64::from(below & 0x1f),
+            _ => u64::from_be_bytes(std::array::from_fn(|_| self.byte())),
+        }
+    }
+}
+
+struct Bench {
+    engine: Engine<Pending>,
+    flow: Flow,
+    now: Instant,
+    outbox: Outbox,
+    pending: Pending,
+    /// One allocation each, so that a sanitiser sees any overrun.
+    memory: Vec<Vec<u8>>,
+    regions: Vec<(Span, u32)>,
+    /// What nothing may write to.
+    constant: Vec<Span>,
+    next_psn: u32,
+    /// The sessions that the application owns.
+    sessions: Vec<u32>,
+}
+
+pub(crate) fn run(input: &[u8]) {
+    let mut script = Script(input);
+    let mut bench = Bench::new();
+    while !script.0.is_empty() {
+        match script.byte() % 10 {
+            0..=2 => bench.request(&mut script),
+            3 => bench.response(&mut script),
+            4 => bench.post(&mut script),
+            5 => bench.management(&mut script),
+            6 => bench.decide(&mut script),
+            7 => bench.now += Duration::from_millis(script.number() % 5000),
+            8 => {
+                let len = usize::from(script.byte()).min(script.0.len());
+                bench.deliver(script.0.split_off(..len).unwrap_or_default().to_vec());
+            }
+            _ => bench.transmit(),
+        }
+    }
+    bench.finish();
+}
+
+impl Bench {
+    fn new() -> Self {
+        let (local, remote) = (([192, 0, 2, 1], 4791).into(), ([192, 0, 2, 2], 4791).into());
+        let (flow, keys) = (Flow::new(local, remote), Arc::<KeyTable>::default());
+        let mut bench = Self {
+            engine: Engine::for_tests(425_984),
+            flow,
+            now: Instant::now(),
+            outbox: Outbox::new(true),
+            pending: Pending::default(),
+            memory: Vec::new(),
+            regions: Vec::new(),
+            constant: Vec::new(),
+            next_psn: FIRST_PSN,
+            sessions: Vec::new(),
+        };
+        for access in [Access::all(), Access::WRITE, Access::READ, Access::empty()] {
+            let span = bench.lend(4 * MTU + 3);
+            bench
+                .regions
+                .push((span, Registration::new(&keys, span, access).unwrap().remote_key()));
+            bench.constant.extend((!access.contains(Access::WRITE)).then_some(span));
+        }
+        let settings = PairSettings {
+            number: CONNECTED,
+            flow,
+            remote_number: CONNECTED,
+            send_psn: FIRST_PSN,
+            receive_psn: FIRST_PSN,
+            mtu: MTU,
+            reads_issued: 2,
+            patience: Duration::from_secs(3),
+            retries: super::Retries::of(&crate::QueuePairOptions::new()),
+            send_depth: DEPTH,
+            receive_depth: DEPTH,
+            max_segments: 2,
+            keys,
+            setbacks: Arc::default(),
+            shared_receives: None,
+        };
+        bench.engine.transport.add(settings, bench.pending.clone());
+        let settings = DatagramSettings {
+            number: DATAGRAMS,
+            local,
+            q_key: 0,
+            mtu: MTU,
+            send_depth: DEPTH,
+            receive_depth: DEPTH,
+            max_segments: 2,
+        };
+        bench.engine.datagrams.add(settings, bench.pending.clone());
+        bench.engine.handshakes.listen(local, 2);
+        bench
+    }
+
+    fn lend(&mut self, len: usize) -> Span {
+        Span::lend(self.memory.push_mut(vec![FILLING; len]))
+    }
+
+    fn deliver(&mut self, mut packet: Vec<u8>) {
+        packet.extend(icrc::compute(self.flow.remote, self.flow.local, 0, &packet).to_le_bytes());
+        let arrival = Arrival { flow: &self.flow, position: 0, stamp: None };
+        self.engine.receive(arrival, &packet, self.now);
+    }
+
+    /// Any opcode with any extended headers, and a payload whose length is the script's.
+    fn deliver_raw(&mut self, opcode: u8, psn: u32, extended: &[u8], script: &mut Script<'_>) {
+        let len = script.number() as usize % (2 * MTU);
+        let mut packet = vec![opcode, (padding(len) as u8) << 4, 0xff, 0xff];
+        packet.extend(CONNECTED.to_be_bytes());
+        packet.extend((u32::from(script.byte()) << 31 | psn & MASK_24).to_be_bytes());
+        packet.extend(extended);
+        packet.resize(packet.len() + len + padding(len), 1);
+        self.deliver(packet);
+    }
+
+    fn request(&mut self, script: &mut Script<'_>) {
+        let (opcode, skew) =
+            (script.byte() % 32, script.pick(&[0, 0, 0, 0, 1, -1, -2, -9, 1 << 23]));
+        let mut extended = Vec::new();
+        if matches!(opcode, 6 | 10..=12 | 19 | 20) {
+            let (span, key) = script.pick(&self.regions);
+            let address = span.address().wrapping_add(script.number()).into();
+            let target = Reth { address, key: key.into(), len: (script.number() as u32).into() };
+            extended.extend(zerocopy::IntoBytes::as_bytes(&target));
+        }
+        if matches!(opcode, 3 | 5 | 9 | 11 | 19 | 20) {
+            extended.resize(extended.len() + if opcode < 19 { 4 } else { 12 }, FILLING);
+        }
+        self.deliver_raw(opcode, self.next_psn.wrapping_add_signed(skew), &extended, script);
+        self.next_psn = self.next_psn.wrapping_add(script.pick(&[1, 1, 1, 0, 2, 3, 4, 5]));
+    }
+
+    fn response(&mut self, script: &mut Script<'_>) {
+        let opcode = 13 + script.byte() % 6;
+        let psn = FIRST_PSN.wrapping_add(script.number() as u32);
+        let mut extended = vec![script.byte()];
+        extended.resize([4, 0, 4, 4, 4, 12][usize::from(opcode - 13)], 0);
+        self.deliver_raw(opcode, psn, &extended, script);
+    }
+
+    fn post(&mut self, script: &mut Script<'_>) {
+        use RequestKind::{CompareSwap, FetchAdd, Read, Send, Write};
+        if self.pending.0.borrow().len() == DEPTH {
+            return;
+        }
+        let (id, queue) = (WorkId(self.memory.len() as u64), script.byte() % 3);
+        let kind = script.pick(&[Send, Write, Read, FetchAdd, CompareSwap]);
+        let is_atomic = queue == 0 && kind.is_atomic();
+        let lens = if is_atomic {
+            [8, 0]
+        } else {
+            [40 * MTU, MTU].map(|most| script.number() as usize % most)
+        };
+        let spans = lens.map(|len| self.lend(len));
+        self.pending.0.borrow_mut().insert(id.0);
+        match queue {
+            0 => {
+                self.constant.extend(spans.into_iter().filter(|_| !kind.fetches()));
+                let work = SendWork {
+                    id,
+                    signalled: true,
+                    fenced: id.0.is_multiple_of(3),
+                    kind,
+                    remote_address: script.number(),
+                    remote_key: 0,
+                    immediate: script.pick(&[None, Some(1)]).filter(|_| !kind.fetches()),
+                    operands: [1, 2],
+                };
+                self.engine.transport.post_send(CONNECTED, [(work, spans)].into_iter());
+            }
+            1 => self.engine.transport.post_receive(CONNECTED, id, spans),
+            _ => self.engine.datagrams.post_receive(DATAGRAMS, id, spans),
+        }
+    }
+
+    fn connection_request(&self, guid: u64) -> Request {
+        Request {
+            offer: offer(guid),
+            source: self.flow.remote,
+            destination: self.flow.local,
+            mtu: Mtu::MIN,
+            ack_timeout: 14,
+            retries: 6,
+            traffic_class: 0,
+            reliable_connected: true,
+        }
+    }
+
+    fn management(&mut self, script: &mut Script<'_>) {
+        let (rejected, reason) = (Rejected::Request, RejectReason(script.byte().into()));
+        let bodies = [
+            Body::Request(self.connection_request(script.number())),
+            Body::Receipt,
+            Body::Reject { rejected, reason, info: 0, private_data: Vec::new() },
+            Body::Reply(offer(0)),
+            Body::Ready,
+            Body::Disconnect { number: CONNECTED },
+            Body::Disconnected,
+        ];
+        let body = script.pick(&bodies);
+        let is_known = !matches!(body, Body::Request(_));
+        let receiver_id = self.sessions.get(usize::from(script.byte() % 4)).filter(|_| is_known);
+        let (sender_id, receiver_id) = (u32::from(script.byte() % 4), *receiver_id.unwrap_or(&0));
+        let mad = Message { transaction: 0, sender_id, receiver_id, body }.emit();
+        let (destination, q_key) =
+            script.pick(&[(GSI, GSI_Q_KEY), (GSI, GSI_Q_KEY), (DATAGRAMS, 0)]);
+        let operation = Operation::Datagram { q_key, source: GSI, immediate: None };
+        let mut packet = Vec::new();
+        Header { destination, psn: 0, ack_request: false, operation }.emit(mad.len(), &mut packet);
+        packet.extend(mad);
+        self.deliver(packet);
+    }
+
+    /// What an application does about connections.
+    fn decide(&mut self, script: &mut Script<'_>) {
+        let (request, now) = (self.connection_request(0), self.now);
+        let (handshakes, index) = (&mut self.engine.handshakes, usize::from(script.byte() % 4));
+        match (script.byte() % 6, self.sessions.get(index).copied()) {
+            (0, None) => self.sessions.push(handshakes.connect(self.flow, request, now)),
+            (_, None) => {
+                self.sessions.extend(handshakes.next_request(self.flow.local, now).map(|new| new.0))
+            }
+            (0 | 1, Some(id)) => _ = handshakes.accept(id, offer(0), now),
+            (2, Some(id)) => handshakes.confirm(id),
+            (3, Some(id)) => handshakes.reject(id, RejectReason::CONSUMER, &[]),
+            (4, Some(id)) => handshakes.disconnect(id, now),
+            _ => handshakes.abandon(self.sessions.remove(index), now),
+        }
+    }
+
+    /// All that the engine sends must be valid, and must come to an end.
+    fn transmit(&mut self) {
+        self.engine.transport.release();
+        for _ in 0..1000 {
+            let more = self.engine.transmit(&mut self.outbox, self.now);
+            for batch in &self.outbox.batches {
+                let packets = self.outbox.bytes[batch.bytes.clone()].chunks(batch.segment_len);
+                for (id, packet) in (0..).zip(packets) {
+                    let packet = icrc::verify(batch.flow.local, batch.flow.remote, id, packet);
+                    assert!(packet.and_then(Header::parse).is_some_and(|sent| sent.1.len() <= MTU));
+                }
+            }
+            self.outbox.clear();
+            if !more {
+                return;
+            }
+        }
+        panic!("the engine never stops sending");
+    }
+
+    fn finish(mut self) {
+        self.transmit();
+        self.engine.transport.fail(CONNECTED, Fault::flush(Reason::Unstated));
+        self.engine.datagrams.remove(DATAGRAMS);
+        assert!(self.pending.0.borrow().is_empty(), "a request never completed");
+        let is_intact = |span: &Span| span.to_vec() == vec![FILLING; span.len()];
+        assert!(self.constant.iter().all(is_intact), "memory changed without permission");
+
+        self.engine.handshakes.unlisten(self.flow.local, self.now);
+        self.sessions.drain(..).for_each(|id| self.engine.handshakes.abandon(id, self.now));
+        while let Some(deadline) = self.engine.deadline() {
+            self.now = self.now.max(deadline);
+            self.transmit();
+        }
+        assert!(self.engine.handshakes.is_empty(), "a session was never forgotten");
+    }
+}
+
+fn offer(guid: u64) -> Offer {
+    Offer {
+        guid: Guid::new(guid),
+        number: CONNECTED,
+        first_psn: 0,
+        reads_served: 1,
+        reads_issued: 1,
+        private_data: Vec::new(),
+    }
+}
