@@ -41,6 +41,7 @@ mod frames;
 #[doc(hidden)]
 pub mod fuzzing;
 mod host;
+mod log;
 mod memory;
 mod provider;
 mod queue;

@@ -74,6 +74,20 @@ rules! {
         allowed: "unsafe { ForeignMemory::from_raw(start, 0, ()) };",
         refused: "ForeignMemory::from_raw(start, 0, ());"
     }
+    exposed_storage_comes_back_as_the_same_type: E0308 {
+        "struct Tagged<F>(Vec<u8>, F); type Any = fn(&u8); type One = fn(&'static u8); \
+         impl<F> AsMut<[u8]> for Tagged<F> { fn as_mut(&mut self) -> &mut [u8] { &mut self.0 } } \
+         let memory = domain.expose(Tagged::<Any>(vec![0], |_| ()), Access::READ)?;",
+        allowed: "ExposedMemory::<Tagged<Any>>::revoke(memory)?;",
+        refused: "ExposedMemory::<Tagged<One>>::revoke(memory)?;"
+    }
+    registered_storage_comes_back_as_the_same_type: E0308 {
+        "struct Tagged<F>(Vec<u8>, F); type Any = fn(&u8); type One = fn(&'static u8); \
+         impl<F> AsMut<[u8]> for Tagged<F> { fn as_mut(&mut self) -> &mut [u8] { &mut self.0 } } \
+         let memory = domain.register(Tagged::<Any>(vec![0], |_| ()))?;",
+        allowed: "drop::<LocalMemory<Tagged<Any>>>(memory);",
+        refused: "drop::<LocalMemory<Tagged<One>>>(memory);"
+    }
     an_operation_cannot_outlive_its_queue_pair: E0505 {
         "let operation = pair.execute(Request::probe());",
         allowed: "operation.await?; drop(pair);",

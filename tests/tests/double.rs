@@ -236,3 +236,20 @@ fn repeated_and_unknown_completions_are_ignored() {
         assert_eq!((left.counters().operations(), right.counters().receives()), (100, 100));
     });
 }
+
+#[test]
+#[ignore = "needs the double, on which operations finish as they are posted"]
+fn a_task_whose_operations_finish_at_once_does_not_starve_its_neighbour() {
+    run(async {
+        let (left, _right) =
+            queue_pairs_on(&wanting("double_eth", Fields::empty()), &QueuePairOptions::new());
+        let memory = left.domain().expose(vec![0; 8], Access::WRITE).unwrap();
+        let neighbour = tokio::spawn(async {});
+        let mut buffer = left.domain().allocate(8).unwrap();
+        for round in 0..200 {
+            buffer = left.write(buffer, memory.remote()).await.unwrap();
+            assert!(round > 10 || !neighbour.is_finished(), "an operation had to wait");
+        }
+        assert!(neighbour.is_finished());
+    });
+}

@@ -1,9 +1,7 @@
 //! Safe code at its most awkward, on the embedded provider and with no runtime.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Wake, Waker};
+use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
@@ -29,33 +27,8 @@ fn silent_peer(pair: &QueuePair, queue: &CompletionQueue) -> QueuePair {
     peer
 }
 
-struct Panicking;
-
-impl Wake for Panicking {
-    fn wake(self: Arc<Self>) {
-        panic!("this waker panics");
-    }
-}
-
 #[test]
-fn a_panic_that_keeps_a_queue_pair_from_being_destroyed_leaks_its_buffers() {
-    let domain = domain();
-    let pool = BufferPool::new(&domain, 8, 1).unwrap();
-    {
-        let (queue, _channel) = queue(&domain);
-        let shared = SharedReceiveQueue::new(&domain, &queue, &shallow()).unwrap();
-        let pair = shared.queue_pair(&shallow()).unwrap();
-        let _peer = silent_peer(&pair, &queue);
-        pair.try_submit(1, Request::send(pool.try_take().unwrap())).unwrap();
-        let (next, waker) = (pin!(queue.next()), Waker::from(Arc::new(Panicking)));
-        assert!(next.poll(&mut Context::from_waker(&waker)).is_pending());
-        assert!(catch_unwind(AssertUnwindSafe(|| drop(pair))).is_err());
-    }
-    assert_fails(pool.try_take(), ErrorKind::WouldBlock, &["in use"]);
-}
-
-#[test]
-fn settling_fails_when_the_last_of_many_queue_pairs_is_stranded() {
+fn settling_fails_when_the_last_of_many_queue_pairs_loses_its_channel() {
     let domain = domain();
     let ((live, _channel), (doomed, doomed_channel)) = (queue(&domain), queue(&domain));
     let make = |queue| QueuePair::new(&domain, queue, &shallow()).unwrap();

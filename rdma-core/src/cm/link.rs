@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{MAX_CONNECT_DATA, Route, check_private_data, claim};
+use crate::log;
 use crate::provider::{self, LinkChange};
 use crate::{Error, ErrorKind, QueuePair, Result};
 
@@ -38,7 +39,7 @@ impl Link {
     pub fn connect(route: &Route, pair: &QueuePair, private_data: &[u8]) -> Result<Self> {
         check_private_data(private_data, MAX_CONNECT_DATA, "a request to connect")?;
         claim(pair, route.device())?;
-        tracing::debug!(peer = %route.peer, device = route.device().name(), "connecting");
+        log::debug!(peer = %route.peer, device = route.device().name(), "connecting");
         let link = provider::Link::connect(route.local, route.peer, pair.raw(), private_data);
         Self::new(link, pair, route.peer, Vec::new())
     }
@@ -78,19 +79,19 @@ impl Link {
             Ok(Some(LinkChange::Established { private_data })) => {
                 let _ = self.private_data.set(private_data);
                 self.pair.mark_connected();
-                tracing::debug!(%peer, number = self.pair.number(), "established");
+                log::debug!(%peer, number = self.pair.number(), "established");
                 Ok(Some(LinkEvent::Established))
             }
             Ok(Some(LinkChange::Disconnected)) => {
-                tracing::debug!(%peer, "disconnected");
+                log::debug!(%peer, "disconnected");
                 self.peer_has_left.store(true, Ordering::Relaxed);
                 self.provider.disconnect();
                 Ok(Some(LinkEvent::Disconnected))
             }
             Err(error) => {
-                tracing::debug!(%peer, %error, "connection failed");
+                log::debug!(%peer, %error, "connection failed");
                 if error.kind() == ErrorKind::DeviceLost {
-                    self.pair.strand(&error);
+                    self.pair.abandon(&error);
                 } else {
                     self.pair.fail(error.clone());
                 }

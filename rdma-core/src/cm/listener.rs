@@ -9,6 +9,7 @@ use rustix::event::epoll;
 use super::{Link, MAX_ACCEPT_DATA, MAX_REJECT_DATA, check_private_data, claim};
 use crate::device::warn_of_fallback;
 use crate::host::canonical;
+use crate::log;
 use crate::{Device, DeviceChoice, Error, QueuePair, Result, provider};
 
 /// Receives requests to connect to an address.
@@ -53,7 +54,7 @@ impl Listener {
             .map_err(|error| Error::os(format_args!("listen on {address}"), error))?;
         let only_on = if let DeviceChoice::Device(device) = choice { Some(device) } else { None };
         let listener = Self { providers, any_readable, only_on };
-        tracing::debug!(address = %listener.local_addr(), "listening");
+        log::debug!(address = %listener.local_addr(), "listening");
         Ok(listener)
     }
 
@@ -68,11 +69,11 @@ impl Listener {
             while let Some((incoming, details)) = listener.next_request()? {
                 match Device::open(&details.device) {
                     Ok(device) if self.only_on.as_ref().is_none_or(|only| *only == device) => {
-                        tracing::debug!(peer = %details.peer, device = device.name(), "request");
+                        log::debug!(peer = %details.peer, device = device.name(), "request");
                         return Ok(Some(ConnectRequest { incoming, details, device }));
                     }
-                    Ok(_) => tracing::debug!(peer = %details.peer, "request on another device"),
-                    Err(error) => tracing::warn!(peer = %details.peer, %error, "request rejected"),
+                    Ok(_) => log::debug!(peer = %details.peer, "request on another device"),
+                    Err(error) => log::warn!(peer = %details.peer, %error, "request rejected"),
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crossbeam_queue::ArrayQueue;
 
 use super::{AddressHandle, DatagramOptions};
-use crate::queue::Shape;
+use crate::queue::QueuePairType;
 use crate::wire::grh::{self, GRH_LEN};
 use crate::wire::roce::MASK_24;
 use crate::{
@@ -68,9 +68,9 @@ impl DatagramPair {
             let _ = headers.push(buffers);
         }
         let (address, mtu) = device.raw().datagram_port(&options)?;
-        let shape = (Shape::Datagrams(mtu), &options.pair);
+        let pair_type = (QueuePairType::Datagrams(mtu), &options.pair);
         let create = || domain.raw().create_datagram_pair(queue.raw(), &options);
-        let pair = QueuePair::assemble(domain, queue, shape, None, create)?;
+        let pair = QueuePair::with_type(domain, queue, pair_type, create)?;
         let address = pair.raw().complete_address(address.with_q_key(options.q_key));
         Ok(Self(Arc::new(Shared { pair, address, mtu, headers })))
     }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::log;
 use crate::{Device, Error, ErrorKind, LinkLayer, Result, provider};
 
 const VARIABLE: &str = "RDMA_DEVICE";
@@ -162,8 +163,8 @@ fn warn_once(chosen: &str, cause: &str) {
     }
     match chosen {
         Device::SOFT => {
-            tracing::warn!(%cause, "this machine has an RDMA adapter, but the embedded provider is used")
+            log::warn!(%cause, "this machine has an RDMA adapter, but the embedded provider is used")
         }
-        _ => tracing::warn!(%cause, chosen, "an RDMA adapter cannot be used, so the next one is"),
+        _ => log::warn!(%cause, chosen, "an RDMA adapter cannot be used, so the next one is"),
     }
 }

@@ -8,6 +8,7 @@ mod clock;
 mod counters;
 mod description;
 mod events;
+mod stats;
 
 use std::fmt;
 use std::net::IpAddr;
@@ -20,9 +21,10 @@ pub use clock::{Clock, Timestamp};
 pub use counters::{Counters, Drops};
 pub use description::{GidEntry, GidKind, Limits, Port, PortState, Provider};
 pub use events::{DeviceEvent, DeviceEvents};
+pub(crate) use stats::{SlotUsage, Stats, StatsRegistry};
 
+use crate::log;
 use crate::memory::DomainShared;
-use crate::queue::Census;
 use crate::sync::lock;
 use crate::{Error, ErrorKind, Guid, Result, provider};
 
@@ -35,7 +37,7 @@ struct DeviceShared {
     name: String,
     provider: provider::Device,
     shared_domain: Mutex<Weak<DomainShared>>,
-    census: Arc<Census>,
+    stats: Arc<StatsRegistry>,
 }
 
 impl Device {
@@ -47,7 +49,7 @@ impl Device {
     /// [`open`](Self::open) says why.
     pub fn list() -> Vec<Self> {
         let open = |name: String| {
-            Self::open(&name).inspect_err(|error| tracing::warn!(%error, "device skipped")).ok()
+            Self::open(&name).inspect_err(|error| log::warn!(%error, "device skipped")).ok()
         };
         Self::names().filter_map(open).collect()
     }
@@ -69,13 +71,13 @@ impl Device {
             let message = format!("no RDMA device is called {name:?}; choose from: {names}{hint}");
             Error::new(ErrorKind::NoDevice, message)
         })?;
-        tracing::debug!(name, "device opened");
+        log::debug!(name, "device opened");
         let name = name.to_owned();
         let device = Arc::new(DeviceShared {
             name: name.clone(),
             provider,
             shared_domain: Mutex::default(),
-            census: Arc::default(),
+            stats: Arc::default(),
         });
         open.push((name, Arc::downgrade(&device)));
         Ok(Self(device))
@@ -163,7 +165,7 @@ impl Device {
     pub fn counters(&self) -> Counters {
         let (retransmissions, rnr_waits) = self.0.provider.setbacks().unzip();
         let drops = self.0.provider.drops();
-        Counters { retransmissions, rnr_waits, drops, ..self.0.census.sum() }
+        Counters { retransmissions, rnr_waits, drops, ..self.0.stats.sum() }
     }
 
     /// The ports, as they are now.
@@ -205,8 +207,8 @@ impl Device {
         &self.0.provider
     }
 
-    pub(crate) fn census(&self) -> &Arc<Census> {
-        &self.0.census
+    pub(crate) fn stats(&self) -> &Arc<StatsRegistry> {
+        &self.0.stats
     }
 
     pub(crate) fn shared_domain(&self) -> &Mutex<Weak<DomainShared>> {

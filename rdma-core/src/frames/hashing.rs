@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::FrameOptions;
-use crate::queue::Shape;
+use crate::queue::QueuePairType;
 use crate::{
     Capabilities, CompletionQueue, Error, ErrorKind, ProtectionDomain, QueuePair, ReceiveQueue,
     Result, provider,
@@ -41,7 +41,7 @@ impl HashingPair {
         let sizes = options.pair.clone().send_depth(0);
         let work_queue = |queue: &CompletionQueue| {
             let create = || domain.raw().create_work_queue(queue.raw(), options);
-            QueuePair::assemble(domain, queue, (Shape::Frames, &sizes), None, create)
+            QueuePair::with_type(domain, queue, (QueuePairType::Frames, &sizes), create)
                 .map(ReceiveQueue)
         };
         let queues = queues.iter().map(work_queue).collect::<Result<Vec<_>>>()?;

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use super::FrameOptions;
-use crate::queue::Shape;
+use crate::queue::QueuePairType;
 use crate::{
     CompletionQueue, Failure, Operation, ProtectionDomain, QueuePair, ReceiveQueue, Result, Work,
 };
@@ -22,7 +22,7 @@ impl RawPacketPair {
     ) -> Result<Self> {
         options.check_for(domain.device())?;
         let create = || domain.raw().create_raw_packet_pair(queue.raw(), options);
-        QueuePair::assemble(domain, queue, (Shape::Frames, &options.pair), None, create)
+        QueuePair::with_type(domain, queue, (QueuePairType::Frames, &options.pair), create)
             .map(|pair| Self(ReceiveQueue(pair)))
     }
 

@@ -11,7 +11,7 @@ use crossbeam_queue::ArrayQueue;
 
 use super::storage::Pinned;
 use super::{Access, Lease, MAX_LEN, Mapping, ProtectionDomain, Span};
-use crate::sync::{Credits, lock};
+use crate::sync::{Semaphore, lock};
 use crate::{Error, ErrorKind, Result};
 
 /// Buffers start on their own cache line, so that neighbours do not share one with the device.
@@ -30,8 +30,8 @@ unsafe impl Sync for Place {}
 
 /// Equal buffers, registered in blocks as they are first needed.
 pub(crate) struct Store {
-    /// One for each buffer that is not out, whether or not it exists yet.
-    pub credits: Credits,
+    /// It has a permit for each buffer that is not out, whether or not it exists yet.
+    pub semaphore: Semaphore,
     free: ArrayQueue<Place>,
     blocks: Mutex<(Vec<Pinned>, usize)>,
     buffer_len: u32,
@@ -60,7 +60,7 @@ impl Store {
             )));
         }
         let store = Self {
-            credits: Credits::new(limit),
+            semaphore: Semaphore::new(limit),
             free: ArrayQueue::new(limit),
             blocks: Mutex::default(),
             buffer_len: buffer_len as u32,
@@ -76,12 +76,12 @@ impl Store {
         self.buffer_len as usize
     }
 
-    /// Turns a credit into an empty buffer. On failure the credit goes back.
+    /// Turns a permit into an empty buffer. On failure the permit goes back.
     #[inline]
     pub fn redeem(self: &Arc<Self>) -> Result<Buffer> {
         let place = match self.free.pop() {
             Some(place) => place,
-            None => self.grow().inspect_err(|_| self.credits.give(1))?,
+            None => self.grow().inspect_err(|_| self.semaphore.release(1))?,
         };
         Ok(Buffer {
             start: place.start,
@@ -103,7 +103,7 @@ impl Store {
                 return Ok(place);
             }
             let count = blocks.1.div_ceil(2).max(1).min(self.free.capacity() - blocks.1);
-            // At the limit, the caller's credit stands for a buffer on its way into `free`.
+            // At the limit, the caller's permit stands for a buffer on its way into `free`.
             if count > 0 {
                 self.add_block(&mut blocks, count)?;
             }
@@ -296,7 +296,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some(store) = &self.store {
             let _ = store.free.push(Place { start: self.start, key: self.key });
-            store.credits.give(1);
+            store.semaphore.release(1);
         }
     }
 }

@@ -39,7 +39,8 @@ const COPY_STEP: usize = 64 * 1024;
 /// see part of it. Dropping revokes access too.
 pub struct ExposedMemory<T = Buffer> {
     pinned: Pinned,
-    storage: PhantomData<fn() -> T>,
+    /// This is invariant, because the storage comes back as exactly the type that went in.
+    storage: PhantomData<fn(T) -> T>,
 }
 
 impl<T: Storage> ExposedMemory<T> {

@@ -14,10 +14,10 @@ use futures::FutureExt;
 use futures::future::{select, select_all};
 
 use super::claims::{Claim, Claims, Purpose};
+use super::reclaim::drop_in_background;
 use super::storage::{Location, Medium, Pinned};
 use super::{Buffer, ProtectionDomain};
-use crate::queue::StrandWatch;
-use crate::sync::{Signal, lock};
+use crate::sync::{Latch, Notify, lock};
 use crate::{Error, Result};
 
 /// What a [`LocalMemory`](super::LocalMemory) shares with the requests that name it.
@@ -26,15 +26,16 @@ pub(crate) struct Lender {
     location: Location,
     key: u32,
     state: Mutex<State>,
-    returned: Signal,
+    returned: Notify,
 }
 
 struct State {
     /// Taken only while there is no claim.
     pinned: Option<Pinned>,
     claims: Claims,
-    /// The claims that only posted requests still hold, and the queue pairs that those are on.
-    abandoned: BTreeMap<u64, Vec<StrandWatch>>,
+    /// The claims that only posted requests still hold, each with a latch for every queue pair that
+    /// those are on, which is set if that queue pair may never give them back.
+    abandoned: BTreeMap<u64, Vec<Arc<Latch<Error>>>>,
 }
 
 impl Lender {
@@ -42,7 +43,7 @@ impl Lender {
         let (location, key) = (pinned.location, pinned.registration().local_key());
         let state =
             State { pinned: Some(pinned), claims: Claims::default(), abandoned: BTreeMap::new() };
-        let (domain, returned) = (domain.clone(), Signal::default());
+        let (domain, returned) = (domain.clone(), Notify::default());
         Arc::new(Self { domain, location, key, state: Mutex::new(state), returned })
     }
 
@@ -102,15 +103,15 @@ impl Lender {
     pub(super) async fn settled(&self) -> Result<()> {
         let abandoned = lock(&self.state).abandoned.clone();
         for (id, pairs) in abandoned {
-            let mut watcher = self.returned.watcher();
+            let mut notified = self.returned.notified();
             let returned = poll_fn(|cx| {
-                watcher.register(cx.waker());
+                notified.register(cx.waker());
                 let is_out = lock(&self.state).abandoned.contains_key(&id);
                 if is_out { Poll::Pending } else { Poll::Ready(Ok(())) }
             });
-            let stranded = select_all(pairs.iter().map(|pair| Box::pin(pair.stranded())))
-                .map(|(Err(cause), ..)| Err(cause));
-            select(pin!(returned), stranded).await.factor_first().0?;
+            let never_returned = select_all(pairs.iter().map(|pair| Box::pin(pair.wait())))
+                .map(|(cause, ..)| Err(cause.clone()));
+            select(pin!(returned), never_returned).await.factor_first().0?;
         }
         Ok(())
     }
@@ -119,6 +120,13 @@ impl Lender {
     pub(super) fn take(&self) -> Option<Pinned> {
         let mut state = lock(&self.state);
         if state.claims.is_empty() { state.pinned.take() } else { None }
+    }
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        // The memory's owner takes the storage if it can, so here a request was the last to hold it.
+        lock(&self.state).pinned.take().map(drop_in_background);
     }
 }
 
@@ -148,7 +156,7 @@ impl Lease {
 
     /// Leaves the lease to any views that are still posted on `pairs`, of which there is one or
     /// more.
-    pub fn abandon(self: Arc<Self>, pairs: impl Iterator<Item = StrandWatch>) {
+    pub fn abandon(self: Arc<Self>, pairs: impl Iterator<Item = Arc<Latch<Error>>>) {
         if Arc::strong_count(&self) > 1 {
             lock(&self.lender.state).abandoned.insert(self.id, pairs.collect());
         }
@@ -161,7 +169,7 @@ impl Drop for Lease {
         state.claims.remove(self.id);
         if state.abandoned.remove(&self.id).is_some() {
             drop(state);
-            self.lender.returned.notify();
+            self.lender.returned.notify_all();
         }
     }
 }

@@ -14,10 +14,12 @@ use crate::{Error, ErrorKind, Failure, Result};
 /// Any number of transfers and borrows may use it at once, each byte by many readers or by one
 /// writer. One that would break this rule fails with [`ErrorKind::WouldBlock`].
 ///
-/// Dropping it does not wait: the storage is dropped once the device has let go of it.
+/// Dropping it does not wait. If a cancelled transfer is still in flight, the storage is dropped
+/// once the device has let go of it, on a background thread.
 pub struct LocalMemory<T> {
     lender: Arc<Lender>,
-    storage: PhantomData<fn() -> T>,
+    /// This is invariant, because the storage comes back as exactly the type that went in.
+    storage: PhantomData<fn(T) -> T>,
 }
 
 impl<T: Storage> LocalMemory<T> {
@@ -92,6 +94,12 @@ impl<T: Storage> LocalMemory<T> {
             Bound::Excluded(&end) => start..end,
             Bound::Unbounded => start..self.len(),
         }
+    }
+}
+
+impl<T> Drop for LocalMemory<T> {
+    fn drop(&mut self) {
+        drop(self.lender.take());
     }
 }
 

@@ -10,6 +10,7 @@ mod lease;
 mod local;
 mod mapping;
 mod pool;
+mod reclaim;
 mod remote;
 mod span;
 mod storage;

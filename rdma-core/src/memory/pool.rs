@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::{Buffer, ProtectionDomain, Store};
-use crate::sync::Reservation;
+use crate::sync::Acquire;
 use crate::{Error, ErrorKind, Result};
 
 /// Equal registered buffers, which come back when dropped. Clones share the buffers.
@@ -40,7 +40,7 @@ impl BufferPool {
     /// An empty buffer, or [`ErrorKind::WouldBlock`] if all are out.
     #[inline]
     pub fn try_take(&self) -> Result<Buffer> {
-        if !self.0.credits.try_take(1) {
+        if !self.0.semaphore.try_acquire(1) {
             return Err(Error::new(ErrorKind::WouldBlock, "every buffer of the pool is in use"));
         }
         self.0.redeem()
@@ -51,7 +51,7 @@ impl BufferPool {
     /// Cancelling loses no buffer.
     #[inline]
     pub fn take(&self) -> TakeBuffer<'_> {
-        TakeBuffer { store: &self.0, reservation: self.0.credits.reserve(1) }
+        TakeBuffer { store: &self.0, acquire: self.0.semaphore.acquire(1) }
     }
 }
 
@@ -59,7 +59,7 @@ impl fmt::Debug for BufferPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("BufferPool")
             .field("buffer_capacity", &self.buffer_capacity())
-            .field("available", &self.0.credits.available())
+            .field("available", &self.0.semaphore.available())
             .finish()
     }
 }
@@ -68,7 +68,7 @@ impl fmt::Debug for BufferPool {
 #[must_use = "futures do nothing unless polled"]
 pub struct TakeBuffer<'a> {
     store: &'a Arc<Store>,
-    reservation: Reservation<'a>,
+    acquire: Acquire<'a>,
 }
 
 impl Future for TakeBuffer<'_> {
@@ -76,7 +76,7 @@ impl Future for TakeBuffer<'_> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.reservation.poll(cx.waker()).map(|()| self.store.redeem())
+        self.acquire.poll(cx.waker()).map(|()| self.store.redeem())
     }
 }
 

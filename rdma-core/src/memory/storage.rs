@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use std::ptr::NonNull;
 
 use super::{Access, ProtectionDomain, Span};
+use crate::log;
 use crate::provider::Registration;
 use crate::{Error, ErrorKind, Failure, Result};
 
@@ -122,7 +123,7 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         if let Some(Err(error)) = self.withdraw() {
-            tracing::warn!(%error, bytes = self.location.span.len(), "leaking memory");
+            log::warn!(%error, bytes = self.location.span.len(), "leaking memory");
         }
     }
 }

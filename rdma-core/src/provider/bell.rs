@@ -1,6 +1,7 @@
 //! Descriptors for waking a sleeper.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
@@ -28,6 +29,43 @@ impl Bell {
 impl AsFd for Bell {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// A descriptor that is readable whenever another one is, and from a signal until it is reset.
+pub(super) struct WakeUp {
+    set: OwnedFd,
+    bell: Bell,
+    /// This saves `reset` its system call, nearly always.
+    is_signalled: AtomicBool,
+}
+
+impl WakeUp {
+    pub fn beside(other: BorrowedFd<'_>) -> Result<Self> {
+        let bell = Bell::new()?;
+        let create = || {
+            let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            watch(&set, bell.as_fd()).and_then(|()| watch(&set, other)).map(|()| set)
+        };
+        let set = create().map_err(|error| Error::os("set up a channel's descriptor", error))?;
+        Ok(Self { set, bell, is_signalled: AtomicBool::new(false) })
+    }
+
+    pub fn signal(&self) {
+        self.bell.ring();
+        self.is_signalled.store(true, Ordering::Release);
+    }
+
+    pub fn reset(&self) {
+        if self.is_signalled.swap(false, Ordering::Acquire) {
+            self.bell.clear();
+        }
+    }
+}
+
+impl AsFd for WakeUp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.set.as_fd()
     }
 }
 

@@ -65,7 +65,7 @@ impl Origin {
 
     fn read(&self, own: &Inbox) {
         match self {
-            Self::Verbs(device) => device.announce_events(),
+            Self::Verbs(device) => device.events.dispatch(),
             Self::Soft(host) => host.changes().for_each(|event| own.deliver(event)),
         }
     }

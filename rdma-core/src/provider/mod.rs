@@ -19,7 +19,7 @@ pub(crate) use verbs::{
     adapter_at, adapter_names, kernel_has_adapters, load_libraries, why_no_adapters,
 };
 
-use crate::queue::WorkId;
+use crate::work::WorkId;
 use crate::work::{Reason, Report};
 use crate::{Error, Status};
 
@@ -33,6 +33,8 @@ pub(crate) const MAX_SEGMENTS: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RawCompletion {
     pub id: WorkId,
+    /// The queue pair that the device says it is from, or zero if the device does not say.
+    pub number: u32,
     pub reason: Reason,
     pub report: Report,
 }
@@ -40,7 +42,7 @@ pub(crate) struct RawCompletion {
 impl RawCompletion {
     #[inline]
     pub fn new(id: WorkId, report: Report) -> Self {
-        Self { id, reason: Reason::Unstated, report }
+        Self { id, number: 0, reason: Reason::Unstated, report }
     }
 
     #[inline]
@@ -48,6 +50,9 @@ impl RawCompletion {
         Self::new(id, Report::new(status))
     }
 }
+
+/// Called, on any thread, when the device reports that a queue has failed for good.
+pub(crate) type FatalErrorHandler = std::sync::Arc<dyn Fn(Error) + Send + Sync>;
 
 /// When accepted requests leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::ptr::NonNull;
 
 use super::{CompletionQueue, Domain, PostError, Posted, mixed_providers, soft, verbs};
-use crate::queue::WorkId;
+use crate::work::WorkId;
 use crate::{
     DatagramAddress, DatagramOptions, Endpoint, Error, FrameOptions, QueuePairOptions, Request,
     Result,
@@ -47,6 +47,18 @@ pub(crate) enum AddressHandle {
 pub(crate) struct Spreader {
     /// The embedded work queues do it among themselves.
     _verbs: Option<verbs::Spreader>,
+}
+
+pub(crate) struct FlushEvent(Option<(std::sync::Arc<verbs::AsyncEvents>, usize)>);
+
+impl FlushEvent {
+    /// Calls `callback` now, or later on another thread.
+    pub fn then(self, callback: impl FnOnce() + Send + 'static) {
+        match self.0 {
+            Some((events, address)) => events.after_last_wqe(address, Box::new(callback)),
+            None => callback(),
+        }
+    }
 }
 
 /// The types above this seam never let it happen.
@@ -230,7 +242,7 @@ impl QueuePair {
     /// completes, the call fails wholly, or [`destroy`](Self::destroy) succeeds. That can be before
     /// this call returns, which is why they come as a pointer. The send queue must have room for
     /// them, each must have at most the queue pair's number of segments, and each must suit the
-    /// queue's [`Shape`](crate::queue::Shape).
+    /// queue's [`QueuePairType`](crate::queue::QueuePairType).
     #[inline(always)]
     pub unsafe fn post_send(
         &self,
@@ -260,6 +272,20 @@ impl QueuePair {
     ) -> Result<(), PostError> {
         // SAFETY: the caller's promise is passed on.
         unsafe { any!(self, queue => queue.post_receive(request, id)) }
+    }
+
+    /// The embedded provider's queues report every failure in a completion.
+    pub fn on_fatal_error(&self, handler: super::FatalErrorHandler) {
+        match self {
+            Self::Verbs(pair) => pair.on_fatal_error(handler),
+            Self::VerbsReceives(queue) => queue.on_fatal_error(handler),
+            _ => {}
+        }
+    }
+
+    /// The moment when a queue pair that has been [failed](Self::fail) has no more to complete.
+    pub fn flush_event(&self) -> FlushEvent {
+        FlushEvent(if let Self::Verbs(pair) = self { pair.last_wqe_event() } else { None })
     }
 
     /// Enters the error state, in which requests are flushed.

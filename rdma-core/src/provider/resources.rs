@@ -189,8 +189,17 @@ impl CompletionQueue {
         either!(self, queue => queue.arm())
     }
 
+    /// Makes the descriptor readable until the next [`arm`](Self::arm).
+    pub fn wake(&self) {
+        either!(self, queue => queue.wake());
+    }
+
+    pub fn on_fatal_error(&self, handler: super::FatalErrorHandler) -> Result<()> {
+        if let Self::Verbs(queue) = self { queue.on_fatal_error(handler) } else { Ok(()) }
+    }
+
     /// Says that nobody will sleep on the descriptor before the next [`arm`](Self::arm).
-    pub fn rest(&self) {
+    pub fn disarm(&self) {
         if let Self::Soft(queue) = self {
             queue.rest();
         }

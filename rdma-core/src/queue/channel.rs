@@ -3,15 +3,14 @@
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use super::completion_queue::QueueShared;
-use super::drain::Drained;
+use super::drain::{Command, CompletionQueueState, Drained};
 use super::wait::{Spinner, Wait};
-use crate::sync::DemandSnapshot;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sync::WaiterCounts;
+use crate::sync::primitive::Ordering;
 
 /// What an event loop does after [`CompletionChannel::turn`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,32 +25,81 @@ pub enum Turn {
 /// watch it.
 ///
 /// Register it with mio for reading, and call [`turn`](Self::turn) before each time that you
-/// block. It may become readable with nothing to deliver. An async runtime instead runs
-/// [`poll_turn`](Self::poll_turn) in a task.
+/// block, as in [this example](crate::CompletionQueue#examples). It may become readable with
+/// nothing to deliver. An async runtime instead runs [`poll_turn`](Self::poll_turn) in a task.
 ///
-/// Dropping the channel answers everything that waits on its queue with [`ErrorKind::Shutdown`].
+/// Dropping the channel delivers what has completed, and then answers everything that still waits
+/// on its queue with [`ErrorKind::Shutdown`].
+#[doc(alias = "ibv_comp_channel")]
 pub struct CompletionChannel {
-    queue: Arc<QueueShared>,
+    queue: Arc<CompletionQueueState>,
     spinner: Spinner,
+    /// The queue's progress and its waiters, as they were last seen.
     progress: u64,
-    demand: DemandSnapshot,
+    waiters: WaiterCounts,
 }
 
 impl CompletionChannel {
-    pub(super) fn new(queue: Arc<QueueShared>, wait: Wait) -> Self {
-        Self { queue, spinner: Spinner::new(wait), progress: 0, demand: DemandSnapshot::default() }
+    pub(super) fn new(queue: Arc<CompletionQueueState>, wait: Wait) -> Self {
+        Self { queue, spinner: Spinner::new(wait), progress: 0, waiters: WaiterCounts::default() }
     }
 
     /// Delivers what has completed, and arms the channel if the waiting policy says to sleep.
-    /// Fails if the device has.
+    ///
+    /// # Errors
+    ///
+    /// `DeviceLost` once the device or the queue has failed. Every waiter has been told.
+    #[doc(alias("ibv_req_notify_cq", "ibv_get_cq_event"))]
     pub fn turn(&mut self) -> Result<Turn> {
+        let is_idle = self.deliver_or_arm()? == Turn::Sleep;
+        Ok(if self.queue.driver.end_loop_turn(is_idle) { Turn::Sleep } else { Turn::Again })
+    }
+
+    /// [`turn`](Self::turn) for a task that serves this queue's futures.
+    ///
+    /// When it is ready, let other tasks run and call it again. When it is pending, call it again
+    /// once the waker is woken or the descriptor is readable. While no future waits, it leaves
+    /// the channel unarmed, so futures that find their own results cost no event.
+    ///
+    /// # Errors
+    ///
+    /// As for `turn`.
+    pub fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let waiters = self.queue.driver.begin_task_turn();
+        if waiters.has_new_waiter(std::mem::replace(&mut self.waiters, waiters)) {
+            self.spinner.on_new_waiter();
+        }
+        let wakes_for_waiter = if waiters.has_waiters() {
+            if self.deliver_or_arm()? == Turn::Again {
+                return Poll::Ready(Ok(()));
+            }
+            // The channel is armed, so a new waiter needs this task only if it is to spin.
+            self.spinner.would_spin()
+        } else {
+            self.check()?;
+            if self.drain() {
+                return Poll::Ready(Ok(()));
+            }
+            self.queue.provider.disarm();
+            true
+        };
+        ready!(self.queue.driver.poll_needed(cx.waker(), waiters, wakes_for_waiter));
+        Poll::Ready(Ok(()))
+    }
+
+    /// Whether a future has begun to wait since the last [`poll_turn`](Self::poll_turn).
+    pub fn has_new_waiter(&self) -> bool {
+        self.queue.driver.counts().has_new_waiter(self.waiters)
+    }
+
+    fn deliver_or_arm(&mut self) -> Result<Turn> {
         self.check()?;
         if self.drain() {
             return Ok(Turn::Again);
         }
         if self.spinner.keep_spinning(Instant::now) {
-            self.queue.provider.rest();
-            if let Some(end) = self.spinner.stint().map(|stint| Instant::now() + stint) {
+            self.queue.provider.disarm();
+            if let Some(end) = self.spinner.next_slice().map(|slice| Instant::now() + slice) {
                 while !self.drain() && Instant::now() < end {}
             }
             return Ok(Turn::Again);
@@ -62,67 +110,35 @@ impl CompletionChannel {
         Ok(if self.drain() { Turn::Again } else { Turn::Sleep })
     }
 
-    /// [`turn`](Self::turn) for a task that serves this queue's futures.
-    ///
-    /// When it is ready, let other tasks run and call it again. When it is pending, call it again
-    /// once the waker is woken or the descriptor is readable. While no future waits, it leaves
-    /// the channel unarmed: futures that find their own results cost no event.
-    pub fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let demand = self.queue.demand.begin_turn();
-        if std::mem::replace(&mut self.demand, demand).arrivals() != demand.arrivals() {
-            self.spinner.called();
-        }
-        let on_call = if demand.has_waiters() {
-            if self.turn()? == Turn::Again {
-                return Poll::Ready(Ok(()));
-            }
-            self.spinner.is_keen()
-        } else {
-            self.check()?;
-            if self.drain() {
-                return Poll::Ready(Ok(()));
-            }
-            self.queue.provider.rest();
-            true
-        };
-        ready!(self.queue.demand.poll_called(cx.waker(), demand, on_call));
-        Poll::Ready(Ok(()))
-    }
-
-    /// Whether a future has begun to wait since the last [`poll_turn`](Self::poll_turn).
-    pub fn has_new_waiter(&self) -> bool {
-        self.queue.demand.snapshot().arrivals() != self.demand.arrivals()
-    }
-
     fn check(&self) -> Result<()> {
         self.queue.halted.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Returns whether anything was delivered since the last call, by anybody.
+    /// Returns whether anybody has delivered anything since the last call.
     fn drain(&mut self) -> bool {
-        // What others have delivered goes to its tasks first. A poll now would send the
-        // acknowledgements that could ride with their replies.
+        // Tasks that others have woken run first. A poll now would make the embedded provider send
+        // acknowledgements that could otherwise travel with those tasks' replies.
         self.has_progressed() || (self.queue.drain() == Drained::Partly) | self.has_progressed()
     }
 
     fn has_progressed(&mut self) -> bool {
         let delivered = self.queue.progress.load(Ordering::Relaxed);
         let progress = delivered.wrapping_add(self.queue.provider.arrivals());
-        let progressed = std::mem::replace(&mut self.progress, progress) != progress;
-        if progressed {
-            self.spinner.progressed();
+        let has_progressed = std::mem::replace(&mut self.progress, progress) != progress;
+        if has_progressed {
+            self.spinner.on_progress();
         }
-        progressed
+        has_progressed
     }
 }
 
 impl Drop for CompletionChannel {
     fn drop(&mut self) {
-        self.queue.drain();
-        self.queue.halt(Error::new(
+        self.queue.has_driver.store(false, Ordering::Relaxed);
+        self.queue.command(Command::Halt(Error::new(
             ErrorKind::Shutdown,
             "the runtime or event loop that drove this completion queue has shut down",
-        ));
+        )));
     }
 }
 

@@ -1,49 +1,56 @@
 //! Refuses what the device would, so that the error can name the limit and the queue pair survives.
 
-use std::sync::atomic::Ordering;
+use super::options::QueuePairOptions;
+use super::pair_type::QueuePairType;
+use super::slot::Summary;
+use crate::device::Capabilities;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Buffers, ProtectionDomain};
+use crate::work::{Request, RequestKind, Work, WorkKind};
 
-use super::{QueuePair, Shape};
-use crate::sync::Kind;
-use crate::{Buffers, Error, ErrorKind, Request, RequestKind, Result, Work};
+const ETHERNET_HEADER_LEN: usize = 14;
 
-/// What is known of work that has passed.
-#[derive(Clone, Copy)]
-pub(super) struct Summary {
-    pub kind: Kind,
-    pub requests: usize,
-    pub bytes: u64,
+/// What one queue pair takes.
+pub(super) struct Rules {
+    pub domain: ProtectionDomain,
+    pub send_depth: usize,
+    pair_type: QueuePairType,
+    max_segments: usize,
+    request_len: usize,
 }
 
-impl QueuePair {
-    #[inline(always)]
-    pub(super) fn check(&self, work: &Work) -> Result<Summary> {
-        match self.recognise(work) {
-            Some(summary) => Ok(summary),
-            None => self.examine(work),
-        }
+impl Rules {
+    pub fn new(
+        domain: &ProtectionDomain,
+        pair_type: QueuePairType,
+        options: &QueuePairOptions,
+    ) -> Self {
+        let QueuePairOptions { send_depth, max_segments, .. } = *options;
+        let request_len = domain.device().limits().request_len();
+        Self { domain: domain.clone(), send_depth, pair_type, max_segments, request_len }
     }
 
-    /// Passes the usual work quickly: a connection's requests of one buffer each.
+    /// Passes the usual work quickly: a connection's requests of one buffer each. `None` means
+    /// only that the work needs the full [`check`](Self::check).
     #[inline(always)]
-    fn recognise(&self, work: &Work) -> Option<Summary> {
-        let (pair, requests) = (&*self.0, work.requests());
-        let usable = pair.connected.load(Ordering::Acquire) && pair.ledger.cause.get().is_none();
-        let fits = (1..=pair.options.send_depth).contains(&requests.len());
-        if !(usable && fits && pair.ledger.shape == Shape::Connected) {
+    pub fn check_usual(&self, work: &Work) -> Option<Summary> {
+        let requests = work.requests();
+        let fits = (1..=self.send_depth).contains(&requests.len());
+        if !(fits && self.pair_type == QueuePairType::Connected) {
             return None;
         }
-        let mut summary = Summary { kind: Kind::OneSided, requests: requests.len(), bytes: 0 };
+        let mut summary = Summary { kind: WorkKind::OneSided, requests: requests.len(), bytes: 0 };
         for request in requests {
             let buffer = request.buffers.single()?;
             match request.kind {
                 RequestKind::Write => {}
-                RequestKind::Send => summary.kind = Kind::Message,
+                RequestKind::Send => summary.kind = WorkKind::Message,
                 RequestKind::Read if request.immediate.is_none() => {}
-                RequestKind::Receive if work.is_receive() => summary.kind = Kind::Receive,
+                RequestKind::Receive if work.is_receive() => summary.kind = WorkKind::Receive,
                 _ => return None,
             }
-            let is_ours = buffer.domain_id() == pair.domain.id() && request.destination.is_none();
-            if !is_ours || buffer.len() > pair.request_len.min(request.remote_len as usize) {
+            let is_ours = buffer.domain_id() == self.domain.id() && request.destination.is_none();
+            if !is_ours || buffer.len() > self.request_len.min(request.remote_len as usize) {
                 return None;
             }
             summary.bytes += buffer.len() as u64;
@@ -53,49 +60,40 @@ impl QueuePair {
 
     /// Passes the usual receive quickly: one buffer.
     #[inline(always)]
-    pub(super) fn recognise_receive(&self, buffers: &Buffers) -> Option<Summary> {
-        let (pair, buffer) = (&*self.0, buffers.single()?);
-        (buffer.domain_id() == pair.domain.id() && pair.ledger.cause.get().is_none())
-            .then_some(Summary { kind: Kind::Receive, requests: 1, bytes: 0 })
+    pub fn check_usual_receive(&self, buffers: &Buffers) -> Option<Summary> {
+        let summary = Summary { kind: WorkKind::Receive, requests: 1, bytes: 0 };
+        (buffers.single()?.domain_id() == self.domain.id()).then_some(summary)
     }
 
-    #[inline(never)]
-    fn examine(&self, work: &Work) -> Result<Summary> {
-        if let Some(cause) = self.0.ledger.cause.get() {
-            return Err(cause.clone());
-        }
-        let (requests, receive) = (work.requests(), work.is_receive());
-        if !receive && !self.0.connected.load(Ordering::Acquire) {
-            return Err(Error::new(ErrorKind::NotConnected, "connect the queue pair first"));
-        }
-        let depth = self.0.options.send_depth;
-        if !receive && !(1..=depth).contains(&requests.len()) {
+    pub fn check(&self, work: &Work) -> Result<Summary> {
+        let (requests, is_receive, depth) = (work.requests(), work.is_receive(), self.send_depth);
+        if !is_receive && !(1..=depth).contains(&requests.len()) {
             return Err(Error::invalid(format!(
                 "a batch holds 1 to {depth} requests, the queue pair's `send_depth`, not {}",
                 requests.len()
             )));
         }
-        requests.iter().try_for_each(|request| self.check_request(request, receive))?;
+        requests.iter().try_for_each(|request| self.check_request(request, is_receive))?;
         let bytes = requests.iter().map(|request| request.buffers.total_len() as u64).sum();
         Ok(Summary { kind: work.kind(), requests: requests.len(), bytes })
     }
 
-    fn check_request(&self, request: &Request, receive: bool) -> Result<()> {
+    fn check_request(&self, request: &Request, is_receive: bool) -> Result<()> {
         let (segments, len) = (request.buffers.len(), request.buffers.total_len());
-        let shape = self.0.ledger.shape;
-        let problem = if segments > self.0.options.max_segments {
-            let limit = self.0.options.max_segments;
+        let is_connected = self.pair_type == QueuePairType::Connected;
+        let problem = if segments > self.max_segments {
+            let limit = self.max_segments;
             format!(
                 "a request has {segments} buffers, and the queue pair's `max_segments` is {limit}"
             )
-        } else if request.buffers.iter().any(|buffer| buffer.domain_id() != self.0.domain.id()) {
+        } else if request.buffers.iter().any(|buffer| buffer.domain_id() != self.domain.id()) {
             "the buffer is from another protection domain; copy it into one from this queue \
              pair's, or share one domain"
                 .to_owned()
-        } else if receive {
+        } else if is_receive {
             return Ok(());
-        } else if len > self.0.request_len {
-            let (limit, device) = (self.0.request_len, self.0.domain.device().name());
+        } else if len > self.request_len {
+            let (limit, device) = (self.request_len, self.domain.device().name());
             format!("a request of {len} bytes is past the limit of {limit} on {device}; split it")
         } else if len > request.remote_len as usize {
             let room = request.remote_len;
@@ -104,16 +102,61 @@ impl QueuePair {
             "a receive cannot be part of a batch".to_owned()
         } else if request.kind.fetches() && request.immediate.is_some() {
             "only sends and writes carry immediate data".to_owned()
-        } else if shape != Shape::Connected && request.is_fenced() {
+        } else if !is_connected && request.is_fenced() {
             "only a connected queue pair has READs for a fence to wait for".to_owned()
-        } else if shape != Shape::Connected
-            || request.kind.is_atomic()
-            || request.destination.is_some()
-        {
-            return shape.check(request, &self.0.domain);
+        } else if !is_connected || request.kind.is_atomic() || request.destination.is_some() {
+            return self.check_for_type(request);
         } else {
             return Ok(());
         };
         Err(Error::invalid(problem))
     }
+
+    /// Checks every request but a connection's sends, writes and reads.
+    fn check_for_type(&self, request: &Request) -> Result<()> {
+        let len = request.buffers.total_len();
+        let domain = &self.domain;
+        let problem = match (self.pair_type, request.kind, &request.destination) {
+            (QueuePairType::Datagrams(mtu), RequestKind::Send, Some(_)) if len > mtu.bytes() => {
+                let message = format!("a datagram holds {mtu} bytes on this port, not {len}");
+                return Err(Error::new(ErrorKind::MessageTooLarge, message));
+            }
+            (QueuePairType::Datagrams(_), RequestKind::Send, Some(handle))
+                if handle.domain() == domain =>
+            {
+                return Ok(());
+            }
+            (QueuePairType::Datagrams(_), RequestKind::Send, Some(_)) => {
+                "the address handle is from another protection domain"
+            }
+            (QueuePairType::Datagrams(_), RequestKind::Send, None) => {
+                "a datagram needs a destination; add one with `Request::to`"
+            }
+            (_, _, Some(_)) => "only a datagram's send takes an address handle",
+            (QueuePairType::Frames, RequestKind::Send, _) if request.immediate.is_some() => {
+                "a frame cannot carry immediate data"
+            }
+            (QueuePairType::Frames, RequestKind::Send, _) if len < ETHERNET_HEADER_LEN => {
+                "a frame starts with its Ethernet header, of 14 bytes"
+            }
+            (QueuePairType::Frames, RequestKind::Send, _) => return Ok(()),
+            (QueuePairType::Connected, ..) => return check_atomic(request, domain),
+            _ => "without a connection there are only sends",
+        };
+        Err(Error::invalid(problem))
+    }
+}
+
+fn check_atomic(request: &Request, domain: &ProtectionDomain) -> Result<()> {
+    domain.device().require(Capabilities::ATOMICS)?;
+    let (len, address) = (request.buffers.total_len(), request.remote_address);
+    if len != 8 {
+        return Err(Error::invalid(format!("an atomic operation's result is 8 bytes, not {len}")));
+    }
+    if address % 8 != 0 {
+        let message =
+            format!("an atomic operation needs an address aligned to 8, not {address:#x}");
+        return Err(Error::invalid(message));
+    }
+    Ok(())
 }

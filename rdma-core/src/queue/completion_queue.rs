@@ -2,62 +2,73 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::task::Poll;
+use std::sync::Arc;
 
-use crossbeam_queue::{ArrayQueue, SegQueue};
-
-use super::drain::{Drained, Drainer, Order};
-use super::ledger::Ledger;
-use super::{CompletionChannel, CompletionQueueOptions, QueuePairOptions, Shape, WorkId};
-use crate::sync::{Credits, Demand, DrainLock, Signal, lock};
-use crate::{Completion, Device, Error, ErrorKind, Failure, Fields, Result, Work, provider};
-
-/// The tag that an operation was submitted with, and how it ended.
-pub type Tagged = (u64, Result<Completion, Failure<Work>>);
+use super::channel::CompletionChannel;
+use super::completion_options::CompletionQueueOptions;
+use super::drain::{Command, CompletionQueueState, Drained};
+use super::options::QueuePairOptions;
+use super::pair_type::QueuePairType;
+use super::state::{QueuePairState, Tagged};
+use super::waiter::Waiter;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sync::{Semaphore, lock};
+use crate::work::{Fields, WorkId};
+use crate::{log, provider};
 
 /// Where the operations of any number of queue pairs finish. Clones are the same queue.
 ///
 /// Each queue pair reserves room for all that it can have in flight, so the queue cannot overrun.
+///
+/// # Examples
+///
+/// An event loop takes tagged results, and turns the channel before it blocks:
+///
+/// ```
+/// use rdma_core::*;
+///
+/// let device = Device::open(Device::SOFT)?;
+/// let options = CompletionQueueOptions::new().wait(Wait::Sleep);
+/// let (queue, mut channel) = CompletionQueue::new(&device, &options)?;
+/// let poll = mio::Poll::new()?;
+/// poll.registry().register(&mut channel, mio::Token(0), mio::Interest::READABLE)?;
+/// loop {
+///     while let Some((tag, result)) = queue.try_next() {
+///         println!("{tag}: {} bytes", result?.byte_len());
+///     }
+///     if channel.turn()? == Turn::Sleep {
+///         break; // A real loop blocks in `poll.poll` here.
+///     }
+/// }
+/// # Ok::<_, Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone)]
-pub struct CompletionQueue(pub(super) Arc<QueueShared>);
-
-pub(super) struct QueueShared {
-    pub provider: provider::CompletionQueue,
-    pub drainer: DrainLock<Drainer>,
-    pub orders: SegQueue<Order>,
-    /// Counts completions, so that the driver sees progress that other tasks made.
-    pub progress: AtomicU64,
-    /// The channel has been armed, and no completion has come since.
-    pub is_armed: AtomicBool,
-    pub demand: Demand,
-    /// Finished tagged operations. Each keeps its slot, so the reserved room bounds this too.
-    pub stream: ArrayQueue<(Arc<Ledger>, u16)>,
-    pub stream_changed: Signal,
-    pub members: Mutex<Members>,
-    pub halted: OnceLock<Error>,
-    room: Arc<Credits>,
+#[doc(alias("ibv_cq", "ibv_cq_ex", "CQ"))]
+pub struct CompletionQueue {
+    state: Arc<CompletionQueueState>,
+    /// One permit for each entry that no queue pair has reserved.
+    room: Arc<Semaphore>,
     device: Device,
-}
-
-/// The queue pairs' ledgers by index. The drainer keeps a copy that needs no lock.
-#[derive(Default)]
-pub(super) struct Members {
-    pub ledgers: Vec<Weak<Ledger>>,
-    pub vacant: Vec<usize>,
 }
 
 impl CompletionQueue {
     /// A queue on `device`, and the channel that drives it.
     ///
     /// Keep the channel: dropping it fails every queue pair here with [`ErrorKind::Shutdown`].
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the capacity is zero or past the device's limit, `Unsupported` if the
+    /// device lacks a [required](CompletionQueueOptions::require) field, and `ResourcesExhausted`
+    /// if the process may lock no more memory or open no more descriptors.
+    #[doc(alias("ibv_create_cq", "ibv_create_cq_ex", "ibv_create_comp_channel"))]
     pub fn new(
         device: &Device,
         options: &CompletionQueueOptions,
     ) -> Result<(Self, CompletionChannel)> {
-        let CompletionQueueOptions { capacity, wait, required, wanted } = *options;
-        let limit = device.limits().queue_capacity().min(WorkId::MAX_LEDGERS);
+        let CompletionQueueOptions { capacity, required, wanted, .. } = *options;
+        let limit = device.limits().queue_capacity().min(WorkId::MAX_QUEUE_PAIRS);
         if !(1..=limit).contains(&capacity) {
             return Err(Error::invalid(format!(
                 "a completion queue on {} holds 1 to {limit} entries, not {capacity}",
@@ -73,167 +84,117 @@ impl CompletionQueue {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let shared = Arc::new(QueueShared {
-            provider,
-            drainer: DrainLock::new(Drainer::default()),
-            orders: SegQueue::new(),
-            progress: AtomicU64::new(0),
-            is_armed: AtomicBool::new(false),
-            demand: Demand::default(),
-            stream: ArrayQueue::new(capacity),
-            stream_changed: Signal::default(),
-            members: Mutex::default(),
-            halted: OnceLock::new(),
-            room: Arc::new(Credits::new(capacity)),
-            device: device.clone(),
-        });
-        tracing::debug!(device = device.name(), capacity, ?wait, "completion queue created");
-        Ok((Self(shared.clone()), CompletionChannel::new(shared, wait)))
+        Self::on(device, provider, options)
+    }
+
+    pub(super) fn on(
+        device: &Device,
+        provider: provider::CompletionQueue,
+        &CompletionQueueOptions { capacity, wait, .. }: &CompletionQueueOptions,
+    ) -> Result<(Self, CompletionChannel)> {
+        let state = Arc::new(CompletionQueueState::new(provider, capacity));
+        let weak = Arc::downgrade(&state);
+        state.provider.on_fatal_error(Arc::new(move |cause| {
+            weak.upgrade().inspect(|state| state.command(Command::Halt(cause)));
+        }))?;
+        log::debug!(device = device.name(), capacity, ?wait, "completion queue created");
+        let (channel, room) =
+            (CompletionChannel::new(state.clone(), wait), Semaphore::new(capacity));
+        Ok((Self { state, room: Arc::new(room), device: device.clone() }, channel))
     }
 
     /// The device that the queue is on.
     pub fn device(&self) -> &Device {
-        &self.0.device
+        &self.device
     }
 
     /// The optional fields that completions carry: the required ones, and the wanted ones that the
     /// device has.
     pub fn fields(&self) -> Fields {
-        self.0.provider.fields()
+        self.state.provider.fields()
     }
 
     /// The room that no queue pair has reserved.
     pub fn room(&self) -> usize {
-        if self.0.halted.get().is_some() { 0 } else { self.0.room.available() }
+        if self.state.halted.get().is_some() { 0 } else { self.room.available() }
     }
 
     /// The next finished operation that was submitted with a tag, without blocking.
+    ///
+    /// Call it until it gives `None`: one call can take in several results, and the channel does
+    /// not become readable for those.
+    #[doc(alias("ibv_poll_cq", "ibv_start_poll"))]
     pub fn try_next(&self) -> Option<Tagged> {
-        loop {
-            if let Some(tagged) = self.0.pop_tagged() {
+        if let Some(tagged) = self.state.pop_tagged() {
+            return Some(tagged);
+        }
+        while self.state.drain() == Drained::Partly {
+            if let Some(tagged) = self.state.pop_tagged() {
+                // The driver may have left the backlog to this thread, and gone to sleep.
+                self.state.drain_or_kick();
                 return Some(tagged);
             }
-            if self.0.drain() != Drained::Partly {
-                return self.0.pop_tagged();
-            }
         }
+        self.state.pop_tagged()
     }
 
     /// Waits for the next finished operation that was submitted with a tag. `None` once the
     /// channel is gone or the device has failed, and all that finished before has been taken.
     ///
+    /// # Cancel safety
+    ///
     /// Cancelling loses nothing.
     pub async fn next(&self) -> Option<Tagged> {
-        let mut watcher = self.0.stream_changed.watcher();
-        let mut waiter = Waiter::new(&self.0);
+        let mut notified = self.state.tagged_changed.notified();
+        let mut waiter = Waiter::new(&self.state);
         let check = || {
-            let halted = self.0.halted.get().is_some();
-            self.0.pop_tagged().map(Some).or(halted.then_some(None))
+            let is_halted = self.state.halted.get().is_some();
+            self.state.pop_tagged().map(Some).or(is_halted.then_some(None))
         };
-        poll_fn(|cx| waiter.poll(check, || watcher.register(cx.waker()))).await
+        poll_fn(|cx| waiter.poll(check, || notified.register(cx.waker()))).await
     }
 
     pub(crate) fn raw(&self) -> &provider::CompletionQueue {
-        &self.0.provider
+        &self.state.provider
     }
 
-    /// Reserves room for a queue pair. The ledger must be [retired](Order::Retire) afterwards.
-    pub(super) fn admit(&self, shape: Shape, options: &QueuePairOptions) -> Result<Arc<Ledger>> {
-        let mut members = lock(&self.0.members);
-        if let Some(cause) = self.0.halted.get() {
+    #[inline(always)]
+    pub(super) fn state(&self) -> &CompletionQueueState {
+        &self.state
+    }
+
+    /// Reserves room for a queue pair, whose state must be [retired](Command::Retire) afterwards.
+    pub(super) fn admit(
+        &self,
+        pair_type: QueuePairType,
+        options: &QueuePairOptions,
+    ) -> Result<Arc<QueuePairState>> {
+        // With the lock held, either this sees that the queue has halted, or `halt` sees the pair.
+        let mut members = lock(&self.state.members);
+        if let Some(cause) = self.state.halted.get() {
             return Err(cause.clone());
         }
-        if !self.0.room.try_take(options.room()) {
+        if !self.room.try_acquire(options.room()) {
             let message = format!(
                 "the queue pair needs room for {} completions, and its completion queue has {} of \
                  {} left; make the completion queue larger, or the depths smaller",
                 options.room(),
                 self.room(),
-                self.0.stream.capacity()
+                self.state.tagged.capacity()
             );
             return Err(Error::new(ErrorKind::ResourcesExhausted, message));
         }
-        let index = members.vacant.pop().unwrap_or_else(|| {
-            members.ledgers.push(Weak::new());
-            members.ledgers.len() - 1
-        });
-        let census = self.device().census();
-        let ledger = Arc::new(Ledger::new(index, shape, options, self.0.room.clone(), census));
-        census.enrol(&ledger);
-        members.ledgers[index] = Arc::downgrade(&ledger);
-        Ok(ledger)
-    }
-}
-
-impl QueueShared {
-    fn pop_tagged(&self) -> Option<Tagged> {
-        self.stream.pop().and_then(|(ledger, index)| ledger.collect(index))
-    }
-
-    /// Answers every waiter: nothing will deliver completions from now on.
-    #[cold]
-    pub fn halt(&self, cause: Error) {
-        let cause = self.halted.get_or_init(|| cause);
-        let ledgers: Vec<_> =
-            lock(&self.members).ledgers.iter().filter_map(Weak::upgrade).collect();
-        ledgers.iter().for_each(|ledger| ledger.strand(cause));
-        self.stream_changed.notify();
-        self.demand.kick();
+        Ok(members.add(options.room(), |place| {
+            QueuePairState::new(place, pair_type, options, &self.room, self.device.stats())
+        }))
     }
 }
 
 impl fmt::Debug for CompletionQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CompletionQueue")
-            .field("device", &self.device().name())
-            .field("capacity", &self.0.stream.capacity())
+            .field("device", &self.device.name())
+            .field("capacity", &self.state.tagged.capacity())
             .finish()
-    }
-}
-
-/// A future's standing with the driver: counted from when it first has to wait.
-pub(super) struct Waiter<'a> {
-    queue: &'a QueueShared,
-    enlisted: bool,
-}
-
-impl<'a> Waiter<'a> {
-    #[inline]
-    pub fn new(queue: &'a QueueShared) -> Self {
-        Self { queue, enlisted: false }
-    }
-
-    /// Checks; drains and checks; registers a waker and checks; and only then calls the driver.
-    #[inline]
-    pub fn poll<T>(&mut self, check: impl Fn() -> Option<T>, register: impl FnOnce()) -> Poll<T> {
-        if let Some(value) = check() {
-            return Poll::Ready(value);
-        }
-        self.queue.drain_or_kick();
-        if let Some(value) = check() {
-            return Poll::Ready(value);
-        }
-        register();
-        if let Some(value) = check() {
-            return Poll::Ready(value);
-        }
-        self.enlist();
-        Poll::Pending
-    }
-
-    #[inline]
-    pub fn enlist(&mut self) {
-        if !std::mem::replace(&mut self.enlisted, true) {
-            self.queue.demand.enter();
-        }
-    }
-}
-
-impl Drop for Waiter<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if self.enlisted {
-            self.queue.demand.leave();
-        }
     }
 }

@@ -1,359 +1,463 @@
-//! Takes completions from the device and hands each to whoever waits for it.
+//! Takes completions from the device, and hands each to whoever waits for it.
+//!
+//! Any thread may drain, and one does at a time. Under the drain lock it only polls and marks
+//! slots. Wakers run, and buffers are dropped, after it has released the lock.
 
+use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use arrayvec::ArrayVec;
 
-use super::WorkId;
-use super::completion_queue::QueueShared;
-use super::ledger::Ledger;
-use crate::provider::{POLL_BATCH, RawCompletion};
-use crate::sync::{Claim, Kind, Route, Vacancy, lock};
-use crate::work::Report;
-use crate::{Error, Status};
+use super::members::Members;
+use super::slot::{Claim, Recipient};
+use super::state::{QueuePairState, Tagged};
+use crate::error::{Error, ErrorKind};
+use crate::log;
+use crate::provider::{self, POLL_BATCH, RawCompletion};
+use crate::sync::primitive::{ArrayQueue, AtomicBool, AtomicU64, OnceLock, Ordering, SegQueue};
+use crate::sync::{DrainLock, DriverState, Notify, Permit, lock, wake};
+use crate::work::{Report, Status, WorkId};
 
-/// Polls of the device in one call, after which the caller's own task gets to run.
-const ROUNDS: usize = 8;
+/// How many times one call polls the device before the caller's own task gets to run.
+const ROUNDS: usize = if cfg!(rdma_loom) { 2 } else { 8 };
+
+/// What all handles of one completion queue share.
+pub(super) struct CompletionQueueState {
+    pub provider: provider::CompletionQueue,
+    pub driver: DriverState,
+    pub members: Mutex<Members>,
+    /// Counts completions, so that the driver sees progress that other tasks have made.
+    pub progress: AtomicU64,
+    /// Whether the channel has been armed, and no completion has come since.
+    pub is_armed: AtomicBool,
+    /// Whether there is a driver to leave a backlog to.
+    pub has_driver: AtomicBool,
+    /// Finished tagged operations. Each keeps its slot, so the reserved room bounds this too.
+    pub tagged: ArrayQueue<(Arc<QueuePairState>, u16)>,
+    pub tagged_changed: Notify,
+    /// Why nothing delivers completions any more.
+    pub halted: OnceLock<Error>,
+    drainer: DrainLock<Drainer>,
+    commands: SegQueue<Command>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Drained {
     /// The queue was seen empty, or another thread has undertaken to see it so.
     Fully,
-    /// The budget ran out; somebody has to come back.
+    /// The budget ran out, and somebody has to come back.
     Partly,
 }
 
 /// Something that must wait until all completions from before it have been delivered.
-pub(super) enum Order {
-    /// The queue pair has failed.
-    Seal(Arc<Ledger>),
-    /// The queue pair has been destroyed, so the device has let go of its memory.
-    Retire(Arc<Ledger>),
+pub(super) enum Command {
+    /// Stops a queue pair that has failed.
+    Stop(Arc<QueuePairState>),
+    /// Destroys a queue pair that has been flushed.
+    Destroy(Box<dyn FnOnce() + Send>),
+    /// Fails what a destroyed queue pair still had in flight, and frees its index.
+    Retire(Arc<QueuePairState>),
+    /// Answers every waiter of the queue.
+    Halt(Error),
 }
 
 /// What only the holder of the drain lock touches.
 #[derive(Default)]
-pub(super) struct Drainer {
-    ledgers: Vec<Option<Arc<Ledger>>>,
-    unsettled: Vec<Order>,
+struct Drainer {
+    /// A copy of the members that needs no lock, filled in as their completions come.
+    pairs: Vec<Option<Arc<QueuePairState>>>,
+    /// Each command with the progress at the time when it was taken up.
+    commands: VecDeque<(u64, Command)>,
 }
 
-/// Work that runs wakers or destructors, and so waits until the drain lock is released.
+/// What a round has to do once the drain lock is released.
 #[derive(Default)]
-struct Aftermath {
-    is_due: bool,
-    steps: ArrayVec<Step, { 2 * POLL_BATCH }>,
-    stream_grew: bool,
-    settled: Vec<Order>,
+struct Deferred {
+    has_work: bool,
+    wakes: ArrayVec<Wake, { 2 * POLL_BATCH }>,
+    has_tagged: bool,
+    commands: Vec<Command>,
     device_error: Option<Error>,
 }
 
-enum Step {
-    Wake(Waker),
-    Notify(Arc<Ledger>),
-    Reclaim(Arc<Ledger>, u16),
+enum Wake {
+    Task(Waker),
+    /// Notifies those who wait on a queue pair's `changed`.
+    Pair(Arc<QueuePairState>),
+    /// Frees the slot of a cancelled operation, which can wake a task that waits for room.
+    Cancelled(Arc<QueuePairState>, u16),
 }
 
-/// The operation of the future that is draining. Its completion skips the slot's hand-off.
-pub(super) struct Own<'a> {
-    id: WorkId,
-    ledger: &'a Ledger,
-    kind: Kind,
-    requests: usize,
-    /// Taken when the operation has succeeded.
-    claim: &'a mut Option<Claim>,
-    /// A plain success until then.
-    report: &'a mut Report,
-    /// Given back only outside the drain lock, since that can wake others.
-    freed: Option<Vacancy>,
-}
+/// Who drains.
+trait Caller {
+    /// Whether the caller goes on to take tagged results, so that no event loop need be woken.
+    const TAKES_TAGGED: bool = false;
 
-impl<'a> Own<'a> {
+    /// Returns whether the caller has kept `completion` for itself.
     #[inline(always)]
-    pub fn new(
-        ledger: &'a Ledger,
-        (kind, requests): (Kind, usize),
-        claim: &'a mut Option<Claim>,
-        report: &'a mut Report,
-    ) -> Self {
-        let id = claim
-            .as_ref()
-            .map_or(WorkId::default(), |claim| WorkId::new(ledger.index, claim.key()));
-        Self { id, ledger, kind, requests, claim, report, freed: None }
-    }
-}
-
-/// Who drains, and what it can take for itself.
-pub(super) trait Taker {
-    fn take(&mut self, queue: &QueueShared, completion: &RawCompletion) -> bool;
-}
-
-impl Taker for () {
-    #[inline(always)]
-    fn take(&mut self, _: &QueueShared, _: &RawCompletion) -> bool {
+    fn keep(&mut self, _queue: &CompletionQueueState, _completion: &RawCompletion) -> bool {
         false
     }
 }
 
-impl Taker for Own<'_> {
+struct Bystander;
+
+impl Caller for Bystander {}
+
+struct TaggedConsumer;
+
+impl Caller for TaggedConsumer {
+    const TAKES_TAGGED: bool = true;
+}
+
+/// A future that drains. If it finds its own success, that skips the slot's hand-off.
+struct DrainingFuture<'a> {
+    id: WorkId,
+    pair: &'a QueuePairState,
+    /// This is taken when the operation has succeeded.
+    claim: &'a mut Option<Claim>,
+    /// This starts as a plain success, and is overwritten only by one with optional fields.
+    report: &'a mut Report,
+    /// The slot and the number of requests. Releasing them can wake other tasks, so that waits
+    /// until the drain lock is free.
+    freed: Option<(Permit, usize)>,
+}
+
+impl Caller for DrainingFuture<'_> {
     #[inline(always)]
-    fn take(&mut self, queue: &QueueShared, completion: &RawCompletion) -> bool {
-        let is_own = completion.id == self.id && completion.report.status() == Status::SUCCESS;
+    fn keep(&mut self, queue: &CompletionQueueState, completion: &RawCompletion) -> bool {
+        if completion.id != self.id || completion.report.status() != Status::SUCCESS {
+            return false;
+        }
         // A driver may repeat a completion that another thread has just delivered.
-        let is_due =
-            |claim: &mut Claim| is_own && self.ledger.slots.in_flight(claim.key()).is_some();
-        let Some(claim) = self.claim.take_if(is_due) else { return false };
-        queue.count_wake_up(self.ledger);
-        self.ledger.tally.completed(claim.key().index, self.kind, &completion.report);
+        let Some(slot) = self.pair.slots.in_flight(self.id.key()) else { return false };
+        let Some(claim) = self.claim.take_if(|_| is_from(self.pair, completion)) else {
+            return false;
+        };
+        let summary = slot.summary();
+        queue.count_wake_up(self.pair);
+        self.pair.count(summary, &completion.report);
         if completion.report.has_fields() {
             *self.report = completion.report;
         }
-        self.freed = Some(self.ledger.slots.conclude(claim));
+        self.freed = Some((self.pair.slots.free(claim), summary.requests));
         true
     }
 }
 
-impl QueueShared {
-    pub fn drain(&self) -> Drained {
-        if (0..ROUNDS).all(|_| self.round(&mut ())) { Drained::Partly } else { Drained::Fully }
-    }
-
-    /// Drains for a caller that will not come back.
-    pub fn drain_or_kick(&self) {
-        if self.drain() == Drained::Partly {
-            self.demand.kick();
+impl CompletionQueueState {
+    pub fn new(provider: provider::CompletionQueue, capacity: usize) -> Self {
+        Self {
+            provider,
+            driver: DriverState::default(),
+            members: Mutex::default(),
+            progress: AtomicU64::new(0),
+            is_armed: AtomicBool::new(false),
+            has_driver: AtomicBool::new(true),
+            tagged: ArrayQueue::new(capacity),
+            tagged_changed: Notify::default(),
+            halted: OnceLock::new(),
+            drainer: DrainLock::new(Drainer::default()),
+            commands: SegQueue::new(),
         }
     }
 
-    /// [`drain_or_kick`](Self::drain_or_kick) for a future.
-    #[inline(always)]
-    pub fn drain_for(&self, own: &mut Own<'_>) {
-        let more = self.round(own);
-        if let Some(vacancy) = own.freed.take() {
-            own.ledger.send_room.leave(vacancy, own.requests);
-            if own.ledger.flushes.load(Ordering::Relaxed) > 0 {
-                own.ledger.changed.notify();
+    /// Drains for a caller that takes tagged results next, and that sees to any backlog.
+    pub fn drain(&self) -> Drained {
+        self.drain_as(TaggedConsumer)
+    }
+
+    /// Drains for a caller that will not come back, so a backlog is left to the driver.
+    pub fn drain_or_kick(&self) {
+        while self.drain_as(Bystander) == Drained::Partly {
+            if self.has_driver.load(Ordering::Relaxed) {
+                return self.kick();
             }
         }
-        if more {
+    }
+
+    /// [`drain_or_kick`](Self::drain_or_kick) for a future. If the future's operation is among the
+    /// successes, this takes its `claim`, frees its slot and fills in `report`.
+    #[inline(always)]
+    pub fn drain_for(&self, pair: &QueuePairState, claim: &mut Option<Claim>, report: &mut Report) {
+        let id = claim.as_ref().map_or(WorkId::default(), |it| WorkId::new(pair.index, it.key()));
+        let mut future = DrainingFuture { id, pair, claim, report, freed: None };
+        let has_more = self.round(&mut future);
+        if let Some((permit, requests)) = future.freed {
+            pair.send_slots.release(permit, requests);
+            if pair.flushes.load(Ordering::Relaxed) > 0 {
+                pair.changed.notify_all();
+            }
+        }
+        if has_more {
             self.drain_or_kick();
         }
     }
 
-    pub fn order(&self, order: Order) {
-        self.orders.push(order);
+    /// Has `command` carried out, by this thread or by one that is draining now.
+    pub fn command(&self, command: Command) {
+        self.commands.push(command);
         self.drain_or_kick();
+    }
+
+    /// Makes the driver take a turn soon.
+    pub fn kick(&self) {
+        if self.driver.kick() {
+            self.provider.wake();
+        }
+    }
+
+    pub fn pop_tagged(&self) -> Option<Tagged> {
+        self.tagged.pop().and_then(|(pair, index)| pair.take_result(index))
+    }
+
+    /// Answers every waiter at once, because nothing will deliver completions from now on.
+    #[cold]
+    pub fn halt(&self, cause: Error) {
+        if self.halted.set(cause.clone()).is_err() {
+            return;
+        }
+        self.has_driver.store(false, Ordering::Relaxed);
+        let pairs = lock(&self.members).all();
+        pairs.iter().for_each(|pair| pair.abandon(&cause));
+        self.tagged_changed.notify_all();
+        self.kick();
+        if cause.kind() != ErrorKind::Shutdown {
+            log::error!(error = %cause, "completion queue failed");
+        }
+    }
+
+    fn drain_as(&self, mut caller: impl Caller) -> Drained {
+        if (0..ROUNDS).all(|_| self.round(&mut caller)) { Drained::Partly } else { Drained::Fully }
     }
 
     /// Polls the device once, unless another thread does. Returns whether there is more to do.
     #[inline(always)]
-    fn round(&self, taker: &mut impl Taker) -> bool {
-        // `finish` leaves nothing to drop.
-        let mut aftermath = ManuallyDrop::new(Aftermath::default());
+    fn round<C: Caller>(&self, caller: &mut C) -> bool {
+        // `finish` leaves nothing to drop, so the usual round pays for no destructor.
+        let mut deferred = ManuallyDrop::new(Deferred::default());
+        let on_panic = HaltOnPanic(self, &mut deferred);
         let polled = self.drainer.try_with(
             #[inline(always)]
-            |drainer| self.poll(drainer, taker, &mut aftermath),
+            |drainer| self.poll(drainer, caller, on_panic.1),
         );
-        if aftermath.is_due {
-            self.finish(&mut aftermath);
+        std::mem::forget(on_panic);
+        if deferred.has_work {
+            self.finish(&mut deferred, !C::TAKES_TAGGED);
         }
-        polled.is_some_and(|(more, again)| more | again)
+        polled.is_some_and(|(has_more, was_asked_again)| has_more | was_asked_again)
     }
 
     #[inline(always)]
     fn poll(
         &self,
         drainer: &mut Drainer,
-        taker: &mut impl Taker,
-        aftermath: &mut Aftermath,
+        caller: &mut impl Caller,
+        deferred: &mut Deferred,
     ) -> bool {
-        if !self.orders.is_empty() {
-            self.take_orders(drainer);
+        if !self.commands.is_empty() {
+            self.take_commands(drainer);
         }
-        let due = drainer.unsettled.len();
+        let earlier_commands = drainer.commands.len();
         let polled = self.provider.poll(
             #[inline(always)]
             |completion| {
-                if !taker.take(self, &completion) {
-                    self.dispatch(drainer, &completion, aftermath);
+                if !caller.keep(self, &completion) {
+                    self.dispatch(drainer, &completion, deferred);
                 }
             },
         );
         let count = polled.unwrap_or_else(|error| {
-            (aftermath.device_error, aftermath.is_due) = (Some(error), true);
+            (deferred.device_error, deferred.has_work) = (Some(error), true);
             0
         });
         let progress = self.progress.load(Ordering::Relaxed) + count as u64;
         self.progress.store(progress, Ordering::Relaxed);
-        if count < POLL_BATCH && due > 0 {
-            (aftermath.settled, aftermath.is_due) = (self.take_settled(drainer, due), true);
+        if earlier_commands > 0 {
+            self.take_due(drainer, if count < POLL_BATCH { earlier_commands } else { 0 }, deferred);
         }
-        count == POLL_BATCH || !drainer.unsettled.is_empty()
+        count == POLL_BATCH || !drainer.commands.is_empty()
     }
 
     #[cold]
-    fn take_orders(&self, drainer: &mut Drainer) {
-        drainer.unsettled.extend(std::iter::from_fn(|| self.orders.pop()));
+    fn take_commands(&self, drainer: &mut Drainer) {
+        let progress = self.progress.load(Ordering::Relaxed);
+        drainer.commands.extend(std::iter::from_fn(|| Some((progress, self.commands.pop()?))));
+    }
+
+    /// Takes the first `count` commands, which a poll has shown to have no completion ahead of
+    /// them. A busy queue may never be empty, so a command is also due once more completions than
+    /// the queue holds have been delivered since it was taken up.
+    #[cold]
+    fn take_due(&self, drainer: &mut Drainer, count: usize, deferred: &mut Deferred) {
+        let progress = self.progress.load(Ordering::Relaxed);
+        let is_overdue =
+            |since: u64| progress - since > (self.tagged.capacity() + POLL_BATCH) as u64;
+        while let Some((_, command)) = (drainer.commands)
+            .pop_front_if(|(since, _)| deferred.commands.len() < count || is_overdue(*since))
+        {
+            if let Command::Retire(pair) = &command {
+                drainer.pairs.get_mut(pair.index).map(Option::take);
+                lock(&self.members).retire(pair);
+            }
+            deferred.commands.push(command);
+            deferred.has_work = true;
+        }
     }
 
     #[inline(always)]
-    fn count_wake_up(&self, ledger: &Ledger) {
+    fn count_wake_up(&self, pair: &QueuePairState) {
         if self.is_armed.load(Ordering::Relaxed) {
             self.is_armed.store(false, Ordering::Relaxed);
-            ledger.tally.woke_the_queue();
+            pair.stats.wake_ups.add(1);
         }
     }
 
     #[inline(never)]
-    fn dispatch(
-        &self,
-        drainer: &mut Drainer,
-        completion: &RawCompletion,
-        aftermath: &mut Aftermath,
-    ) {
-        let index = completion.id.ledger();
-        if !matches!(drainer.ledgers.get(index), Some(Some(_))) {
+    fn dispatch(&self, drainer: &mut Drainer, completion: &RawCompletion, deferred: &mut Deferred) {
+        let index = completion.id.pair_index();
+        if !matches!(drainer.pairs.get(index), Some(Some(_))) {
             self.look_up(drainer, index);
         }
-        // Some drivers repeat old completions, so an unknown id is ignored.
-        let Some(Some(ledger)) = drainer.ledgers.get(index) else { return };
-        self.count_wake_up(ledger);
-        if completion.report.status() != Status::SUCCESS {
-            note_failure(ledger, completion, &mut drainer.unsettled);
-        }
-        aftermath.is_due = true;
-        self.deliver(ledger, completion, aftermath);
-    }
-
-    #[inline(always)]
-    fn deliver(&self, ledger: &Arc<Ledger>, completion: &RawCompletion, aftermath: &mut Aftermath) {
-        let key = completion.id.key();
-        let Some(slot) = ledger.slots.in_flight(key) else { return };
-        let mut report = completion.report;
-        let failed = report.status() != Status::SUCCESS;
-        let last = completion.id.followers() == 0;
-        if failed {
-            report.set_followers(completion.id.followers());
-            if slot.is_send() {
-                ledger.send_failed.store(true, Ordering::Relaxed);
-            }
-        }
-        if failed || last {
-            slot.record(report.pack());
-        }
-        if !last {
-            return;
-        }
-        ledger.tally.completed(key.index, slot.kind(), &report);
-        let handoff = slot.complete();
-        match handoff.route {
-            Some(Route::Future) => aftermath.steps.extend(handoff.waker.map(Step::Wake)),
-            Some(Route::Inbox) => _ = ledger.inbox.push(key.index),
-            Some(Route::Stream) => {
-                let _ = self.stream.push((ledger.clone(), key.index));
-                aftermath.stream_grew = true;
-            }
-            None => aftermath.steps.push(Step::Reclaim(ledger.clone(), key.index)),
-        }
-        let notified =
-            |step: &Step| matches!(step, Step::Notify(last) if Arc::ptr_eq(last, ledger));
-        if (handoff.watched || handoff.route == Some(Route::Inbox))
-            && !aftermath.steps.last().is_some_and(notified)
-        {
-            aftermath.steps.push(Step::Notify(ledger.clone()));
+        // Some drivers repeat old completions, so one that matches no request is ignored.
+        let Some(Some(pair)) = drainer.pairs.get(index) else { return };
+        if self.deliver(pair, completion, deferred) {
+            let progress = self.progress.load(Ordering::Relaxed);
+            drainer.commands.push_back((progress, Command::Stop(pair.clone())));
         }
     }
 
     #[cold]
     fn look_up(&self, drainer: &mut Drainer, index: usize) {
-        let members = lock(&self.members);
-        drainer.ledgers.resize(members.ledgers.len(), None);
-        if let Some(member) = members.ledgers.get(index) {
-            drainer.ledgers[index] = member.upgrade();
+        if let Some(pair) = lock(&self.members).get(index) {
+            drainer.pairs.resize(drainer.pairs.len().max(index + 1), None);
+            drainer.pairs[index] = Some(pair);
         }
     }
 
-    #[cold]
-    fn take_settled(&self, drainer: &mut Drainer, count: usize) -> Vec<Order> {
-        let settled: Vec<_> = drainer.unsettled.drain(..count).collect();
-        for order in &settled {
-            let Order::Retire(ledger) = order else { continue };
-            drainer.ledgers.get_mut(ledger.index).map(Option::take);
-            let mut members = lock(&self.members);
-            members.ledgers[ledger.index] = Default::default();
-            members.vacant.push(ledger.index);
+    /// Returns whether this is the first sign that the whole queue pair has failed.
+    #[inline(always)]
+    fn deliver(
+        &self,
+        pair: &Arc<QueuePairState>,
+        completion: &RawCompletion,
+        deferred: &mut Deferred,
+    ) -> bool {
+        let key = completion.id.key();
+        let Some(slot) = pair.slots.in_flight(key).filter(|_| is_from(pair, completion)) else {
+            return false;
+        };
+        self.count_wake_up(pair);
+        let (mut report, summary, mut must_stop) = (completion.report, slot.summary(), false);
+        let has_failed = report.status() != Status::SUCCESS;
+        let is_last = completion.id.followers() == 0;
+        if has_failed {
+            must_stop = pair.note_failure(report.status(), completion.reason, summary.kind);
+            report.set_followers(completion.id.followers());
+            if slot.is_send() {
+                pair.has_failed_send.store(true, Ordering::Relaxed);
+            }
         }
-        settled
+        if has_failed || is_last {
+            slot.record(report);
+        }
+        if !is_last {
+            return must_stop;
+        }
+        pair.count(summary, &report);
+        let handoff = slot.complete();
+        deferred.has_work = true;
+        match handoff.recipient {
+            Some(Recipient::Future) => deferred.wakes.extend(handoff.waker.map(Wake::Task)),
+            Some(Recipient::Recv) => _ = pair.received.push(key.index),
+            Some(Recipient::Tagged) => {
+                let _ = self.tagged.push((pair.clone(), key.index));
+                deferred.has_tagged = true;
+            }
+            None => deferred.wakes.push(Wake::Cancelled(pair.clone(), key.index)),
+        }
+        let is_same = |wake: &Wake| matches!(wake, Wake::Pair(last) if Arc::ptr_eq(last, pair));
+        if (handoff.is_watched || handoff.recipient == Some(Recipient::Recv))
+            && !deferred.wakes.last().is_some_and(is_same)
+        {
+            deferred.wakes.push(Wake::Pair(pair.clone()));
+        }
+        must_stop
     }
 
     #[inline(never)]
-    fn finish(&self, aftermath: &mut Aftermath) {
-        aftermath.steps.reverse();
-        while let Some(step) = aftermath.steps.pop() {
-            match step {
-                Step::Wake(waker) => waker.wake(),
-                Step::Notify(ledger) => ledger.changed.notify(),
-                Step::Reclaim(ledger, index) => {
-                    drop(ledger.collect(index));
-                    self.demand.leave();
+    fn finish(&self, deferred: &mut Deferred, announces_tagged: bool) {
+        deferred.wakes.reverse();
+        while let Some(next) = deferred.wakes.pop() {
+            match next {
+                Wake::Task(waker) => wake(waker),
+                Wake::Pair(pair) => pair.changed.notify_all(),
+                Wake::Cancelled(pair, index) => {
+                    drop(pair.take_result(index));
+                    self.driver.remove_waiter();
                 }
             }
         }
-        if aftermath.stream_grew {
-            self.stream_changed.notify();
+        if deferred.has_tagged {
+            self.tagged_changed.notify_all();
+            if announces_tagged && self.driver.announce_results() {
+                self.provider.wake();
+            }
         }
-        if !aftermath.settled.is_empty() || aftermath.device_error.is_some() {
-            self.settle(aftermath);
+        if !deferred.commands.is_empty() || deferred.device_error.is_some() {
+            self.run_commands(deferred);
         }
     }
 
     #[cold]
-    fn settle(&self, aftermath: &mut Aftermath) {
-        for order in std::mem::take(&mut aftermath.settled) {
-            match order {
-                Order::Seal(ledger) => ledger.seal(),
-                Order::Retire(ledger) => self.flush_remains(&ledger),
-            }
-        }
-        if let Some(error) = aftermath.device_error.take()
-            && self.halted.get().is_none()
-        {
-            tracing::error!(%error, "completion queue failed");
+    fn run_commands(&self, deferred: &mut Deferred) {
+        // After a failed poll the commands are due only because nothing more will be delivered.
+        // Halting first keeps them from reporting a clean end.
+        if let Some(error) = deferred.device_error.take() {
             self.halt(error);
+        }
+        for command in std::mem::take(&mut deferred.commands) {
+            match command {
+                Command::Stop(pair) => pair.stop(),
+                Command::Destroy(destroy) => destroy(),
+                Command::Retire(pair) => self.fail_remaining(&pair),
+                Command::Halt(cause) => self.halt(cause),
+            }
         }
     }
 
-    /// Completes what a destroyed queue pair still had in flight, as the device now never will.
-    fn flush_remains(&self, ledger: &Arc<Ledger>) {
-        for key in ledger.slots.keys_in_flight() {
-            // More followers than any batch has: nothing in it is known to have succeeded.
-            let id = WorkId::new(ledger.index, key);
-            let mut aftermath = Aftermath::default();
+    /// Completes what a destroyed queue pair still had in flight, since the device never will.
+    fn fail_remaining(&self, pair: &Arc<QueuePairState>) {
+        for key in pair.slots.keys_in_flight() {
+            // The first id has more followers than any batch has, which records that none of the
+            // batch's requests is known to have succeeded.
+            let id = WorkId::new(pair.index, key);
+            let mut deferred = Deferred::default();
             for id in [id.followed_by(u16::MAX.into()), id] {
-                self.deliver(ledger, &RawCompletion::of(id, Status::FLUSHED), &mut aftermath);
+                self.deliver(pair, &RawCompletion::of(id, Status::FLUSHED), &mut deferred);
             }
-            self.finish(&mut aftermath);
+            self.finish(&mut deferred, true);
         }
     }
 }
 
-#[cold]
-fn note_failure(ledger: &Arc<Ledger>, completion: &RawCompletion, unsettled: &mut Vec<Order>) {
-    let Some(slot) = ledger.slots.in_flight(completion.id.key()) else { return };
-    let status = completion.report.status();
-    if !ledger.shape.ends_with(status) {
-        return;
-    }
-    if ledger.cause.get().is_none()
-        && let Some(cause) = status.explain(completion.reason, slot.kind())
-    {
-        let _ = ledger.cause.set(cause);
-    }
-    let ordered = |order: &Order| matches!(order, Order::Seal(last) if Arc::ptr_eq(last, ledger));
-    if ledger.cause_if_sealed().is_none() && !unsettled.last().is_some_and(ordered) {
-        unsettled.push(Order::Seal(ledger.clone()));
+/// Whether `completion` can be from `pair`, as far as both know a queue pair number.
+#[inline(always)]
+fn is_from(pair: &QueuePairState, completion: &RawCompletion) -> bool {
+    let number = pair.number.load(Ordering::Relaxed);
+    completion.number == number || completion.number == 0 || number == 0
+}
+
+/// Dropped only by a panic under the drain lock, which then stays held for good. It delivers what
+/// the round had collected and fails the queue, so that no waiter hangs.
+struct HaltOnPanic<'a>(&'a CompletionQueueState, &'a mut Deferred);
+
+impl Drop for HaltOnPanic<'_> {
+    #[cold]
+    fn drop(&mut self) {
+        self.0.finish(self.1, true);
+        self.0.halt(Error::new(ErrorKind::Other, "a panic interrupted the completion queue"));
     }
 }

@@ -1,38 +1,48 @@
-//! Completion queues, their channels, and queue pairs.
+//! Completion queues, their channels, and queue pairs: the completion path.
 //!
 //! ```text
-//! task --takes a credit and a slot----------> post --> device --> CQ
+//! task --takes a permit and a slot----------> post --> device --> CQ
 //!   ^                                                              |
 //!   +--wake-- slot <--index and generation in the id-- drain <-----+-- channel descriptor
 //! ```
+//!
+//! An operation goes one way through these modules, from the public types down:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `queue_pair`, `receives` | The public queues |
+//! | `operation` | The future of a send, a write or a read |
+//! | `work_queues` | Admits work after `check` has passed it, posts it, and destroys the queues |
+//! | `completion_queue`, `channel` | The public completion queue, and its driver |
+//! | `drain` | Polls the device, and hands each completion to its slot |
+//! | `state`, `slot` | What a queue pair has in flight |
 
 mod channel;
 mod check;
 mod completion_options;
 mod completion_queue;
 mod drain;
-mod ledger;
+#[cfg(all(test, rdma_loom))]
+mod loom_models;
+mod members;
 mod operation;
-mod operations;
 mod options;
-mod pair;
-mod post;
+mod pair_type;
+mod queue_pair;
 mod receives;
-mod shape;
-mod strand_watch;
-mod tally;
+mod slot;
+mod state;
 mod wait;
-mod work_id;
+mod waiter;
+mod work_queues;
 
 pub use channel::{CompletionChannel, Turn};
 pub use completion_options::CompletionQueueOptions;
-pub use completion_queue::{CompletionQueue, Tagged};
+pub use completion_queue::CompletionQueue;
 pub use operation::Operation;
 pub use options::QueuePairOptions;
-pub use pair::QueuePair;
+pub(crate) use pair_type::QueuePairType;
+pub use queue_pair::QueuePair;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};
-pub(crate) use shape::Shape;
-pub(crate) use strand_watch::StrandWatch;
-pub(crate) use tally::Census;
+pub use state::Tagged;
 pub use wait::Wait;
-pub(crate) use work_id::WorkId;

@@ -1,133 +1,172 @@
 //! The future of one request or batch.
 
+#![allow(unsafe_code)]
+
 use std::fmt;
 use std::pin::Pin;
+use std::ptr::NonNull;
 use std::task::{Context, Poll, Waker, ready};
 
-use super::QueuePair;
-use super::completion_queue::Waiter;
-use super::drain::Own;
-use super::post::Lent;
-use crate::provider::Posted;
-use crate::sync::{Kind, Reservation};
-use crate::work::Report;
-use crate::{Completion, Error, Failure, Result, Status, Work};
+use super::slot::{Claim, Summary};
+use super::waiter::Waiter;
+use super::work_queues::WorkQueues;
+use crate::error::{Error, Result};
+use crate::provider::{PostError, Posted};
+use crate::sync::{Acquire, Permit};
+use crate::work::{Completion, Failure, Report, Status, Work};
 
-/// The future of [`QueuePair::execute`].
+/// The future of [`QueuePair::execute`](crate::QueuePair::execute).
+///
+/// # Cancel safety
+///
+/// Dropped early, the work either was never posted or runs to its end, and the queue pair drops
+/// its buffers then.
 #[must_use = "an operation is posted only when polled"]
 pub struct Operation<'a> {
-    lent: Lent<'a>,
-    /// While the send queue is full.
-    place: Option<Reservation<'a>>,
-    /// Once it has been posted.
-    room: (Kind, usize),
+    queues: &'a WorkQueues,
+    /// While there is a claim, the device may use these buffers. The work then stays here, out of
+    /// every user's reach, or moves into the slot.
+    work: Option<Work>,
+    /// This is set from the post until a completion, a whole refusal, or a cancellation.
+    claim: Option<Claim>,
+    /// The place among those who wait, while the send queue is full.
+    acquire: Option<Acquire<'a>>,
+    /// How many permits the claim stands for.
+    requests: usize,
     waiter: Waiter<'a>,
 }
 
 impl<'a> Operation<'a> {
     #[inline(always)]
-    pub(super) fn new(pair: &'a QueuePair, work: Work) -> Self {
-        let waiter = Waiter::new(pair.shared_queue());
-        Self { lent: Lent::new(pair, work), place: None, room: (Kind::OneSided, 0), waiter }
+    pub(super) fn new(queues: &'a WorkQueues, work: Work) -> Self {
+        let waiter = Waiter::new(queues.completions());
+        Self { queues, work: Some(work), claim: None, acquire: None, requests: 0, waiter }
     }
 
     /// Whether the work is with the device. Work that is posted from now on is ordered after it.
     pub fn is_posted(&self) -> bool {
-        self.lent.claim().is_some()
+        self.claim.is_some()
     }
 
-    /// All but moving the work out. That is left to the caller's code, where it can move straight
-    /// to where it is wanted.
+    /// Does all of a poll except moving the work out. That is left to inlined code, where the work
+    /// can move straight to where the caller wants it. Ready with `None` means completed.
     #[inline(never)]
     fn advance(&mut self, waker: &Waker, report: &mut Report) -> Poll<Option<Error>> {
-        let pair = self.lent.pair;
-        let is_done = if let Some(work) = self.lent.work() {
+        if self.claim.is_none() {
+            let work = self.work.as_ref().expect("an operation was polled after it finished");
             if work.is_receive() {
-                return Poll::Ready(Some(Self::refuse_receive()));
+                return Poll::Ready(Some(refuse_receive()));
             }
-            let posted = match ready!(pair.poll_room(work, &mut self.place, waker)) {
-                Ok((summary, vacancy)) => {
-                    self.room = (summary.kind, summary.requests);
-                    self.lent.post(summary, vacancy)
-                }
-                Err(error) => Err(error),
-            };
-            match posted {
+            let admitted = ready!(self.queues.poll_admit(work, &mut self.acquire, waker));
+            match admitted.and_then(|(summary, permit)| self.post(summary, permit)) {
                 Ok(Posted::Now) => self.drain(report),
                 // Draining now would send this alone. The driver sends it with what others post.
-                Ok(Posted::AtNextPoll) => {
-                    pair.shared_queue().demand.kick();
-                    false
-                }
+                Ok(Posted::AtNextPoll) => self.queues.completions().kick(),
                 Err(error) => return Poll::Ready(Some(error)),
             }
-        } else {
-            self.release(report) || self.drain(report)
-        };
-        if is_done { Poll::Ready(None) } else { self.sleep(waker, report) }
-    }
-
-    /// Returns whether that completed this operation. If another thread did, `release` says so.
-    #[inline(always)]
-    fn drain(&mut self, report: &mut Report) -> bool {
-        let (pair, room) = (self.lent.pair, self.room);
-        self.lent.settle(
-            #[inline(always)]
-            |claim| {
-                pair.shared_queue().drain_for(&mut Own::new(&pair.0.ledger, room, claim, report));
-                claim.is_none()
-            },
-        )
+        } else if !self.try_finish(report) {
+            self.drain(report);
+        }
+        if self.claim.is_none() { Poll::Ready(None) } else { self.sleep(waker, report) }
     }
 
     #[inline(always)]
-    fn release(&mut self, report: &mut Report) -> bool {
-        let (ledger, (_, requests)) = (&*self.lent.pair.0.ledger, self.room);
-        self.lent.settle(|claim| {
-            let held = claim.take().expect("an operation was polled after it finished");
-            match ledger.slots.release(held) {
-                Ok((outcome, vacancy)) => {
-                    *report = Report::unpack(outcome);
-                    ledger.send_room.leave(vacancy, requests);
-                }
-                Err(pending) => *claim = Some(pending),
+    fn post(&mut self, summary: Summary, permit: Permit) -> Result<Posted> {
+        let Some(work) = &self.work else { unreachable!("the work was admitted just now") };
+        self.requests = summary.requests;
+        let key = self.claim.insert(self.queues.state.slots.claim(permit, summary)).key();
+        // SAFETY: while there is a claim, the work stays here or moves into the slot, out of every
+        // user's reach. The claim ends only with a completion, a whole refusal, or that move.
+        match unsafe { self.queues.post(key, NonNull::from(work.requests()), summary.kind) } {
+            Ok(posted) => Ok(posted),
+            Err(refusal) => Err(self.take_back(refusal)),
+        }
+    }
+
+    /// Ends the claim if this thread finds the operation's success. If another thread does,
+    /// `try_finish` sees that.
+    #[inline(always)]
+    fn drain(&mut self, report: &mut Report) {
+        self.queues.completions().drain_for(&self.queues.state, &mut self.claim, report);
+    }
+
+    /// Ends the claim, and returns true, if a drainer has completed the slot.
+    #[inline(always)]
+    fn try_finish(&mut self, report: &mut Report) -> bool {
+        let state = &*self.queues.state;
+        match self.claim.take().map(|claim| state.slots.release(claim)) {
+            Some(Ok((recorded, permit))) => {
+                *report = recorded;
+                state.send_slots.release(permit, self.requests);
             }
-            claim.is_none()
-        })
+            Some(Err(pending)) => self.claim = Some(pending),
+            None => {}
+        }
+        self.claim.is_none()
     }
 
-    /// Ready with nothing if the operation has completed after all.
     fn sleep(&mut self, waker: &Waker, report: &mut Report) -> Poll<Option<Error>> {
-        let ledger = &*self.lent.pair.0.ledger;
-        self.lent.claim().inspect(|claim| ledger.slots.register(claim, waker));
-        // Read first: what was delivered before the queue pair was stranded still counts.
-        let stranded = ledger.cause_if_stranded();
-        if self.release(report) {
+        let state = &*self.queues.state;
+        self.claim.as_ref().inspect(|claim| state.slots.register(claim, waker));
+        // This is read first, because a result from before the abandonment still counts.
+        let abandoned = state.abandoned.get();
+        if self.try_finish(report) {
             return Poll::Ready(None);
         }
-        let Some(cause) = stranded else {
-            self.waiter.enlist();
+        let Some(cause) = abandoned else {
+            self.waiter.start_waiting();
             return Poll::Pending;
         };
-        self.lent.abandon();
+        self.cancel();
         Poll::Ready(Some(cause.clone()))
     }
 
-    /// A future that was dropped would lose its message.
     #[cold]
-    fn refuse_receive() -> Error {
-        Error::invalid("a receive cannot be executed; post its buffers with `post_recv`")
+    fn take_back(&mut self, PostError { error, partly }: PostError) -> Error {
+        let state = &self.queues.state;
+        if partly {
+            // What was accepted is unsignalled, so nothing will say when it has finished.
+            self.queues.abandon(&error);
+            self.cancel();
+        } else if let Some(claim) = self.claim.take() {
+            state.send_slots.release(state.slots.free(claim), self.requests);
+            state.changed.notify_all();
+        }
+        error
+    }
+
+    /// Leaves posted work to the drainer. It counts as a waiter meanwhile, so that the driver
+    /// watches the queue and the buffers do come back.
+    #[cold]
+    fn cancel(&mut self) {
+        let (state, driver) = (&self.queues.state, &self.queues.completions().driver);
+        if let Some(claim) = self.claim.take()
+            && let Some(work) = self.work.take()
+        {
+            let index = claim.key().index;
+            driver.add_waiter();
+            if !state.slots.cancel(claim, work) {
+                drop(state.take_result(index));
+                driver.remove_waiter();
+            }
+        }
     }
 
     #[cold]
     fn failure(&mut self, error: Option<Error>, report: &Report) -> Failure<Work> {
-        match (error, self.lent.take()) {
+        match (error, self.work.take()) {
             (Some(error), Some(work)) => Failure::new(error, work),
             (Some(error), None) => Failure::empty_handed(error),
-            (None, Some(work)) => self.lent.pair.0.ledger.failure(work, report),
+            (None, Some(work)) => self.queues.state.failure(work, report),
             (None, None) => unreachable!("work that has completed is back"),
         }
     }
+}
+
+/// A receive is no future, because dropping that future would lose its message.
+#[cold]
+fn refuse_receive() -> Error {
+    Error::invalid("a receive cannot be executed; post its buffers with `post_recv`")
 }
 
 impl Future for Operation<'_> {
@@ -136,14 +175,24 @@ impl Future for Operation<'_> {
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let (this, mut report) = (self.get_mut(), Report::new(Status::SUCCESS));
+        // Whenever `advance` is ready the claim has ended, so the work can be handed out.
         let error = ready!(this.advance(cx.waker(), &mut report));
         if error.is_none()
             && report.status() == Status::SUCCESS
-            && let Some(work) = this.lent.take()
+            && let Some(work) = this.work.take()
         {
             return Poll::Ready(Ok(Completion { work, report }));
         }
         Poll::Ready(Err(this.failure(error, &report)))
+    }
+}
+
+impl Drop for Operation<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.claim.is_some() {
+            self.cancel();
+        }
     }
 }
 

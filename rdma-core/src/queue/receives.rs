@@ -2,7 +2,8 @@
 
 use std::ops::Deref;
 
-use super::{CompletionQueue, QueuePair, QueuePairOptions, Shape};
+use super::work_queues::WorkQueues;
+use super::{CompletionQueue, QueuePair, QueuePairOptions, QueuePairType};
 use crate::{Buffers, Capabilities, Completion, Error, Failure, ProtectionDomain, Result, Work};
 
 /// Posted receives that belong to no single connection. Clones are the same queue.
@@ -67,21 +68,20 @@ impl SharedReceiveQueue {
         options.check_for(domain.device())?;
         let options = options.clone().send_depth(0);
         let create = || domain.raw().create_shared_receives(queue.raw(), &options);
-        QueuePair::assemble(domain, queue, (Shape::SharedReceives, &options), None, create)
+        QueuePair::with_type(domain, queue, (QueuePairType::SharedReceives, &options), create)
             .map(|pair| Self(ReceiveQueue(pair)))
     }
 
     /// A queue pair that takes its receives from here. The `receive_depth` is ignored.
     pub fn queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
-        let receives = &self.0.0;
-        let (domain, queue) = (receives.domain(), &receives.0.queue);
+        let receives = &self.0.0.0;
+        let (domain, queue) = (self.domain(), &receives.queue);
         options.check_for(domain.device())?;
         let options = options.clone().receive_depth(0);
-        let shape = (Shape::Connected, &options);
-        QueuePair::assemble(domain, queue, shape, Some(receives.clone()), || {
-            let shared = Some(receives.raw());
-            domain.raw().create_queue_pair(queue.raw(), &options, shared)
-        })
+        let create =
+            || domain.raw().create_queue_pair(queue.raw(), &options, Some(&receives.provider));
+        let pair_type = (QueuePairType::Connected, &options);
+        WorkQueues::new(domain, queue, pair_type, Some(receives.clone()), create).map(QueuePair)
     }
 }
 

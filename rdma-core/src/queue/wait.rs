@@ -23,76 +23,75 @@ impl Default for Wait {
 }
 
 /// The most waits in a row that skip spinning.
-const MAX_PENALTY: u32 = 255;
+const MAX_BACKOFF: u32 = 255;
 
-/// A yield costs many polls, so a wait that has yielded this often in vain polls in stints. The
-/// first yields come at once, since what is awaited may be up to another task of this thread.
-const HASTY_YIELDS: u32 = 2;
-const STINT: Duration = Duration::from_micros(3);
+/// Yielding to the runtime costs far more than polling the queue. After this many yields with no
+/// completion, the driver polls for `SPIN_SLICE` between yields. The first yields come at once,
+/// because the completion may depend on another task of this thread.
+const IMMEDIATE_YIELDS: u32 = 2;
+const SPIN_SLICE: Duration = Duration::from_micros(3);
 
 enum Phase {
-    Fresh,
+    NotStarted,
     Spinning { since: Instant },
-    Spent,
+    Finished,
 }
 
 pub(super) struct Spinner {
     wait: Wait,
     phase: Phase,
-    /// Doubles with each spin in a row that came to nothing.
-    penalty: u32,
+    /// How many waits skip spinning after the next spin that finds nothing. It doubles each time.
+    backoff: u32,
     skips_left: u32,
-    /// Since the last completion, or the last task that began to wait.
+    /// The yields since the last completion, or since the last task began to wait.
     yields: u32,
 }
 
 impl Spinner {
     pub fn new(wait: Wait) -> Self {
-        Self { wait, phase: Phase::Fresh, penalty: 0, skips_left: 0, yields: 0 }
+        Self { wait, phase: Phase::NotStarted, backoff: 0, skips_left: 0, yields: 0 }
     }
 
-    /// A completion arrived.
-    pub fn progressed(&mut self) {
+    pub fn on_progress(&mut self) {
         if matches!(self.phase, Phase::Spinning { .. }) {
-            self.penalty = 0;
+            self.backoff = 0;
         }
-        (self.phase, self.yields) = (Phase::Fresh, 0);
+        (self.phase, self.yields) = (Phase::NotStarted, 0);
     }
 
-    /// A task began to wait.
-    pub fn called(&mut self) {
+    pub fn on_new_waiter(&mut self) {
         self.yields = 0;
-        if matches!(self.phase, Phase::Spent) {
-            self.phase = Phase::Fresh;
+        if matches!(self.phase, Phase::Finished) {
+            self.phase = Phase::NotStarted;
         }
     }
 
     /// Whether a new wait would start by spinning.
-    pub fn is_keen(&self) -> bool {
+    pub fn would_spin(&self) -> bool {
         self.wait != Wait::Sleep && self.skips_left == 0
     }
 
     /// How long to go on polling before the next yield.
-    pub fn stint(&mut self) -> Option<Duration> {
+    pub fn next_slice(&mut self) -> Option<Duration> {
         self.yields = self.yields.saturating_add(1);
-        (self.yields > HASTY_YIELDS).then_some(STINT)
+        (self.yields > IMMEDIATE_YIELDS).then_some(SPIN_SLICE)
     }
 
     pub fn keep_spinning(&mut self, now: impl FnOnce() -> Instant) -> bool {
         let Wait::Adaptive(limit) = self.wait else { return self.wait == Wait::Spin };
         self.phase = match self.phase {
-            Phase::Fresh if self.skips_left == 0 => Phase::Spinning { since: now() },
-            Phase::Fresh => {
+            Phase::NotStarted if self.skips_left == 0 => Phase::Spinning { since: now() },
+            Phase::NotStarted => {
                 self.skips_left -= 1;
-                Phase::Spent
+                Phase::Finished
             }
             Phase::Spinning { since } if now() - since < limit => return true,
             Phase::Spinning { .. } => {
-                self.skips_left = self.penalty;
-                self.penalty = (self.penalty * 2 + 1).min(MAX_PENALTY);
-                Phase::Spent
+                self.skips_left = self.backoff;
+                self.backoff = (self.backoff * 2 + 1).min(MAX_BACKOFF);
+                Phase::Finished
             }
-            Phase::Spent => Phase::Spent,
+            Phase::Finished => Phase::Finished,
         };
         matches!(self.phase, Phase::Spinning { .. })
     }
@@ -107,7 +106,7 @@ mod tests {
         let start = Instant::now();
         let spun = spinner.keep_spinning(|| start);
         spinner.keep_spinning(|| start + delay);
-        spinner.progressed();
+        spinner.on_progress();
         spun
     }
 
@@ -119,7 +118,7 @@ mod tests {
         };
         assert_eq!(spins(100, 10), 100);
         assert!(spins(1000, 500) <= 12);
-        assert!(spins(1000, 10) >= 1000 - MAX_PENALTY as usize);
+        assert!(spins(1000, 10) >= 1000 - MAX_BACKOFF as usize);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The right to drain a queue: never waited for, and never lost by failing to get it.
+//! A lock that is never waited for. A thread that finds it held leaves its work to the holder.
 
 #![allow(unsafe_code)]
 

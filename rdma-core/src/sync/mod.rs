@@ -1,25 +1,27 @@
 //! The synchronisation that the completion path is made of. Nothing here knows about RDMA.
 
-mod credits;
-mod demand;
 mod drain_lock;
+mod driver_state;
+mod latch;
 #[cfg(all(test, rdma_loom))]
 mod loom_models;
-mod primitive;
-mod room;
-mod signal;
-mod slot;
+mod notify;
+pub(crate) mod primitive;
+mod semaphore;
+mod slot_pool;
+mod unwind;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) use credits::{Credits, Reservation};
-pub(crate) use demand::{Demand, DemandSnapshot};
 pub(crate) use drain_lock::DrainLock;
-pub(crate) use room::{Room, Vacancy};
-pub(crate) use signal::Signal;
-pub(crate) use slot::{Claim, Kind, Outcome, Route, SlotKey, SlotTable};
+pub(crate) use driver_state::{DriverState, WaiterCounts};
+pub(crate) use latch::Latch;
+pub(crate) use notify::Notify;
+pub(crate) use semaphore::{Acquire, Semaphore};
+pub(crate) use slot_pool::{Permit, SlotPool};
+pub(crate) use unwind::{contain_panic, wake};
 
-/// Locks whether or not a holder panicked: `Drop` takes these locks and must not panic.
+/// Locks whether or not a holder panicked, because `Drop` takes these locks and must not panic.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,16 +1,17 @@
-//! The primitives under the protocols in this folder; loom's when the models are being checked.
+//! The primitives under the lock-free code. They are loom's while its models are being checked.
 
 #[cfg(all(test, rdma_loom))]
-pub(super) use modelled::*;
+pub(crate) use modelled::*;
 #[cfg(not(all(test, rdma_loom)))]
-pub(super) use real::*;
+pub(crate) use real::*;
 
 #[cfg(not(all(test, rdma_loom)))]
 mod real {
     pub use std::hint::spin_loop;
-    pub use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
-    pub use std::sync::{Mutex, MutexGuard};
+    pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
+    pub use std::sync::{Mutex, MutexGuard, OnceLock};
 
+    pub use crossbeam_queue::{ArrayQueue, SegQueue};
     pub use futures::task::AtomicWaker;
 
     /// `std`'s cell behind loom's interface.
@@ -28,14 +29,20 @@ mod real {
     }
 }
 
+/// Loom has no queues and no `OnceLock`. The ones here promise no more ordering than the real
+/// ones do, so that they cannot make up for an ordering that is too weak elsewhere. Loom switches
+/// threads only before its own operations, so what follows such an operation is atomic with it.
 #[cfg(all(test, rdma_loom))]
 mod modelled {
+    use std::collections::VecDeque;
     use std::task::Waker;
 
     pub use loom::cell::UnsafeCell;
     pub use loom::hint::spin_loop;
-    pub use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+    pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
     pub use loom::sync::{Mutex, MutexGuard};
+
+    use crate::sync::lock;
 
     /// Loom's waker cell behind the interface of the one in `futures`.
     #[derive(Default)]
@@ -49,9 +56,71 @@ mod modelled {
         pub fn take(&self) -> Option<Waker> {
             self.0.take_waker()
         }
+    }
 
-        pub fn wake(&self) {
-            self.0.wake();
+    /// A pop is ordered after the pushes before it, and nothing is ordered after a pop.
+    pub struct SegQueue<T> {
+        items: std::sync::Mutex<VecDeque<T>>,
+        pushes: AtomicU32,
+    }
+
+    impl<T> SegQueue<T> {
+        pub fn new() -> Self {
+            Self { items: Default::default(), pushes: AtomicU32::new(0) }
+        }
+
+        pub fn push(&self, item: T) {
+            self.pushes.fetch_add(1, Ordering::Release);
+            lock(&self.items).push_back(item);
+        }
+
+        pub fn pop(&self) -> Option<T> {
+            self.pushes.fetch_add(0, Ordering::Acquire);
+            lock(&self.items).pop_front()
+        }
+
+        pub fn is_empty(&self) -> bool {
+            self.pushes.fetch_add(0, Ordering::Relaxed);
+            lock(&self.items).is_empty()
+        }
+    }
+
+    pub struct ArrayQueue<T>(SegQueue<T>, usize);
+
+    impl<T> ArrayQueue<T> {
+        pub fn new(capacity: usize) -> Self {
+            Self(SegQueue::new(), capacity)
+        }
+
+        pub fn push(&self, item: T) -> Result<(), T> {
+            self.0.push(item);
+            assert!(lock(&self.0.items).len() <= self.1, "the queue overflowed");
+            Ok(())
+        }
+
+        pub fn pop(&self) -> Option<T> {
+            self.0.pop()
+        }
+
+        pub fn capacity(&self) -> usize {
+            self.1
+        }
+    }
+
+    pub struct OnceLock<T>(std::sync::OnceLock<T>, AtomicBool);
+
+    impl<T> OnceLock<T> {
+        pub fn new() -> Self {
+            Self(std::sync::OnceLock::new(), AtomicBool::new(false))
+        }
+
+        pub fn get(&self) -> Option<&T> {
+            self.1.load(Ordering::Acquire).then(|| self.0.get()).flatten()
+        }
+
+        pub fn set(&self, value: T) -> Result<(), T> {
+            self.1.swap(true, Ordering::AcqRel);
+            self.0.set(value)
         }
     }
 }

@@ -12,7 +12,6 @@ use super::plan::{Cursor, Plan};
 use super::request::{Job, Notice};
 use super::{Page, Progress};
 use crate::memory::{Lease, Purpose};
-use crate::queue::StrandWatch;
 use crate::{Buffers, Error, Failure, Operation, QueuePair, RemoteRegion, Request, Work};
 
 /// Batches in flight on each queue pair. Together they take at most its send queue.
@@ -78,7 +77,7 @@ impl<'a> RunningTransfer<'a> {
     fn end(&mut self) {
         self.lanes.iter_mut().for_each(|lane| lane.in_flight.clear());
         if let Phase::Running(lease) = std::mem::replace(&mut self.phase, Phase::Ended) {
-            lease.abandon(self.lanes.iter().map(|lane| StrandWatch::new(lane.pair)));
+            lease.abandon(self.lanes.iter().map(|lane| lane.pair.abandoned().clone()));
         }
     }
 

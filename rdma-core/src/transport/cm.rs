@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use super::{Flow, GSI, Outbox, Setback, trim};
-use crate::Guid;
+use crate::address::Guid;
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
 use crate::wire::mad::GSI_Q_KEY;
 use crate::wire::roce::{Header, Operation, ROCE_PORT};

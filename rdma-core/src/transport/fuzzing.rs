@@ -11,16 +11,15 @@ use std::time::{Duration, Instant};
 use super::{
     Arrival, DatagramSettings, Engine, Fault, Flow, GSI, Outbox, PairSettings, SendWork, Sink,
 };
-use crate::memory::Span;
+use crate::address::{Guid, Mtu};
+use crate::memory::{Access, Span};
 use crate::provider::RawCompletion;
-use crate::queue::WorkId;
 use crate::transport::{KeyTable, Registration};
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
 use crate::wire::icrc;
 use crate::wire::mad::GSI_Q_KEY;
 use crate::wire::roce::{Header, MASK_24, Operation, Reth, padding};
-use crate::work::Reason;
-use crate::{Access, Guid, Mtu, RequestKind};
+use crate::work::{Reason, RequestKind, WorkId};
 
 const MTU: usize = 256;
 const CONNECTED: u32 = 2;
@@ -132,7 +131,7 @@ impl Bench {
             mtu: MTU,
             reads_issued: 2,
             patience: Duration::from_secs(3),
-            retries: super::Retries::of(&crate::QueuePairOptions::new()),
+            retries: super::Retries::of(&crate::queue::QueuePairOptions::new()),
             send_depth: DEPTH,
             receive_depth: DEPTH,
             max_segments: 2,

@@ -31,6 +31,7 @@ pub(crate) use stats::Setbacks;
 pub(crate) use ud::{DatagramSettings, DatagramWork, Datagrams};
 
 use self::stats::Setback;
+use crate::log;
 use crate::provider::RawCompletion;
 use crate::wire::cm::Message;
 use crate::wire::icrc;
@@ -118,7 +119,7 @@ impl<S: Sink> Engine<S> {
     #[inline]
     pub fn receive(&mut self, arrival: Arrival<'_>, datagram: &[u8], now: Instant) {
         if let Err(why) = self.dispatch(arrival, datagram, now) {
-            tracing::trace!(from = %arrival.flow.remote, len = datagram.len(), ?why, "dropped");
+            log::trace!(from = %arrival.flow.remote, len = datagram.len(), ?why, "dropped");
             self.setbacks.count(why);
         }
     }

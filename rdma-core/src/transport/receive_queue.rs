@@ -5,12 +5,10 @@ use std::sync::Mutex;
 
 use super::Sink;
 use super::scatter_gather::{Extent, SpanQueue};
-use crate::Status;
 use crate::memory::Span;
 use crate::provider::RawCompletion;
-use crate::queue::WorkId;
 use crate::sync::lock;
-use crate::work::Reason;
+use crate::work::{Reason, Status, WorkId};
 
 pub(crate) struct Receives {
     posted: VecDeque<(WorkId, Extent)>,

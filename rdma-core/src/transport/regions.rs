@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use rustc_hash::FxHashMap;
 
-use crate::memory::{Location, Medium, Span};
+use crate::error::{Error, ErrorKind, Result};
+use crate::host;
+use crate::memory::{Access, Location, Medium, Span};
 use crate::sync::lock;
-use crate::{Access, Error, ErrorKind, Result, host};
 
 struct Region {
     access: Access,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Flow;
-use crate::Mtu;
+use crate::address::Mtu;
 use crate::memory::Span;
 use crate::wire::icrc::{self, ICRC_LEN};
 use crate::wire::roce::{Header, MAX_OVERHEAD, padding};

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::Drops;
+use crate::device::Drops;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Setback {

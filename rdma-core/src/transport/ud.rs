@@ -7,13 +7,11 @@ use rustc_hash::FxHashMap;
 
 use super::scatter_gather::{Extent, SpanQueue};
 use super::{Arrival, Flow, Outbox, Receives, Setback, Sink, Stamped};
-use crate::Status;
 use crate::memory::Span;
 use crate::provider::RawCompletion;
-use crate::queue::WorkId;
 use crate::wire::grh::{self, GRH_LEN};
 use crate::wire::roce::{Header, Operation, ROCE_PORT};
-use crate::work::{Reason, Report, Sender};
+use crate::work::{Reason, Report, Sender, Status, WorkId};
 
 /// Standard peers send from any port and listen on 4791. An embedded one listens where it sends
 /// from, and says so in the sequence number, which receivers of datagrams ignore.

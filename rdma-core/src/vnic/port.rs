@@ -11,7 +11,7 @@ use super::encapsulation::frame_in;
 use super::ethernet::{ETHERNET_HEADER_LEN, FRAME_OVERHEAD};
 use super::statistics::Counters;
 use super::{Cast, ExtendedLid, Fault, Metadata, PortConfig, Statistics};
-use crate::sync::{Signal, lock};
+use crate::sync::{Notify, lock};
 use crate::wire::vnic::{Header, MIN_FRAME_LEN, packet_len};
 use crate::{Error, Mac, Result};
 
@@ -33,7 +33,7 @@ struct Group {
 
 struct State {
     config: ArcSwap<PortConfig>,
-    changed: Signal,
+    changed: Notify,
     counters: Counters,
     interface: Mutex<Interface>,
 }
@@ -66,7 +66,7 @@ impl VirtualPort {
     pub(super) fn group(configs: Vec<PortConfig>, max_mtu: usize) -> Result<Vec<Self>> {
         let state = |_| State {
             config: ArcSwap::default(),
-            changed: Signal::default(),
+            changed: Notify::default(),
             counters: Counters::default(),
             interface: Interface { is_up: true, lists: Default::default() }.into(),
         };
@@ -106,7 +106,7 @@ impl VirtualPort {
         }
         self.state().config.store(config.into());
         drop(configuring);
-        self.state().changed.notify();
+        self.state().changed.notify_all();
         Ok(())
     }
 
@@ -114,7 +114,7 @@ impl VirtualPort {
     ///
     /// Cancelling misses no change.
     pub async fn reconfigured(&self, seen: &Arc<PortConfig>) -> Arc<PortConfig> {
-        let mut watcher = self.state().changed.watcher();
+        let mut watcher = self.state().changed.notified();
         poll_fn(|cx| {
             watcher.register(cx.waker());
             let config = self.config();

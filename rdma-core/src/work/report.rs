@@ -3,7 +3,6 @@
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::Status;
-use crate::sync::Outcome;
 use crate::{Fields, VlanTag};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes)]
@@ -139,12 +138,12 @@ impl Report {
 
     /// The first word of a failure is never zero.
     #[inline]
-    pub fn pack(self) -> Outcome {
+    pub fn pack(self) -> [u64; 4] {
         zerocopy::transmute!(self)
     }
 
     #[inline]
-    pub fn unpack(outcome: Outcome) -> Self {
-        zerocopy::transmute!(outcome)
+    pub fn unpack(words: [u64; 4]) -> Self {
+        zerocopy::transmute!(words)
     }
 }

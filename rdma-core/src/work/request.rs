@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use crate::sync::Kind;
+use super::WorkKind;
 use crate::{AddressHandle, Buffer, Buffers, RemoteRegion};
 
 /// What a [`Request`] does.
@@ -256,12 +256,12 @@ impl Work {
     }
 
     #[inline]
-    pub(crate) fn kind(&self) -> Kind {
+    pub(crate) fn kind(&self) -> WorkKind {
         match self.requests() {
-            [only] if only.kind == RequestKind::Receive => Kind::Receive,
-            [only] if only.is_probe() => Kind::Probe,
-            all if all.iter().any(|request| request.kind == RequestKind::Send) => Kind::Message,
-            _ => Kind::OneSided,
+            [only] if only.kind == RequestKind::Receive => WorkKind::Receive,
+            [only] if only.is_probe() => WorkKind::Probe,
+            all if all.iter().any(|request| request.kind == RequestKind::Send) => WorkKind::Message,
+            _ => WorkKind::OneSided,
         }
     }
 

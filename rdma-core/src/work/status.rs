@@ -1,11 +1,23 @@
 //! Completion statuses, and what they mean for the user.
 
-use crate::sync::Kind;
 use crate::{Error, ErrorKind};
 
 /// A work completion's status, numbered as in verbs. Devices may report values not named here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Status(u8);
+
+/// What a request or a batch does, as far as counting it and explaining its failure need to know.
+// It is a whole word, so that copying a struct that contains it needs no partial loads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub(crate) enum WorkKind {
+    /// Work of which some goes into one of the peer's receives.
+    Message,
+    OneSided,
+    Receive,
+    /// A write that carries nothing, so nobody needs to wait for it or hear that it was lost.
+    Probe,
+}
 
 /// What a provider knows about a failure beyond its status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +72,7 @@ impl Status {
 
     /// `None` for a flush that says nothing about its cause.
     #[cold]
-    pub(crate) fn explain(self, reason: Reason, work: Kind) -> Option<Error> {
+    pub(crate) fn explain(self, reason: Reason, work: WorkKind) -> Option<Error> {
         let (kind, message) = match (reason, self) {
             (Reason::PeerDisconnected, _) => return Some(Error::peer_disconnected()),
             (Reason::PortClosed, _) => {
@@ -83,7 +95,7 @@ impl Status {
             (_, Self::FLUSHED) => return None,
             // Soft-RoCE reports a message that is too large with the less usual status at each end.
             (_, Self::LOCAL_LENGTH_ERROR | Self::LOCAL_OPERATION_ERROR)
-                if work == Kind::Receive =>
+                if work == WorkKind::Receive =>
             {
                 (
                     ErrorKind::MessageTooLarge,
@@ -92,7 +104,7 @@ impl Status {
                 )
             }
             (_, Self::REMOTE_INVALID_REQUEST | Self::REMOTE_OPERATION_ERROR)
-                if work == Kind::Message =>
+                if work == WorkKind::Message =>
             {
                 (
                     ErrorKind::MessageTooLarge,

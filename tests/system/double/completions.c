@@ -19,6 +19,11 @@ static _Thread_local struct ibv_wc ghost = {.wr_id = UINT64_MAX};
 // failure of a request that never was.
 EXPORT void double_haunt(bool on) { haunted = on; }
 
+static _Thread_local bool replays;
+
+// For tests: this thread's plain polls start with the last entry that it took while haunted.
+EXPORT void double_replay(bool on) { replays = on; }
+
 // It serves one queue.
 struct channel {
   struct ibv_comp_channel channel;
@@ -56,7 +61,7 @@ EXPORT struct ibv_cq *ibv_create_cq(struct ibv_context *context, int capacity, v
   if (channel)
     ((struct channel *)channel)->queue = queue;
   context_of(context)->children++;
-  return ibv_cq_ex_to_cq(&queue->cq);
+  return newest_cq = ibv_cq_ex_to_cq(&queue->cq);
 }
 
 EXPORT int ibv_destroy_cq(struct ibv_cq *cq) {
@@ -163,6 +168,12 @@ int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc) {
   struct queue *queue = (struct queue *)cq;
   struct entry *entry;
   int taken = 0;
+  if (polls_left == 0)
+    return -1;
+  if (polls_left > 0)
+    polls_left--;
+  if (replays)
+    wc[taken++] = ghost;
   pthread_spin_lock(&queue->lock);
   while (taken < count && (entry = take(queue))) {
     wc[taken++] = entry->wc;
@@ -173,6 +184,8 @@ int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc) {
     }
   }
   pthread_spin_unlock(&queue->lock);
+  if (after_poll)
+    after_poll();
   return taken;
 }
 

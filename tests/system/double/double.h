@@ -109,6 +109,8 @@ struct receives {
   struct receive *ring;
   unsigned head, tail, depth;
   int max_sge, users;
+  // The queue pair that has the receives to itself, if there is one.
+  uint32_t number;
   struct ibv_pd *pd;
   bool strips, failed;
 };
@@ -197,6 +199,12 @@ bool leads_here(const struct model *model, const struct ibv_ah_attr *address);
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad);
 void advance(struct pair *pair);
 void resume_stalled(void);
+
+extern struct ibv_cq *_Atomic newest_cq;
+extern struct ibv_srq *_Atomic newest_srq;
+extern _Thread_local int polls_left;
+extern _Thread_local void (*after_poll)(void);
+bool flush_late(struct pair *pair);
 
 void offer_frames(struct verbs_context *verbs);
 void carry_frame(struct pair *sender, const char *frame, size_t len);

@@ -53,6 +53,7 @@ struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr
     };
     pthread_spin_init(&pair->lock, PTHREAD_PROCESS_PRIVATE);
     receives_init(&pair->own, attr->pd, attr->cap.max_recv_wr, attr->cap.max_recv_sge);
+    pair->own.number = pair->qp.qp_num;
     pair->own.strips = flags & IBV_QP_CREATE_CVLAN_STRIPPING;
     hold_parents(pair, 1);
   }
@@ -90,7 +91,7 @@ void fail_pair(struct pair *pair) {
   if (atomic_exchange(&pair->state, IBV_QPS_ERR) == IBV_QPS_ERR)
     return;
   receives_flush(&pair->own, pair->qp.recv_cq);
-  if (pair->qp.srq)
+  if (pair->qp.srq && !flush_late(pair))
     raise_event(pair->qp.context,
                 (struct ibv_async_event){.element.qp = &pair->qp,
                                          .event_type = IBV_EVENT_QP_LAST_WQE_REACHED});

@@ -13,7 +13,8 @@ void receives_flush(struct receives *receives, struct ibv_cq *cq) {
   receives->failed = true;
   while (receives->head != receives->tail) {
     uint64_t id = receives->ring[receives->head++ % receives->depth].id;
-    complete(cq, &(struct entry){.wc = {.wr_id = id, .status = IBV_WC_WR_FLUSH_ERR}});
+    struct ibv_wc wc = {.wr_id = id, .status = IBV_WC_WR_FLUSH_ERR, .qp_num = receives->number};
+    complete(cq, &(struct entry){.wc = wc});
   }
 }
 
@@ -68,7 +69,7 @@ EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_att
   shared->srq = (struct ibv_srq){.context = pd->context, .pd = pd};
   receives_init(&shared->receives, pd, attr->attr.max_wr, attr->attr.max_sge);
   adopt(pd, 1);
-  return &shared->srq;
+  return newest_srq = &shared->srq;
 }
 
 EXPORT int ibv_destroy_srq(struct ibv_srq *srq) {

@@ -111,21 +111,42 @@ fn a_task_that_panics_ends_its_own_connection_and_no_other() {
 /// Destroying a queue or an identifier waits for its events to be acknowledged.
 #[test]
 fn a_panic_unwinds_through_resources_that_have_events_waiting() {
+    use rdma_core::cm::{Link, Listener, Route};
+    use rdma_core::{CompletionQueue, DeviceChoice, QueuePair, Request, Turn};
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+    fn wait_for_event(source: &impl std::os::fd::AsFd) {
+        let limit = Timespec { tv_sec: 60, tv_nsec: 0 };
+        assert_eq!(poll(&mut [PollFd::new(source, PollFlags::IN)], Some(&limit)), Ok(1));
+    }
+
     let outcome = std::panic::catch_unwind(|| {
-        run(async {
-            let options = options().wait(Wait::Sleep);
-            let (listener, (client, server)) =
-                (listener(&options).await, connections(&options).await);
-            let mut receiving = pin!(server.recv());
-            let mut connecting = pin!(Connection::connect_with(listener.local_addr(), &options));
-            assert!(poll!(&mut receiving).is_pending() && poll!(&mut connecting).is_pending());
-            tokio::task::yield_now().await;
-            let _ = poll!(pin!(client.send_slice(b"never taken")));
-            drop(client);
-            // Blocks the runtime, so that the events arrive and stay.
-            std::thread::sleep(Duration::from_millis(100));
-            std::panic::resume_unwind(Box::new("on purpose"));
-        })
+        let (domain, choice) =
+            (ProtectionDomain::new(&device()).unwrap(), DeviceChoice::Device(device()));
+        let sleeping = CompletionQueueOptions::new().wait(Wait::Sleep);
+        let (queue, mut channel) = CompletionQueue::new(&device(), &sleeping).unwrap();
+        let [left, right, client] =
+            [(); 3].map(|()| QueuePair::new(&domain, &queue, &QueuePairOptions::new()).unwrap());
+        left.connect(&right.endpoint().unwrap()).unwrap();
+        right.connect(&left.endpoint().unwrap()).unwrap();
+
+        let listener = Listener::bind((rdma_tests::host(), 0).into(), &choice, 1).unwrap();
+        let route = Route::to(listener.local_addr(), &choice).unwrap();
+        let link = Link::connect(&route, &client, &[]).unwrap();
+        // On an adapter the request leaves only once the address and the route are resolved.
+        let mut sources = [PollFd::new(&listener, PollFlags::IN)];
+        while poll(&mut sources, Some(&Timespec { tv_sec: 0, tv_nsec: 1_000_000 })) != Ok(1) {
+            assert_eq!(link.next_event().unwrap(), None);
+        }
+
+        // The second round takes the first one's event, and leaves one of its own waiting.
+        for _ in 0..2 {
+            while channel.turn().unwrap() == Turn::Again {}
+            left.try_submit(1, Request::probe()).unwrap();
+            wait_for_event(&channel);
+        }
+        wait_for_event(&listener);
+        std::panic::resume_unwind(Box::new("on purpose"));
     });
     assert_eq!(outcome.unwrap_err().downcast_ref(), Some(&"on purpose"));
 }

@@ -2,7 +2,6 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::channel;
 
 use rdma_async::{
@@ -118,23 +117,6 @@ fn a_read_is_served_while_the_targets_runtime_is_blocked() {
     });
     drop(release);
     target.join().unwrap();
-}
-
-#[test]
-fn a_task_whose_operations_finish_at_once_does_not_starve_its_neighbour() {
-    run(async {
-        let (left, _right) = queue_pairs(&QueuePairOptions::new(), Wait::Spin);
-        let memory =
-            left.domain().expose(left.domain().allocate(8).unwrap(), Access::WRITE).unwrap();
-        let neighbour_ran = Arc::new(AtomicBool::new(false));
-        let flag = neighbour_ran.clone();
-        tokio::spawn(async move { flag.store(true, Ordering::Relaxed) });
-        let mut buffer = left.domain().allocate(8).unwrap();
-        for _ in 0..200 {
-            buffer = left.write(buffer, memory.remote()).await.unwrap();
-        }
-        assert!(neighbour_ran.load(Ordering::Relaxed));
-    });
 }
 
 #[test]

@@ -12,14 +12,16 @@ use super::QueuePair;
 use super::device::{GUID, path_mtu};
 use super::queue_pair::{Agreement, standard_adapter};
 use super::udp::{Adapter, Mailbox};
+use crate::address::Mtu;
+use crate::error::{Error, Result};
 use crate::host::RouteProbe;
+use crate::log;
 use crate::provider::LinkChange;
 use crate::provider::cm::{is_about_mtu, no_answer, nobody_listens, rejection, unreachable_host};
 use crate::sync::lock;
 use crate::transport::{Flow, LinkNews, trim};
 use crate::wire::cm::{Offer, RejectReason, Request};
 use crate::wire::roce::ROCE_PORT;
-use crate::{Error, Mtu, Result};
 
 /// A session in an engine. Dropping it ends the session, and tells the peer.
 pub(super) struct Session {
@@ -157,7 +159,7 @@ impl Link {
                 LinkNews::Disconnected => return Ok(Some(LinkChange::Disconnected)),
                 LinkNews::Silent => {
                     if let Err(error) = self.ask_standard_port(state) {
-                        tracing::warn!(peer = %self.peer, %error, "only an embedded peer can answer");
+                        log::warn!(peer = %self.peer, %error, "only an embedded peer can answer");
                     }
                 }
                 LinkNews::Undeliverable(libc::ECONNREFUSED)

@@ -13,11 +13,13 @@ use rustix::event::epoll;
 
 use super::device::{EVENTS, read_clock};
 use super::udp::{Adapter, Bell};
+use crate::device::DeviceEvent;
+use crate::error::{Error, Result};
 use crate::provider::bell::watch;
 use crate::provider::{POLL_BATCH, RawCompletion};
 use crate::sync::lock;
 use crate::transport::Sink;
-use crate::{DeviceEvent, Error, Fields, Result};
+use crate::work::Fields;
 
 const TIMES: Fields = Fields::TIMESTAMP.union(Fields::WALL_CLOCK);
 
@@ -185,6 +187,11 @@ impl CompletionQueue {
         self.entries.is_armed.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         self.set_watching(true).map_err(channel_error)
+    }
+
+    pub fn wake(&self) {
+        self.entries.bell.ring();
+        self.entries.has_rung.store(true, Ordering::Release);
     }
 
     /// Stops watching, or every packet would wake a runtime's idle thread for nothing.

@@ -12,11 +12,14 @@ use super::posting::{each_of, spans_of};
 use super::queue_pair::standard_adapter;
 use super::udp::Adapter;
 use super::{CompletionQueue, device};
+use crate::address::DatagramAddress;
+use crate::datagram::DatagramOptions;
+use crate::error::{Error, ErrorKind, Result};
+use crate::host;
 use crate::provider::{AddressHandle, PostError, Posted, RawCompletion};
-use crate::queue::WorkId;
 use crate::transport::{DatagramSettings, DatagramWork, Datagrams, Sink};
 use crate::wire::roce::{MASK_24, ROCE_PORT};
-use crate::{DatagramAddress, DatagramOptions, Error, ErrorKind, Request, Result, Status, host};
+use crate::work::{Request, Status, WorkId};
 
 pub(crate) struct DatagramPair {
     number: u32,

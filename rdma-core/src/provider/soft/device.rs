@@ -6,14 +6,16 @@ use std::sync::LazyLock;
 use std::time::SystemTime;
 
 use super::udp::interface_mtu;
+use crate::address::{DatagramAddress, Guid, Lid, LinkLayer, Mtu};
+use crate::datagram::DatagramOptions;
+use crate::device::{Capabilities, GidEntry, GidKind, Limits, Port, PortState};
+use crate::error::{Error, ErrorKind, Result};
+use crate::host;
 use crate::provider::MAX_SEGMENTS;
 use crate::provider::events::Subscribers;
+use crate::queue::QueuePairOptions;
 use crate::transport::{EMBEDDED_GUID_PREFIX, Setbacks};
 use crate::wire::{icrc, roce};
-use crate::{
-    Capabilities, DatagramAddress, DatagramOptions, Error, ErrorKind, GidEntry, GidKind, Guid, Lid,
-    Limits, LinkLayer, Mtu, Port, PortState, QueuePairOptions, Result, host,
-};
 
 /// New in each process, since peers reject a GUID and queue pair number that they have seen.
 pub(super) static GUID: LazyLock<Guid> = LazyLock::new(|| {
@@ -68,7 +70,7 @@ impl Device {
         Some(SETBACKS.get())
     }
 
-    pub fn drops(&self) -> crate::Drops {
+    pub fn drops(&self) -> crate::device::Drops {
         SETBACKS.drops()
     }
 

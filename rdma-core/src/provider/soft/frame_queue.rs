@@ -13,12 +13,13 @@ use super::completion_queue::{Entries, Feed, Found, Poller};
 use super::packet::{Frame, PacketSocket};
 use super::posting::{each_of, spans_of};
 use super::{CompletionQueue, device};
+use crate::error::{Error, ErrorKind, Result};
+use crate::frames::FrameOptions;
+use crate::host;
 use crate::provider::{POLL_BATCH, PostError, Posted, RawCompletion};
-use crate::queue::WorkId;
 use crate::sync::lock;
 use crate::transport::{Receives, Sink};
-use crate::work::{Reason, Report};
-use crate::{Error, ErrorKind, FrameOptions, Request, Result, Status, VlanTag, host};
+use crate::work::{Reason, Report, Request, Status, VlanTag, WorkId};
 
 /// Offloads merge frames up to 64 KiB of IP packet.
 const LONGEST_FRAME: usize = 64 * 1024 + 64;

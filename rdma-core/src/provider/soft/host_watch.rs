@@ -9,9 +9,10 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::Device;
 use super::device::EVENTS;
+use crate::device::{DeviceEvent, Port, PortState};
+use crate::error::{Error, Result};
 use crate::provider::events::Subscribers;
 use crate::sync::lock;
-use crate::{DeviceEvent, Error, Port, PortState, Result};
 
 pub(crate) struct HostWatch {
     netlink: OwnedFd,

@@ -10,12 +10,14 @@ use super::device::{GUID, path_mtu};
 use super::queue_pair::{Agreement, standard_adapter};
 use super::udp::{Adapter, Bell, Mailbox};
 use super::{Link, QueuePair};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
 use crate::host::RouteProbe;
+use crate::log;
 use crate::provider::RequestDetails;
 use crate::transport::Flow;
 use crate::wire::cm::{Offer, RejectReason, Request};
 use crate::wire::roce::ROCE_PORT;
-use crate::{Device, Error, ErrorKind, Result};
 
 /// Requests rejected in one call, so that a flood of them cannot keep the caller's thread.
 const MAX_REFUSALS: usize = 16;
@@ -40,7 +42,7 @@ impl Listener {
             match standard_adapter(address) {
                 Ok(adapter) => _ = listener.serve_on(adapter, backlog),
                 Err(error) => {
-                    tracing::warn!(%address, %error, "only embedded peers reach the embedded listener")
+                    log::warn!(%address, %error, "only embedded peers reach the embedded listener")
                 }
             }
         }
@@ -104,10 +106,10 @@ impl Listener {
                     ));
                 }
                 Ok(mtu) => {
-                    tracing::info!(%peer, asked = %request.mtu, %mtu, "request rejected for its MTU");
+                    log::info!(%peer, asked = %request.mtu, %mtu, "request rejected for its MTU");
                     incoming.refuse(RejectReason::INVALID_MTU, &[]);
                 }
-                Err(error) => tracing::warn!(%peer, %error, "request rejected"),
+                Err(error) => log::warn!(%peer, %error, "request rejected"),
             }
         }
         self.bell.ring();

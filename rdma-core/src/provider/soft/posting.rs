@@ -5,8 +5,7 @@
 use std::ptr::NonNull;
 
 use crate::memory::Span;
-use crate::queue::WorkId;
-use crate::{Request, RequestKind};
+use crate::work::{Request, RequestKind, WorkId};
 
 /// # Safety
 ///

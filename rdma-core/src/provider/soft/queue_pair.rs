@@ -11,19 +11,18 @@ use std::sync::{Arc, Mutex, OnceLock};
 use super::posting::{each_of, spans_of};
 use super::udp::Adapter;
 use super::{CompletionQueue, KeyTable, SharedReceiveQueue, device};
+use crate::address::{Endpoint, Lid, LinkLayer, Mtu, Path};
+use crate::error::{Error, ErrorKind, Result};
+use crate::host;
 use crate::memory::Span;
 use crate::provider::{PostError, Posted, RawCompletion};
-use crate::queue::WorkId;
+use crate::queue::QueuePairOptions;
 use crate::sync::lock;
 use crate::transport::{
     Fault, Flow, PairSettings, Retries, SendWork, Setbacks, SharedReceives, Sink,
 };
 use crate::wire::roce::{MASK_24, ROCE_PORT};
-use crate::work::Reason;
-use crate::{
-    Endpoint, Error, ErrorKind, Lid, LinkLayer, Mtu, Path, QueuePairOptions, Request, Result,
-    Status, host,
-};
+use crate::work::{Reason, Request, Status, WorkId};
 
 /// The numbers in use in this process.
 static NUMBERS: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use super::CompletionQueue;
 use super::completion_queue::Entries;
 use super::posting::spans_of;
+use crate::error::Result;
 use crate::provider::PostError;
-use crate::queue::WorkId;
+use crate::queue::QueuePairOptions;
 use crate::transport::{Receives, SharedReceives};
-use crate::{QueuePairOptions, Request, Result};
+use crate::work::{Request, WorkId};
 
 pub(crate) struct SharedReceiveQueue {
     pub(super) receives: Arc<SharedReceives>,

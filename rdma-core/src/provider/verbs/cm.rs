@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use super::QueuePair;
 use super::abi::*;
 use super::cm_id::{Event, Id};
+use crate::log;
 use crate::provider::cm::{
     MTU_TOO_LARGE, is_about_mtu, no_answer, nobody_listens, rejection, unreachable_host,
 };
@@ -60,7 +61,7 @@ impl Listener {
         {
             match child {
                 Some(Ok(id)) if id.exceeds_port_mtu() => {
-                    tracing::info!(peer = ?id.addresses()[1], "request rejected for its MTU");
+                    log::info!(peer = ?id.addresses()[1], "request rejected for its MTU");
                     let _ = id.reject(MTU_TOO_LARGE);
                 }
                 Some(Ok(id)) => {
@@ -71,7 +72,7 @@ impl Listener {
                         return Ok(Some((Incoming { id, reads, peer }, details)));
                     }
                 }
-                Some(Err(error)) => tracing::warn!(%error, "request rejected"),
+                Some(Err(error)) => log::warn!(%error, "request rejected"),
                 None if kind == RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(device_removed()),
                 None => {}
             }

@@ -4,7 +4,7 @@
 
 use std::cmp::Reverse;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +15,8 @@ use super::abi::*;
 use super::{
     Device, created, entries, locking_error, offered, set_nonblocking, status, warn_if_leaked,
 };
-use crate::provider::RawCompletion;
+use crate::provider::bell::WakeUp;
+use crate::provider::{FatalErrorHandler, RawCompletion};
 use crate::{Error, ErrorKind, Fields, Result};
 
 struct Channel {
@@ -24,6 +25,11 @@ struct Channel {
 }
 
 impl Channel {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel is live and keeps its descriptor open.
+        unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
+    }
+
     /// No query says which fields a device has, or which go together, so this tries them. With none
     /// the queue is a plain one, which also keeps clear of Soft-RoCE's phantom completions.
     fn create_queue(
@@ -108,6 +114,8 @@ pub(crate) struct CompletionQueue {
     request_event: ReqNotifyCq,
     /// An event has been asked for and not taken. There is never more than one.
     armed: AtomicBool,
+    /// Makes the channel's descriptor, and a descriptor that [`wake`](Self::wake) signals, into one.
+    wake_up: WakeUp,
     channel: Channel,
 }
 
@@ -132,6 +140,8 @@ impl CompletionQueue {
                 Error::os(format_args!("make a completion channel on {name}"), error)
             })?;
         let channel = Channel { raw, device: device.clone() };
+        set_nonblocking(channel.descriptor())?;
+        let wake_up = WakeUp::beside(channel.descriptor())?;
         let (raw, fields, names_lids) =
             channel.create_queue(capacity, required, wanted).map_err(|error| {
                 locking_error(
@@ -140,9 +150,7 @@ impl CompletionQueue {
                 )
             })?;
         let armed = AtomicBool::new(false);
-        let queue = Self { raw, fields, names_lids, poll, request_event, armed, channel };
-        set_nonblocking(queue.descriptor())?;
-        Ok(Arc::new(queue))
+        Ok(Arc::new(Self { raw, fields, names_lids, poll, request_event, armed, wake_up, channel }))
     }
 
     pub fn fields(&self) -> Fields {
@@ -172,6 +180,7 @@ impl CompletionQueue {
     }
 
     pub fn arm(&self) -> Result<()> {
+        self.wake_up.reset();
         // With no event to take, the last request still stands.
         if self.armed.load(Ordering::Relaxed) && !self.take_event()? {
             return Ok(());
@@ -201,8 +210,16 @@ impl CompletionQueue {
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel is live and keeps its descriptor open.
-        unsafe { BorrowedFd::borrow_raw(self.channel.raw.as_ref().fd) }
+        self.wake_up.as_fd()
+    }
+
+    pub fn wake(&self) {
+        self.wake_up.signal();
+    }
+
+    pub fn on_fatal_error(&self, handler: FatalErrorHandler) -> Result<()> {
+        let (device, address) = (&self.channel.device, self.raw.addr().get());
+        device.events.watch_completion_queue(address, handler, device.event_descriptor())
     }
 
     #[cold]
@@ -217,6 +234,7 @@ impl CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
+        self.channel.device.events.forget(self.raw.addr().get());
         // SAFETY: the queue is live and is not used again. Its queue pairs held it, and are gone.
         let destroyed = unsafe { (self.channel.device.verbs.ibv_destroy_cq)(self.raw.as_ptr()) };
         warn_if_leaked("a completion queue", destroyed);

@@ -5,16 +5,16 @@
 use std::ffi::CStr;
 use std::io;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use libc::c_int;
 use zerocopy::FromZeros;
 
 use super::abi::*;
+use super::events::AsyncEvents;
 use super::library::{Mlx5, Verbs};
 use super::{addressing, created, set_nonblocking, status, warn_if_leaked};
 use crate::provider::MAX_SEGMENTS;
-use crate::provider::events::Subscribers;
 use crate::{
     Capabilities, Error, ErrorKind, Gid, GidEntry, GidKind, Guid, Lid, Limits, Mtu, Port,
     PortState, Result,
@@ -110,9 +110,7 @@ pub(crate) struct Device {
     pub(super) capabilities: Capabilities,
     pub(super) request_len: usize,
     pub(super) tick_converter: Option<&'static Mlx5>,
-    pub(super) subscribers: Subscribers,
-    /// Keeps events in order.
-    pub(super) announcing: Mutex<()>,
+    pub(in crate::provider) events: Arc<AsyncEvents>,
 }
 
 // SAFETY: libibverbs' calls are thread-safe, and this type only reads the context.
@@ -136,6 +134,8 @@ impl Device {
         let mut device = Self {
             verbs,
             context,
+            // SAFETY: dropping the device stops the events before it closes the context.
+            events: unsafe { AsyncEvents::new(verbs, context, &name) },
             name,
             transport,
             attributes: FromZeros::new_zeroed(),
@@ -144,8 +144,6 @@ impl Device {
             capabilities: Capabilities::empty(),
             request_len: 0,
             tick_converter: None,
-            subscribers: Subscribers::new(),
-            announcing: Mutex::new(()),
         };
         // SAFETY: the context is open, and the attributes are a whole struct.
         status(unsafe { (verbs.ibv_query_device)(context.as_ptr(), &mut device.attributes) })
@@ -299,6 +297,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
+        self.events.stop();
         // SAFETY: everything made from the context held this device, and so is gone.
         warn_if_leaked("a device", unsafe { (self.verbs.ibv_close_device)(self.context.as_ptr()) });
     }

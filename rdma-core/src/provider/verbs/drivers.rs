@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Device;
 use super::abi::*;
+use crate::log;
 use crate::memory::MAX_LEN;
 use crate::{Error, ErrorKind, QueuePairOptions, Result};
 
@@ -45,7 +46,7 @@ impl Device {
         if matches!(self.vendor_id(), INTEL | MICROSOFT) && options.has_own_peer_timeout() {
             static WARNED: AtomicBool = AtomicBool::new(false);
             if !WARNED.swap(true, Ordering::Relaxed) {
-                tracing::warn!(
+                log::warn!(
                     device = self.name,
                     "the driver has a timeout of its own, and ignores `peer_timeout`"
                 );

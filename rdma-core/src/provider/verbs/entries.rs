@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 
 use super::abi::*;
 use crate::provider::{POLL_BATCH, RawCompletion};
-use crate::queue::WorkId;
+use crate::work::WorkId;
 use crate::work::{Report, Sender};
 use crate::{Fields, Status, VlanTag};
 
@@ -27,6 +27,10 @@ trait Entry {
     fn len(&self) -> u32;
     fn immediate(&self) -> u32;
     fn number(&self) -> u32;
+    /// An extended queue promises only the id and the status of a failure.
+    fn number_after_failure(&self) -> u32 {
+        0
+    }
     /// The queue pair, the LID and the service level.
     fn sender(&self) -> (u32, u16, u8);
     fn add_fields(&self, _report: &mut Report, _is_receive: bool) {}
@@ -38,15 +42,19 @@ fn translate(entry: &impl Entry) -> RawCompletion {
     let status = Status::new(entry.status().try_into().unwrap_or(u8::MAX));
     let mut report = Report::new(status);
     if status != Status::SUCCESS {
-        return RawCompletion::new(id, report);
+        return RawCompletion {
+            number: entry.number_after_failure(),
+            ..RawCompletion::new(id, report)
+        };
     }
+    let number = entry.number();
     let opcode = entry.opcode();
     let is_receive = opcode & IBV_WC_RECV != 0;
     if is_receive {
         let flags = entry.flags();
         let immediate = (flags & IBV_WC_WITH_IMM != 0).then(|| u32::from_be(entry.immediate()));
         let remote_write = opcode == IBV_WC_RECV_RDMA_WITH_IMM;
-        report = Report::received(entry.number(), entry.len(), immediate, remote_write);
+        report = Report::received(number, entry.len(), immediate, remote_write);
         if entry.id() & FROM_DATAGRAM != 0 {
             let (number, link, service_level) = entry.sender();
             let has_route_header = flags & IBV_WC_GRH != 0;
@@ -55,7 +63,7 @@ fn translate(entry: &impl Entry) -> RawCompletion {
     }
     // Datagrams have no tag, and keep their sender's LID in its place.
     entry.add_fields(&mut report, is_receive && entry.id() & FROM_DATAGRAM == 0);
-    RawCompletion::new(id, report)
+    RawCompletion { number, ..RawCompletion::new(id, report) }
 }
 
 /// An entry that `ibv_poll_cq` has filled in, as far as it is valid.
@@ -81,6 +89,7 @@ impl Entry for Plain {
         len -> u32 = byte_len;
         immediate -> u32 = imm_data;
         number -> u32 = qp_num;
+        number_after_failure -> u32 = qp_num;
         sender -> (u32, u16, u8) = src_qp, slid, sl;
     }
 }

@@ -28,6 +28,7 @@ pub(super) use completion_queue::CompletionQueue;
 pub(super) use datagrams::AddressHandle;
 pub(super) use device::Device;
 pub(crate) use device::{adapter_names, kernel_has_adapters, why_no_adapters};
+pub(super) use events::AsyncEvents;
 pub(super) use frames::Spreader;
 pub(crate) use library::load_libraries;
 pub(super) use memory::{Domain, Registration};
@@ -40,6 +41,7 @@ use std::ptr::NonNull;
 
 use rustix::process::{Resource, getrlimit};
 
+use crate::log;
 use crate::{Error, ErrorKind, Result};
 
 /// The result of a call that returns zero or an error number. librdmacm returns -1 and sets `errno`,
@@ -86,6 +88,6 @@ fn set_nonblocking(descriptor: std::os::fd::BorrowedFd<'_>) -> Result<()> {
 
 fn warn_if_leaked(object: &str, destroyed: libc::c_int) {
     if let Err(error) = status(destroyed) {
-        tracing::warn!(%error, "cannot destroy {object}; leaking it");
+        log::warn!(%error, "cannot destroy {object}; leaking it");
     }
 }

@@ -12,7 +12,7 @@ use zerocopy::FromZeros;
 use super::abi::*;
 use super::{QueuePair, status};
 use crate::provider::{AddressHandle, MAX_SEGMENTS, PostError, Posted};
-use crate::queue::WorkId;
+use crate::work::WorkId;
 use crate::{Buffer, Error, Request, RequestKind};
 
 type Segments = ArrayVec<ibv_sge, MAX_SEGMENTS>;

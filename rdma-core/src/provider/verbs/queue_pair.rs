@@ -10,9 +10,11 @@ use zerocopy::FromZeros;
 
 use super::abi::*;
 use super::entries::FROM_DATAGRAM;
+use super::events::AsyncEvents;
 use super::frames::{self, Flow};
 use super::{CompletionQueue, Device, Domain, ReceiveQueue};
 use super::{addressing, created, locking_error, offered, status};
+use crate::provider::FatalErrorHandler;
 use crate::{
     Endpoint, Error, ErrorKind, Gid, GidEntry, LinkLayer, Mtu, Path, Port, QueuePairOptions,
     Result, host,
@@ -229,6 +231,17 @@ impl QueuePair {
         self.modify(attributes, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS)
     }
 
+    pub fn on_fatal_error(&self, handler: FatalErrorHandler) {
+        self.device().events.watch(self.raw.addr().get(), handler);
+    }
+
+    /// What tells when the shared receives have been flushed, if there are any.
+    pub fn last_wqe_event(&self) -> Option<(Arc<AsyncEvents>, usize)> {
+        // SAFETY: the queue pair is live, and this field never changes.
+        let shares_receives = !unsafe { (*self.raw.as_ptr()).srq }.is_null();
+        shares_receives.then(|| (self.device().events.clone(), self.raw.addr().get()))
+    }
+
     pub fn fail(&self) -> Result<()> {
         self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..FromZeros::new_zeroed() }, 0)
     }
@@ -254,6 +267,7 @@ impl QueuePair {
     /// Nothing but dropping may follow.
     pub unsafe fn destroy(&mut self) -> Result<()> {
         self.flows.clear();
+        self.device().events.forget(self.raw.addr().get());
         // SAFETY: the queue pair is live, and the caller does not use it again.
         status(unsafe { (self.device().verbs.ibv_destroy_qp)(self.raw.as_ptr()) }).map_err(
             |error| {

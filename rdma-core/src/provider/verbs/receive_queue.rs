@@ -10,8 +10,8 @@ use zerocopy::FromZeros;
 
 use super::abi::*;
 use super::{CompletionQueue, Domain, created, frames, locking_error, offered, post, status};
-use crate::provider::PostError;
-use crate::queue::WorkId;
+use crate::provider::{FatalErrorHandler, PostError};
+use crate::work::WorkId;
 use crate::{Error, FrameOptions, QueuePairOptions, Request, Result};
 
 #[derive(Clone, Copy)]
@@ -133,6 +133,17 @@ impl ReceiveQueue {
             .map_err(|error| PostError { error: self.error("post to", error), partly: false })
     }
 
+    pub fn on_fatal_error(&self, handler: FatalErrorHandler) {
+        self.domain.device.events.watch(self.address(), handler);
+    }
+
+    fn address(&self) -> usize {
+        match self.raw {
+            Raw::Shared(raw, _) => raw.addr().get(),
+            Raw::Work(raw) => raw.addr().get(),
+        }
+    }
+
     pub fn fail(&self) -> Result<()> {
         self.move_to(IBV_WQS_ERR).map_err(|error| self.error("stop", error))
     }
@@ -142,6 +153,7 @@ impl ReceiveQueue {
     /// Nothing but dropping may follow.
     pub unsafe fn destroy(&mut self) -> Result<()> {
         let device = &self.domain.device;
+        device.events.forget(self.address());
         // SAFETY: the queue is live, and the caller does not use it again.
         let code = unsafe {
             match self.raw {

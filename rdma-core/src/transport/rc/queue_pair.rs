@@ -7,12 +7,10 @@ use super::requester::{Requester, SendWork};
 use super::responder::Responder;
 use crate::memory::Span;
 use crate::provider::RawCompletion;
-use crate::queue::WorkId;
-use crate::transport::KeyTable;
-use crate::transport::{Flow, Setbacks, SharedReceives, Sink, Stamped};
+use crate::queue::QueuePairOptions;
+use crate::transport::{Flow, KeyTable, Setbacks, SharedReceives, Sink, Stamped};
 use crate::wire::roce::{Header, Operation, ROCE_PORT};
-use crate::work::Reason;
-use crate::{QueuePairOptions, Status};
+use crate::work::{Reason, Status, WorkId};
 
 pub(crate) struct PairSettings {
     pub number: u32,

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::QueuePairOptions;
+use crate::queue::QueuePairOptions;
 
 /// The packets that may be unacknowledged: halved on loss, and regrown as TCP does.
 pub(crate) struct Window {

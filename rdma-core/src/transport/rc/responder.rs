@@ -3,15 +3,14 @@
 use std::collections::VecDeque;
 
 use super::queue_pair::{Fault, PairSettings, distance};
-use crate::memory::{MAX_LEN, Span};
+use crate::memory::{Access, MAX_LEN, Span};
 use crate::provider::RawCompletion;
-use crate::queue::WorkId;
+use crate::queue::QueuePairOptions;
 use crate::transport::{Outbox, Receives, Setback, Sink};
 use crate::wire::roce::{
     Aeth, AtomicEth, Header, MASK_24, Nak, Operation, Position, Reth, Syndrome, statable_credits,
 };
-use crate::work::{Reason, Report};
-use crate::{Access, QueuePairOptions, Status};
+use crate::work::{Reason, Report, Status, WorkId};
 
 /// So many messages at once are a stream, whose sender waits for the acknowledgement and no reply.
 const PATIENT_MESSAGES: u32 = 16;

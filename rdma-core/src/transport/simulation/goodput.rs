@@ -9,8 +9,7 @@ use fastrand::Rng;
 
 use super::network::{Faults, Network};
 use super::transfers::{DEPTH, connect_with, statuses, work};
-use crate::queue::WorkId;
-use crate::work::{RequestKind, Status};
+use crate::work::{RequestKind, Status, WorkId};
 
 const MESSAGE_LEN: usize = 64 * 1024;
 const MESSAGES: usize = 128;

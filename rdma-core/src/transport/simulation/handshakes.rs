@@ -2,9 +2,9 @@
 
 use super::for_each_seed;
 use super::network::{Faults, Network};
+use crate::address::{Guid, Mtu};
 use crate::transport::{EMBEDDED_GUID_PREFIX, LinkNews, News};
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Request};
-use crate::{Guid, Mtu};
 
 fn offer(number: u32) -> Offer {
     let guid = Guid::new(u64::from(EMBEDDED_GUID_PREFIX) << 32);

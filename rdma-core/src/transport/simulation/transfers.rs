@@ -8,13 +8,12 @@ use fastrand::Rng;
 
 use super::for_each_seed;
 use super::network::{Completions, Faults, Network};
-use crate::memory::Span;
+use crate::memory::{Access, Span};
 use crate::provider::RawCompletion;
-use crate::queue::WorkId;
-use crate::transport::{KeyTable, Registration};
-use crate::transport::{PairSettings, Retries, SendWork};
+use crate::queue::QueuePairOptions;
+use crate::transport::{KeyTable, PairSettings, Registration, Retries, SendWork};
 use crate::wire::roce::MASK_24;
-use crate::{Access, QueuePairOptions, RequestKind, Status};
+use crate::work::{RequestKind, Status, WorkId};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 pub const DEPTH: usize = 16;

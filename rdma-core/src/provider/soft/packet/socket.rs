@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use libc::{SOL_PACKET, c_int, sockaddr_ll};
 use socket2::{Domain, SockFilter, Type};
 
-use crate::Mac;
+use crate::address::Mac;
 use crate::provider::soft::link::cmsg::{self, Control, counted, find};
 
 /// The kernel caps it at `net.core.rmem_max` and `wmem_max`.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use crate::Result;
+use crate::error::Result;
 use crate::provider::bell::Bell;
 use crate::sync::lock;
 use crate::transport::LinkNews;

@@ -14,6 +14,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 use super::socket::{Inlet, Socket};
 use super::standby::TICK;
 use super::{Bell, Mailbox};
+use crate::log;
 use crate::provider::soft::completion_queue::{Entries, Found, Poller};
 use crate::provider::soft::device::SETBACKS;
 use crate::sync::lock;
@@ -165,7 +166,7 @@ impl Core {
         self.has_errors.store(false, Relaxed);
         for _ in 0..MAX_ERRORS {
             let Some((remote, error)) = self.socket.next_error() else { return };
-            tracing::trace!(%remote, %error, "undeliverable");
+            log::trace!(%remote, %error, "undeliverable");
             station.engine.undeliverable(remote, &error);
         }
         self.has_errors.store(true, Relaxed);
@@ -212,7 +213,7 @@ impl Core {
                 Ok(count) => (next + count, 0),
                 Err(_) if tries + 1 < SEND_TRIES => (next, tries + 1),
                 Err(error) => {
-                    tracing::trace!(remote = %batch.flow.remote, %error, "cannot send");
+                    log::trace!(remote = %batch.flow.remote, %error, "cannot send");
                     // Some routes and devices cannot segment.
                     let segmented = batch.bytes.len() > batch.segment_len;
                     if segmented && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL)) {

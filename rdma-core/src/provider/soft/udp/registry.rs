@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 
 use super::port::Core;
 use super::standby;
+use crate::log;
 use crate::sync::lock;
 use crate::wire::roce::ROCE_PORT;
 
@@ -61,7 +62,7 @@ impl Adapter {
         let address = core.address();
         let adapter = Arc::new(Self { core, standby: Some(standby), _entry: Entry(address) });
         open.push((address, Arc::downgrade(&adapter)));
-        tracing::debug!(%address, "UDP port opened");
+        log::debug!(%address, "UDP port opened");
         Ok(adapter)
     }
 }

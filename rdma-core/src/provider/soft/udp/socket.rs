@@ -249,7 +249,7 @@ impl Socket {
 
     /// `address` in the socket's family. An IPv4 name is shorter, and fills the start.
     fn name_of(&self, address: SocketAddr) -> sockaddr_in6 {
-        let (port, ip) = (address.port().to_be(), crate::Gid::from(address.ip()).octets());
+        let (port, ip) = (address.port().to_be(), crate::address::Gid::from(address.ip()).octets());
         let (family, flowinfo, scope) = match (self.address, address) {
             // Where `sockaddr_in` has its address.
             (SocketAddr::V4(_), SocketAddr::V4(v4)) => {

@@ -102,7 +102,8 @@ structs! {
         srq_limit as "attr.srq_limit": u32,
     }
     prefix ibv_qp {
-        _head: [usize; 6],
+        _head: [usize; 5],
+        srq: *mut ibv_srq,
         handle: u32,
         qp_num: u32,
     }
