@@ -8,7 +8,8 @@ use std::{fmt, io};
 /// The result of a fallible management call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, for programs. The [`Error`]'s text gives people the cause and the remedy.
+/// The category of an [`Error`], for programs to match on. The error's text gives people the cause
+/// and the remedy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -34,24 +35,26 @@ pub enum ErrorKind {
     Busy,
     /// The transport cut the reply short.
     Truncated,
-    /// The reply makes no sense.
+    /// The reply is malformed, or does not answer the request.
     Protocol,
     /// The responder or the transport cannot do what was asked.
     Unsupported,
     /// The responder refused the request for another reason; see [`Error::status`].
     Rejected,
-    /// Something else holds what was asked for: the port's reports, or the simulator's slots.
+    /// Another client already receives the port's reports, or the simulator has no free slot.
     InUse,
-    /// Notices were missed. The subscription goes on.
+    /// A subscription missed some notices. It remains usable.
     Lagged,
     /// The client was closed, or its runtime is gone.
     Shutdown,
-    /// Any other failure; the source is the operating system's error.
+    /// Any other failure. The text quotes the operating system's error.
     Other,
 }
 
-/// A failure, with its cause and remedy in the text. Cheap to clone, since one cause may answer
-/// many waiters.
+/// A failed management call. It is cheap to clone, since one cause may fail many requests.
+///
+/// Its text holds the whole cause, including the operating system's words, and a remedy if there is
+/// one. So it has no [`source`](std::error::Error::source), which would repeat them.
 #[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Arc<Details>);
@@ -61,31 +64,30 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    source: Option<Arc<io::Error>>,
     status: Option<u16>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), source: None, status: None }))
+        Self(Arc::new(Details { kind, message: message.into(), status: None }))
     }
 
-    /// A failed system call. `action` completes "cannot ...", and `remedy` may be empty.
+    /// An error for a failed system call. `action` completes the phrase "cannot ...", and `remedy`
+    /// may be empty.
     #[cold]
     pub(crate) fn os(
         kind: ErrorKind,
         action: impl fmt::Display,
-        source: io::Error,
+        cause: io::Error,
         remedy: &str,
     ) -> Self {
         let separator = if remedy.is_empty() { "" } else { "; " };
-        let message = format!("cannot {action}: {source}{separator}{remedy}");
-        Self(Arc::new(Details { kind, message, source: Some(Arc::new(source)), status: None }))
+        Self::new(kind, format!("cannot {action}: {cause}{separator}{remedy}"))
     }
 
     pub(crate) fn with_status(kind: ErrorKind, message: String, status: u16) -> Self {
-        Self(Arc::new(Details { kind, message, source: None, status: Some(status) }))
+        Self(Arc::new(Details { kind, message, status: Some(status) }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -104,11 +106,11 @@ impl Error {
         Self::new(ErrorKind::EthernetPort, message)
     }
 
-    /// Says what was being done. `action` completes "cannot ...".
+    /// Prefixes the text with what was being attempted. `action` completes the phrase "cannot ...".
     #[cold]
     pub(crate) fn during(self, action: impl fmt::Display) -> Self {
         let message = format!("cannot {action}: {self}");
-        Self(Arc::new(Details { message, source: self.0.source.clone(), ..*self.0 }))
+        Self(Arc::new(Details { message, ..*self.0 }))
     }
 
     pub(crate) fn shutdown() -> Self {
@@ -131,7 +133,7 @@ impl Error {
     }
 }
 
-// `main` and `unwrap` print this, so it has to read as well as `Display` does.
+// `unwrap` and a failed `main` print the `Debug` form, so it has to read as well as `Display`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
@@ -153,5 +155,20 @@ impl From<Error> for io::Error {
             Mad::Rejected | Mad::Lagged | Mad::Shutdown | Mad::Other => io::ErrorKind::Other,
         };
         io::Error::new(kind, error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_chain_of_errors_prints_the_cause_once() {
+        let cause = io::Error::other("no such luck");
+        let error = Error::os(ErrorKind::Other, "open", cause, "").during("query");
+        let first: &dyn std::error::Error = &error;
+        let chain = std::iter::successors(Some(first), |error| error.source());
+        let lines: Vec<_> = chain.map(ToString::to_string).collect();
+        assert_eq!(lines, ["cannot query: cannot open: no such luck"]);
     }
 }

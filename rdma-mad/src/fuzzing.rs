@@ -1,4 +1,4 @@
-//! What the fuzz targets call. Each takes any bytes, and panics only on a bug.
+//! Ingress points for the fuzz targets. Each takes any bytes, and panics only if it finds a bug.
 
 #![forbid(unsafe_code)]
 
@@ -6,12 +6,16 @@ use std::fmt::{Debug, Display};
 use std::hint::black_box;
 use std::time::Instant;
 
+use rdma_core::Lid;
+
 use crate::attributes::*;
 use crate::engine::{Engine, Policy, Transaction, Waiter};
+use crate::error::Result;
+use crate::message::{Address, Destination, DirectedRoute, Message, Method, Reply, Request};
 pub use crate::vnic::fuzzing::traffic;
-use crate::{Address, Destination, DirectedRoute, Lid, Message, Method, Reply, Request, Result};
 
-/// A datagram as a request and as the reply to a transaction, and its data as every attribute.
+/// Treats `input` as an incoming request and as the reply to a transaction, and parses its data as
+/// each kind of attribute.
 pub fn replies(input: &[u8]) {
     if let Ok(route) = String::from_utf8_lossy(input).parse::<DirectedRoute>() {
         assert_eq!(route.to_string().parse::<DirectedRoute>().unwrap(), route);
@@ -35,8 +39,8 @@ pub fn replies(input: &[u8]) {
             reply[12..16].copy_from_slice(&id.to_be_bytes());
             engine.receive(now, Message::new(reply, source).unwrap());
         }
-        let Some(alarm) = engine.alarm() else { return };
-        engine.advance(alarm);
+        let Some(next_deadline) = engine.next_deadline() else { return };
+        engine.advance(next_deadline);
     }
     panic!("the transaction never ends");
 }
@@ -44,7 +48,7 @@ pub fn replies(input: &[u8]) {
 struct Reader;
 
 impl Waiter for Reader {
-    fn has_left(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         false
     }
 
@@ -72,7 +76,8 @@ impl Waiter for Reader {
     }
 }
 
-/// Showing an attribute decodes each of its fields, and must be safe for a terminal.
+/// Formats the attribute, which decodes each of its fields, and checks that the text is safe for a
+/// terminal.
 fn attribute<A: Attribute + Debug + Display>(message: &Message) {
     if let Ok(attribute) = A::parse(message.data()) {
         let shown = format!("{attribute} {attribute:?}");

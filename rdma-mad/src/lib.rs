@@ -1,5 +1,10 @@
-//! InfiniBand management datagrams (MADs) as futures: subnet administration (SA), subnet
+//! InfiniBand management datagrams (MADs) as futures: subnet administration (SA) queries, subnet
 //! management packets (SMPs), port counters and fabric discovery.
+//!
+//! A [`Client`] talks through one of the kernel's `umad` devices, or to the
+//! [ibsim](ClientOptions::simulator) fabric simulator. It needs no C library, and runs on tokio.
+//!
+//! # Examples
 //!
 //! ```no_run
 //! use rdma_mad::Client;
@@ -16,8 +21,22 @@
 //! # Ok(()) }
 //! ```
 //!
-//! A [`Client`] talks through one of the kernel's `umad` devices, or to the
-//! [ibsim](ClientOptions::simulator) fabric simulator. It needs no C library, and runs on tokio.
+//! # Where to start
+//!
+//! | To | Use |
+//! |---|---|
+//! | Open a port | [`Client`], [`ClientOptions`], [`LocalPort`] |
+//! | Query the subnet administrator | [`Client::get`], [`Client::get_table`], and the records in [`attributes`] |
+//! | Join a multicast group, or register a service | [`Client::join`], [`Client::register_service`] |
+//! | Hear when ports come and go | [`Client::subscribe`], [`Subscription`] |
+//! | Read a node's attributes and counters | [`Client::node_info`], [`Client::port_info`], [`Client::port_counters`] |
+//! | Map the fabric | [`Client::discover`], [`discovery`] |
+//! | Name a node | [`Destination`], which is made from a [`Lid`], a [`Gid`], an [`Address`] or a [`DirectedRoute`] |
+//! | Send a MAD of any other kind | [`Client::call`], [`Request`], [`Class`], [`Method`], [`Message`] |
+//! | Answer MADs | [`Client::listen`], [`Agent`], [`Reply`], and [`vnic`] for the Ethernet Manager's class |
+//! | Handle failures | [`Error`], [`ErrorKind`] |
+//!
+//! Section numbers such as (13.4.7) refer to the InfiniBand Architecture Specification, volume 1.
 
 pub mod attributes;
 mod client;

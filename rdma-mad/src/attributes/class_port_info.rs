@@ -2,6 +2,9 @@
 
 use rdma_core::{Gid, Lid};
 
+use crate::error::{Error, Result};
+use crate::message::Address;
+
 record! {
     /// A class's capabilities, and where its requests and traps should go (13.4.8.1).
     ClassPortInfo, id 0x01, 72 bytes, {
@@ -49,5 +52,25 @@ record! {
         trap_queue_pair: u32 = 65, 24;
         /// The Q_Key of traps.
         trap_q_key: u32 = 68, 32 hex;
+    }
+}
+
+impl ClassPortInfo {
+    /// The address that a redirecting reply sends its request to (13.5.2).
+    pub(crate) fn redirect_address(&self) -> Result<Address> {
+        let address = Address {
+            gid: Some(self.redirect_gid()).filter(|&gid| gid != Gid::default()),
+            queue_pair: self.redirect_queue_pair(),
+            q_key: self.redirect_q_key(),
+            p_key: Some(self.redirect_p_key()).filter(|key| key & 0x7fff != 0),
+            service_level: self.redirect_service_level(),
+            traffic_class: self.redirect_traffic_class(),
+            flow_label: self.redirect_flow_label(),
+            ..self.redirect_lid().into()
+        };
+        if address.queue_pair == 0 || address.check().is_err() {
+            return Err(Error::malformed("the reply redirects to no usable port or queue pair"));
+        }
+        Ok(address)
     }
 }

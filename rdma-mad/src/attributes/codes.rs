@@ -12,7 +12,7 @@ macro_rules! code {
         pub struct $name($repr);
 
         impl $name {
-            /// The value that the wire numbers `code`.
+            /// The value that has this code on the wire.
             pub const fn from_code(code: $repr) -> Self {
                 Self(code)
             }
@@ -133,7 +133,7 @@ scalar!(Rate, |bits| Self(bits as u8 & BELOW_SELECTOR), |rate| rate.0.into(), wo
 
 impl Rate {
     const FIRST_CODE: u8 = 2;
-    /// In the order of the codes, which is the order in which they were defined.
+    /// The rates in the order of their codes, which is historical and not by speed.
     const GIGABITS: [f32; 23] = [
         2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200., 300.,
         28., 50., 400., 600., 800., 1200.,

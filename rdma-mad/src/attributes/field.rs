@@ -47,15 +47,15 @@ pub enum Value {
     Flag(bool),
     Number(u64),
     Hex(u64),
-    /// An identifier or a name of ours.
+    /// An identifier or a name that this crate formatted, which needs no escaping.
     Word(String),
-    /// Somebody else's text.
+    /// Text from the fabric, which must be escaped.
     Text(String),
     List(Vec<Value>),
 }
 
 impl Value {
-    /// For keys and masks: still a number in JSON.
+    /// Shows a key or a mask in hex. It stays a number in JSON.
     pub(super) fn hex(self) -> Self {
         match self {
             Self::Number(number) => Self::Hex(number),
@@ -63,7 +63,7 @@ impl Value {
         }
     }
 
-    /// For 64-bit identifiers, which readers of JSON would round as numbers.
+    /// Makes a 64-bit identifier a string, because many JSON readers would round so large a number.
     pub(super) fn id(self) -> Self {
         match self {
             Self::Number(number) => Self::Word(format!("{number:#018x}")),
@@ -138,7 +138,7 @@ scalar!(PortState, |bits| PortState::from_code(bits as u8), |state| state.code()
 scalar!(Guid, |bits| Guid::new(bits as u64), |guid| guid.get().into(), word);
 scalar!(Gid, |bits| Gid::new(bits.to_be_bytes()), |gid| u128::from_be_bytes(gid.octets()), word);
 
-/// The bits of a byte that a selector leaves to the value.
+/// The value's bits in a byte whose top two bits are a selector.
 pub(super) const BELOW_SELECTOR: u8 = 0x3f;
 
 impl Decode for Option<Mtu> {
@@ -168,7 +168,7 @@ impl<T: Decode, const N: usize> Decode for [T; N] {
     }
 }
 
-/// For arrays that fill 128 bits.
+/// This is correct only for arrays that fill exactly 128 bits.
 impl<T: Encode, const N: usize> Encode for [T; N] {
     fn encode(&self) -> u128 {
         self.iter().fold(0, |word, item| word << (128 / N) | item.encode())

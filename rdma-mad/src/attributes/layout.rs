@@ -9,7 +9,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use super::field::Value;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// What every attribute has. Outside the crate it cannot be named, which seals `Record`.
 pub trait Attribute: Sized {
@@ -21,7 +21,7 @@ pub trait Attribute: Sized {
     fn fields(&self) -> Vec<(&'static str, Value)>;
 }
 
-/// The first `N` bytes: what follows an attribute is padding.
+/// Returns the first `N` bytes. Whatever follows an attribute is padding.
 pub(super) fn leading<const N: usize>(name: &str, bytes: &[u8]) -> Result<[u8; N]> {
     bytes.first_chunk().copied().ok_or_else(|| {
         Error::malformed(format!("a {name} has {N} bytes, but this one has {}", bytes.len()))
@@ -36,6 +36,7 @@ pub(super) fn tabulate(attribute: &impl Attribute, f: &mut fmt::Formatter<'_>) -
     f.write_str(&lines.join("\n"))
 }
 
+/// The component mask that has the bits of these components set.
 pub(super) const fn mask(components: RangeInclusive<u32>) -> u64 {
     (2 << *components.end()) - (1 << *components.start())
 }
@@ -111,7 +112,11 @@ macro_rules! attribute {
         pub struct $name([u8; $len]);
 
         impl $name {
-            /// Reads the wire format, and ignores any bytes after it.
+            /// Parses the wire format, and ignores any bytes after it.
+            ///
+            /// # Errors
+            ///
+            /// Fails with [`Protocol`](crate::ErrorKind::Protocol) if `bytes` is too short.
             pub fn from_bytes(bytes: &[u8]) -> $crate::Result<Self> {
                 $crate::attributes::layout::leading(stringify!($name), bytes).map(Self)
             }
@@ -149,7 +154,7 @@ macro_rules! attribute {
             }
         }
 
-        /// A line for each field, safe for a terminal.
+        /// Prints a line for each field. The text is safe for a terminal.
         impl std::fmt::Display for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 $crate::attributes::layout::tabulate(self, f)

@@ -1,8 +1,17 @@
-//! What datagrams carry: SA records, and the attributes of nodes and ports.
+//! The contents of datagrams: SA records, and the attributes of nodes and ports.
 //!
-//! Each type keeps the bytes as they lay on the wire and has a method for each field. A record
-//! also has a [`Query`], with a method of the same name for each component that can be matched.
-//! Section numbers are those of the InfiniBand Architecture Specification, volume 1.
+//! Each type keeps its bytes in wire format, and has a method for each field. A record also has a
+//! [`Query`], with a method of the same name for each component that can be matched. Section
+//! numbers refer to the InfiniBand Architecture Specification, volume 1.
+//!
+//! | Topic | Records from the subnet administrator | Attributes read from a node |
+//! |---|---|---|
+//! | Nodes | [`NodeRecord`] | [`NodeInfo`], [`SwitchInfo`], [`Text`] |
+//! | Ports and cables | [`PortInfoRecord`], [`GuidInfoRecord`], [`LinkRecord`] | [`PortInfo`] |
+//! | Paths, groups and services | [`PathRecord`], [`McMemberRecord`], [`ServiceRecord`] | |
+//! | Counters | | [`PortCounters`], [`ExtendedPortCounters`] |
+//! | Events | [`InformInfo`], [`Notice`] | |
+//! | A class's capabilities | [`ClassPortInfo`] | [`ClassPortInfo`] |
 
 #![forbid(unsafe_code)]
 

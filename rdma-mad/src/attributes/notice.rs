@@ -19,9 +19,9 @@ attribute! {
         producer: u32 = 1, 24;
         /// What happened; in a vendor's event, its device id.
         trap: TrapNumber = 4, 16;
-        /// The LID of the port that noticed.
+        /// The LID of the port that raised the event.
         issuer_lid: Lid = 6, 16;
-        /// The GID of the port that noticed.
+        /// The GID of the port that raised the event.
         issuer_gid: Gid = 64, 128;
     }
 }
@@ -80,13 +80,15 @@ impl InformInfo {
         Self { gid, ..self }
     }
 
-    /// The traps to ask for so that each notice of these interests comes once.
+    /// The smallest set of traps to register, so that each notice that these interests want is
+    /// reported once.
     pub(crate) fn covering(interests: impl Iterator<Item = Self>) -> HashSet<TrapNumber> {
         let traps: HashSet<_> = interests.map(|interest| interest.trap).collect();
         if traps.contains(&Self::all().trap) { [Self::all().trap].into() } else { traps }
     }
 
-    /// Names no GID: OpenSM would compare it with a notice's issuer, never with its subject.
+    /// Builds the Set that subscribes to `trap`, or unsubscribes. It names no GID, because OpenSM
+    /// compares that with a notice's issuer and never with its subject; `matches` filters instead.
     pub(crate) fn request(trap: TrapNumber, subscribe: bool, sm_key: u64) -> Request {
         let mut data = [0; 36];
         let any = |bits: Bits| (bits, bits.max());

@@ -1,10 +1,9 @@
 //! Ports, their GUIDs and the links between them.
 
-use rdma_core::{Guid, Lid, Mtu};
+use rdma_core::{Guid, Lid, Mtu, PortState};
 
 use super::field::Bits;
 use super::{LinkSpeed, LinkWidth, PhysicalState, Query};
-use crate::PortState;
 
 attribute! {
     /// A port's addresses, state and settings (14.2.5.6). On a switch, only port 0 has addresses.
@@ -21,7 +20,7 @@ attribute! {
         capability_mask: u32 = 20, 32 hex => 7;
         /// Zero if the port is healthy.
         diagnostic_code: u16 = 24, 16 => 8;
-        /// The seconds for which a wrong M_Key stays refused without word from the manager.
+        /// The seconds that the M_Key still protects after a violation, unless it is used again.
         m_key_lease_period: u16 = 26, 16 => 9;
         /// The port that the SMP came in by.
         local_port: u8 = 28, 8 => 10;
@@ -41,7 +40,7 @@ attribute! {
         link_down_default_state: PhysicalState = 33 + 4, 4 => 17;
         /// How strictly the M_Key is checked, 0 to 3.
         m_key_protection: u8 = 34, 2 => 18;
-        /// The port answers to 2 to this power LIDs.
+        /// The LID mask control: the port has 2 to this power LIDs.
         lmc: u8 = 34 + 5, 3 => 20;
         /// The speed in use, unless an extended one is.
         link_speed_active: u8 = 35, 4 => 21;
@@ -131,7 +130,7 @@ record! {
         end_port_lid: Lid = 0, 16 => 0;
         /// The port's number on its node.
         port: u8 = 2, 8 => 1;
-        /// Bit 7 says that the asker understands extended link speeds.
+        /// Bit 7 says that the requester understands extended link speeds.
         options: u8 = 3, 8 => 2;
     }
 }
@@ -163,7 +162,7 @@ record! {
 }
 
 impl Query<GuidInfoRecord> {
-    /// Entry `index` of the block, 0 to 7.
+    /// Ingress `index` of the block, 0 to 7.
     pub fn guid(self, index: usize, guid: Guid) -> Self {
         if index >= 8 {
             return self.refuse(format!("a block has GUIDs 0 to 7, not {index}"));

@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 
 use super::Attribute;
 use super::field::{Bits, Encode};
+use crate::error::{Error, Result};
 use crate::message::{Message, Method, Request};
-use crate::{Error, Result};
 
-/// The room for attributes in one SA datagram.
+/// The bytes available for an attribute in one SA datagram.
 const DATA_LEN: usize = 200;
 
 /// A record that the subnet administrator keeps. Only this crate's types implement it; for others
@@ -17,8 +17,10 @@ pub trait Record: Attribute {}
 
 /// The components that a record must match, or that a join or a registration supplies.
 ///
-/// Each method sets a field and its bit in the component mask. A value that does not fit its field
-/// fails the call that takes the query.
+/// Each method sets a field and its bit in the component mask. If a value does not fit its field,
+/// the call that takes the query fails with [`InvalidInput`](crate::ErrorKind::InvalidInput).
+///
+/// # Examples
 ///
 /// ```
 /// use rdma_mad::attributes::{NodeRecord, NodeType};
@@ -26,13 +28,14 @@ pub trait Record: Attribute {}
 /// let query = NodeRecord::query().node_type(NodeType::SWITCH).port_count(36);
 /// assert_eq!(query.component_mask(), 0b11_0000);
 /// ```
+#[doc(alias = "comp_mask")]
 #[must_use]
 #[derive(Clone)]
 pub struct Query<R> {
     template: [u8; DATA_LEN],
     component_mask: u64,
     names: Vec<&'static str>,
-    mistake: Option<Error>,
+    first_error: Option<Error>,
     record: PhantomData<fn() -> R>,
 }
 
@@ -42,7 +45,7 @@ impl<R> Default for Query<R> {
             template: [0; DATA_LEN],
             component_mask: 0,
             names: Vec::new(),
-            mistake: None,
+            first_error: None,
             record: PhantomData,
         }
     }
@@ -82,8 +85,8 @@ impl<R: Record> Query<R> {
     ) -> Self {
         let field = &mut self.template[bits.bytes()];
         if text.len() > field.len() {
-            let room = field.len();
-            return self.refuse(format!("{name} holds {room} bytes, not {}", text.len()));
+            let limit = field.len();
+            return self.refuse(format!("{name} holds {limit} bytes, not {}", text.len()));
         }
         field.fill(0);
         field[..text.len()].copy_from_slice(text);
@@ -97,13 +100,14 @@ impl<R: Record> Query<R> {
     }
 
     pub(super) fn refuse(mut self, reason: String) -> Self {
-        self.mistake.get_or_insert_with(|| Error::invalid(format!("in a {}, {reason}", R::NAME)));
+        self.first_error
+            .get_or_insert_with(|| Error::invalid(format!("in a {}, {reason}", R::NAME)));
         self
     }
 
     pub(crate) fn to_request(&self, method: Method, sm_key: u64) -> Result<Request> {
-        match &self.mistake {
-            Some(mistake) => Err(mistake.clone()),
+        match &self.first_error {
+            Some(first_error) => Err(first_error.clone()),
             None => Ok(Request::sa(method, R::ID, sm_key, self.component_mask, &self.template)),
         }
     }
@@ -113,7 +117,8 @@ impl<R: Record> Query<R> {
         let stride =
             reply.stride().ok_or_else(|| Error::malformed("the table's header is cut short"))?;
         let data = reply.data();
-        // Without RMPP a datagram is padded to its full length, which says nothing of the count.
+        // Without RMPP a datagram is padded to its full length, so its length does not give the
+        // number of records. A stride of zero then marks an empty table.
         if data.is_empty() || (stride == 0 && !reply.is_rmpp()) {
             return Ok(Vec::new());
         }
@@ -138,7 +143,7 @@ impl<R: Record> fmt::Display for Query<R> {
         let fields = R::parse(&self.template).map(|record| record.fields()).unwrap_or_default();
         let mut separator = " with";
         for (name, value) in fields.iter().filter(|(name, _)| self.has(name)) {
-            // Errors quote queries, and end up in logs.
+            // Hide the keys, because errors quote queries and end up in logs.
             let value: &dyn fmt::Debug =
                 if ["key", "m_key"].contains(name) { &format_args!("(hidden)") } else { value };
             write!(f, "{separator} {name} {value:?}")?;

@@ -16,7 +16,7 @@ record! {
         p_key: u16 = 24, 16 hex => 2;
         /// The seconds until the record expires; `u32::MAX` is never.
         lease: u32 = 28, 32 => 4;
-        /// Proves the right to use the name. Replies to untrusted askers hold zeros.
+        /// Proves the right to use the name. Replies to untrusted requesters hold zeros.
         key: [u8; 16] = 32, 128 => 5;
         /// The service's name.
         name: Text = 48, 512;

@@ -5,8 +5,8 @@ use proptest::test_runner::{Config, RngSeed};
 use rdma_core::{Gid, Guid, Lid, Mtu, Path, PortState};
 
 use super::*;
-use crate::message::{Destination, Message, Method, Reply, Verdict};
-use crate::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
+use crate::message::{Destination, Message, Method, Reply, ReplyStatus};
 
 fn hex(text: &str) -> Vec<u8> {
     let digits: String = text.split_whitespace().collect();
@@ -321,7 +321,7 @@ proptest! {
             field.copy_from_slice(&[0, stride]);
         }
         let message = Message::new(bytes, Lid::new(1).into()).unwrap();
-        Verdict::of(&message);
+        ReplyStatus::of(&message);
         if let Ok(records) = Query::<NodeRecord>::parse_table(&message) {
             prop_assert!(records.len() * NodeRecord::LEN <= message.data().len());
         }

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use super::field::{Bits, Decode, Value};
 use super::{Attribute, layout};
-use crate::Result;
+use crate::error::Result;
 
 /// A node description or a service name: up to 64 bytes that anybody on the fabric may have set.
 ///

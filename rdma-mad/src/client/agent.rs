@@ -1,16 +1,21 @@
-//! The answering side.
+//! Receiving requests from the fabric, and answering them.
 
 use std::fmt;
 
 use super::driver::Handle;
+use crate::error::{Error, Result};
 use crate::message::{Class, Message, Method, Reply};
-use crate::transport::{Arrival, Socket};
-use crate::{Error, Result};
+use crate::transport::{Incoming, Socket};
 
-/// Receives one class's requests and answers them. Made by [`Client::listen`](super::Client::listen),
-/// it has a descriptor of its own (on ibsim, a slot) and does not need the client afterwards.
+/// Receives the requests of one management class, and answers them.
 ///
-/// Keep receiving: the kernel queues what is unread, and ibsim stalls for all its clients.
+/// [`Client::listen`](super::Client::listen) makes one. It has a descriptor of its own (on ibsim, a
+/// slot), so it keeps working after the client is dropped.
+///
+/// Keep calling [`recv`](Self::recv). The kernel queues unread requests, and on ibsim they stall
+/// the simulator for all of its clients.
+///
+/// # Examples
 ///
 /// ```no_run
 /// use rdma_mad::{Class, Client, Method, Reply};
@@ -43,11 +48,22 @@ impl Agent {
         Ok(Self { socket: Socket::new(transport)?, class, methods: methods.to_vec() })
     }
 
-    /// The next request. Cancelling loses nothing.
+    /// Waits for the next request.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`DeviceLost`](crate::ErrorKind::DeviceLost) if the device or the simulator has
+    /// gone, or [`Shutdown`](crate::ErrorKind::Shutdown) if the runtime has.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses no request.
+    #[doc(alias = "umad_recv")]
     pub async fn recv(&mut self) -> Result<Message> {
         loop {
-            // ibsim hands over whatever no other client takes.
-            if let Arrival::Message(request) = self.socket.receive().await?
+            // ibsim does not filter by class or method: it delivers every request that no other
+            // client takes.
+            if let Incoming::Message(request) = self.socket.receive().await?
                 && request.class() == self.class.with_oui(0)
                 && self.methods.contains(&request.method())
             {
@@ -56,14 +72,24 @@ impl Agent {
         }
     }
 
-    /// Answers a request that [`recv`](Self::recv) returned, at any time and in any order. It does
-    /// not wait, and the reply may be lost like any datagram.
+    /// Answers a request that [`recv`](Self::recv) returned. Requests may be answered at any time
+    /// and in any order. This does not wait, and the reply may be lost like any datagram.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `reply` does not fit the
+    /// class's datagram, or [`DeviceLost`](crate::ErrorKind::DeviceLost) if the device or the
+    /// simulator has gone.
     pub fn reply(&mut self, request: &Message, reply: &Reply) -> Result<()> {
         self.socket.transport.send(self.class, &request.source(), &reply.encode(request)?, None)
     }
 
-    /// Stops receiving, and waits until another agent can take over; dropping does not wait. If
-    /// cancelled, it still closes.
+    /// Stops receiving, and waits until another agent could register for the same requests.
+    /// Dropping the agent also stops it, but does not wait.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the agent still closes.
     pub async fn close(self) {
         self.socket.close().await;
     }

@@ -1,4 +1,4 @@
-//! The task that joins the engine to a transport and a clock.
+//! The task that drives the transaction engine with a transport and tokio's clock.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -7,14 +7,14 @@ use futures::future::{BoxFuture, Fuse, FusedFuture, FutureExt};
 use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::engine::{Engine, Policy, Transaction, Transmit, Waiter};
+use crate::error::{Error, Result};
 use crate::message::{Address, Destination, Message, Request};
-use crate::transport::{Arrival, LocalPort, Port, Socket, unblock};
-use crate::{Error, Result};
+use crate::transport::{Incoming, LocalPort, Port, Socket, run_blocking};
 
-type Answer = oneshot::Sender<Result<Message>>;
+type ReplySender = oneshot::Sender<Result<Message>>;
 
-impl Waiter for Answer {
-    fn has_left(&self) -> bool {
+impl Waiter for ReplySender {
+    fn is_cancelled(&self) -> bool {
         self.is_closed()
     }
 
@@ -23,19 +23,20 @@ impl Waiter for Answer {
     }
 }
 
-/// The way to a driver, which runs until every handle is dropped or one stops it.
+/// A handle to the driver task. The task runs until every handle is dropped, or one calls `stop`.
 #[derive(Clone)]
 pub(super) struct Handle {
-    /// Bounded, so that callers beyond the engine's room wait their turn here.
-    queue: mpsc::Sender<Transaction<Answer>>,
+    /// The channel is bounded, so callers beyond the engine's window wait here, in order.
+    queue: mpsc::Sender<Transaction<ReplySender>>,
     shared: Arc<Shared>,
 }
 
 struct Shared {
     port: Arc<dyn Port>,
-    named_manager: Option<Address>,
+    configured_manager: Option<Address>,
     stop: Notify,
-    cause_of_end: OnceLock<Error>,
+    /// The error that ended the driver, which every later request fails with.
+    terminal_error: OnceLock<Error>,
 }
 
 impl Handle {
@@ -43,34 +44,38 @@ impl Handle {
         port: Arc<dyn Port>,
         socket: Socket,
         policy: Policy,
-        named_manager: Option<Address>,
+        configured_manager: Option<Address>,
     ) -> Self {
         let (queue, transactions) = mpsc::channel(policy.window);
-        let shared =
-            Shared { port, named_manager, stop: Notify::new(), cause_of_end: OnceLock::new() };
+        let shared = Shared {
+            port,
+            configured_manager,
+            stop: Notify::new(),
+            terminal_error: OnceLock::new(),
+        };
         let shared = Arc::new(shared);
-        let engine = Engine::new(policy, named_manager, fastrand::u64(..));
+        let engine = Engine::new(policy, configured_manager, fastrand::u64(..));
         tokio::spawn(Driver { socket, engine, transactions, shared: shared.clone() }.run());
         Self { queue, shared }
     }
 
     pub async fn call(&self, destination: Destination, request: &Request) -> Result<Message> {
-        let (answer, outcome) = oneshot::channel();
-        let transaction = Transaction::new(destination, request, answer)?;
-        self.queue.send(transaction).await.map_err(|_| self.cause_of_end())?;
-        outcome.await.unwrap_or_else(|_| Err(self.cause_of_end()))
+        let (reply_sender, outcome) = oneshot::channel();
+        let transaction = Transaction::new(destination, request, reply_sender)?;
+        self.queue.send(transaction).await.map_err(|_| self.terminal_error())?;
+        outcome.await.unwrap_or_else(|_| Err(self.terminal_error()))
     }
 
-    /// Runs a blocking call on the port.
+    /// Runs a blocking call on the port, on tokio's blocking pool.
     pub async fn with_port<T: Send + 'static>(
         &self,
         call: impl FnOnce(&dyn Port) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         if self.queue.is_closed() {
-            return Err(self.cause_of_end());
+            return Err(self.terminal_error());
         }
         let port = self.shared.port.clone();
-        unblock(move || call(&*port)).await
+        run_blocking(move || call(&*port)).await
     }
 
     pub async fn describe_port(&self) -> Result<LocalPort> {
@@ -79,7 +84,7 @@ impl Handle {
 
     pub async fn subnet_manager(&self) -> Result<Address> {
         let port = self.describe_port().await?;
-        self.shared.named_manager.map_or_else(|| port.subnet_manager(), Ok)
+        self.shared.configured_manager.map_or_else(|| port.subnet_manager(), Ok)
     }
 
     pub async fn stop(&self) {
@@ -87,24 +92,25 @@ impl Handle {
         self.queue.closed().await;
     }
 
-    pub fn cause_of_end(&self) -> Error {
-        self.shared.cause_of_end.get().cloned().unwrap_or_else(Error::shutdown)
+    pub fn terminal_error(&self) -> Error {
+        self.shared.terminal_error.get().cloned().unwrap_or_else(Error::shutdown)
     }
 }
 
 struct Driver {
     socket: Socket,
-    engine: Engine<Answer>,
-    transactions: mpsc::Receiver<Transaction<Answer>>,
+    engine: Engine<ReplySender>,
+    transactions: mpsc::Receiver<Transaction<ReplySender>>,
     shared: Arc<Shared>,
 }
 
 impl Driver {
     async fn run(mut self) {
         if let Err(error) = self.serve().await {
-            _ = self.shared.cause_of_end.set(error);
+            _ = self.shared.terminal_error.set(error);
         }
-        // The waiters go first, and `stop` returns last.
+        // The order matters. Dropping the engine fails the pending requests at once, and dropping
+        // the channel lets `stop` return, which must wait until the port has been released.
         drop(self.engine);
         self.socket.close().await;
         drop(self.transactions);
@@ -115,38 +121,39 @@ impl Driver {
         let stop = shared.stop.notified();
         let timer = tokio::time::sleep_until(tokio::time::Instant::now());
         tokio::pin!(stop, timer);
-        let mut search: Fuse<BoxFuture<'static, Result<Address>>> = Fuse::terminated();
+        let mut lookup: Fuse<BoxFuture<'static, Result<Address>>> = Fuse::terminated();
         let mut batch = Vec::new();
         loop {
             self.transmit()?;
-            if self.engine.poll_seek_manager() {
+            if self.engine.poll_manager_lookup() {
                 let port = shared.port.clone();
-                search = unblock(move || port.describe()?.subnet_manager()).boxed().fuse();
+                lookup = run_blocking(move || port.describe()?.subnet_manager()).boxed().fuse();
             }
-            let alarm = self.engine.alarm().map(tokio::time::Instant::from_std);
-            if let Some(alarm) = alarm.filter(|&alarm| alarm != timer.deadline()) {
-                timer.as_mut().reset(alarm);
+            let deadline = self.engine.next_deadline().map(tokio::time::Instant::from_std);
+            if let Some(deadline) = deadline.filter(|&deadline| deadline != timer.deadline()) {
+                timer.as_mut().reset(deadline);
             }
-            let room = self.engine.room();
+            let free_slots = self.engine.free_slots();
             tokio::select! {
-                arrival = self.socket.receive() => {
-                    self.take(arrival?);
-                    self.take_waiting()?;
+                incoming = self.socket.receive() => {
+                    self.handle(incoming?);
+                    self.receive_queued()?;
                 }
-                count = self.transactions.recv_many(&mut batch, room), if room > 0 => {
+                count = self.transactions.recv_many(&mut batch, free_slots), if free_slots > 0 => {
                     if count == 0 {
                         return Ok(());
                     }
                     batch.drain(..).for_each(|transaction| self.engine.start(transaction));
                 }
-                () = &mut timer, if alarm.is_some() => {
-                    // If the runtime was held up, replies that came in time are still unread.
-                    self.take_waiting()?;
+                () = &mut timer, if deadline.is_some() => {
+                    // If the runtime was stalled, replies that arrived in time are still unread.
+                    // Read them before timing their requests out.
+                    self.receive_queued()?;
                     self.engine.advance(now());
                 }
-                found = &mut search, if !search.is_terminated() => match found {
+                found = &mut lookup, if !lookup.is_terminated() => match found {
                     Err(error) if error.is_fatal() => return Err(error),
-                    found => self.engine.manager_found(now(), found),
+                    found => self.engine.on_manager_lookup(now(), found),
                 },
                 () = &mut stop => return Ok(()),
             }
@@ -166,25 +173,25 @@ impl Driver {
         Ok(())
     }
 
-    fn take_waiting(&mut self) -> Result<()> {
-        // Bounded, so that a flood cannot keep the other tasks from running.
+    fn receive_queued(&mut self) -> Result<()> {
+        // The loop is bounded so that a flood of datagrams cannot starve the other tasks.
         for _ in 0..self.engine.in_flight() {
-            let Some(arrival) = self.socket.transport.receive()? else { break };
-            self.take(arrival);
+            let Some(incoming) = self.socket.transport.receive()? else { break };
+            self.handle(incoming);
         }
         Ok(())
     }
 
-    fn take(&mut self, arrival: Arrival) {
-        match arrival {
-            Arrival::Message(reply) => self.engine.receive(now(), reply),
-            Arrival::Lost(id) => self.engine.lost(now(), id),
-            Arrival::Noise => {}
+    fn handle(&mut self, incoming: Incoming) {
+        match incoming {
+            Incoming::Message(reply) => self.engine.receive(now(), reply),
+            Incoming::Lost(id) => self.engine.lost(now(), id),
+            Incoming::Malformed => {}
         }
     }
 }
 
-/// The runtime's clock, which a user's tests may have paused.
+/// Reads tokio's clock rather than the system's, because a user's tests may have paused it.
 fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }

@@ -1,4 +1,4 @@
-//! The asynchronous front end.
+//! The asynchronous front end: [`Client`] and its tasks.
 
 #![forbid(unsafe_code)]
 
@@ -20,22 +20,54 @@ use self::driver::Handle;
 pub use self::options::ClientOptions;
 use self::reports::Command;
 pub use self::subscription::Subscription;
-use crate::Result;
+use crate::error::Result;
 use crate::message::{Class, Destination, DirectedRoute, Message, Method, Request};
 use crate::transport::LocalPort;
 
 /// Sends management requests from one port. It is cheap to clone, and any number of tasks can use
 /// it at once.
 ///
-/// # Cancelling
+/// # Examples
 ///
-/// Dropping a request's future is always safe: a request that has not been sent never will be, and
-/// one that has is not retried, and its reply is discarded.
+/// ```no_run
+/// use rdma_mad::{Client, ClientOptions, Lid};
+///
+/// # async fn run() -> rdma_mad::Result<()> {
+/// let client = Client::open_with(&ClientOptions::new().device("mlx5_0").port(1)).await?;
+/// let counters = client.port_counters(Lid::new(7), 1).await?;
+/// println!("{counters}");
+/// client.close().await;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Any request can fail with one of these. Each method lists only the errors that are its own.
+///
+/// - [`TimedOut`](crate::ErrorKind::TimedOut) or [`Busy`](crate::ErrorKind::Busy) if the last
+///   attempt got no reply, or the reply BUSY.
+/// - [`NoSubnetManager`](crate::ErrorKind::NoSubnetManager) if the request is for the subnet
+///   administrator, and the port knows of none.
+/// - [`Unsupported`](crate::ErrorKind::Unsupported), [`Rejected`](crate::ErrorKind::Rejected) or
+///   [`PermissionDenied`](crate::ErrorKind::PermissionDenied) if the responder refuses the request.
+/// - [`Protocol`](crate::ErrorKind::Protocol) if the reply is malformed.
+/// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if an address or a query is out of range.
+/// - [`EthernetPort`](crate::ErrorKind::EthernetPort) if the request needs InfiniBand, and the port
+///   is RoCE.
+/// - [`DeviceLost`](crate::ErrorKind::DeviceLost) or [`Shutdown`](crate::ErrorKind::Shutdown) once
+///   the device has gone or the client has been closed.
+///
+/// # Cancel safety
+///
+/// Dropping a request's future never affects other requests. A request that has not been sent yet
+/// never will be. One that has been sent is not retried, and its reply is discarded.
 ///
 /// # Retries
 ///
-/// A request whose reply is lost is sent again, so a responder may see it twice. Reads, joins and
-/// registrations do not mind. A repeated leave or delete reports that the record is not there.
+/// A request whose reply is lost is sent again, so a responder may see it twice. That is harmless
+/// for reads, joins and registrations. A repeated leave or delete reports that the record does not
+/// exist.
+#[doc(alias("ibmad_port", "umad_open_port", "mad_rpc_open_port"))]
 #[derive(Clone)]
 pub struct Client {
     driver: Handle,
@@ -50,21 +82,48 @@ struct Keys {
 }
 
 impl Client {
-    /// Opens the first active InfiniBand port. If cancelled, it closes whatever it opened.
+    /// Opens the first active InfiniBand port, or the device that `RDMA_DEVICE` names.
+    ///
+    /// This is [`open_with`](Self::open_with) with the default options, and has its errors, panics
+    /// and cancel safety.
     pub async fn open() -> Result<Self> {
         Self::open_with(&ClientOptions::new()).await
     }
 
     /// Opens the port or the simulator that `options` name, and spawns the client's tasks on the
-    /// current runtime, which needs its I/O and time drivers. Nothing is sent on the fabric, so
-    /// there need be no subnet manager.
+    /// current runtime. Nothing is sent on the fabric, so no subnet manager need be running.
     ///
-    /// If cancelled, it closes whatever it opened.
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if an option is out of range, or
+    ///   conflicts with another.
+    /// - [`NoDevice`](crate::ErrorKind::NoDevice) if there is no such device, port or simulator.
+    /// - [`PermissionDenied`](crate::ErrorKind::PermissionDenied) if the process may not open the
+    ///   umad device.
+    /// - [`InUse`](crate::ErrorKind::InUse) if the simulator has no free slot.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the runtime's I/O driver is not enabled. The client needs its time driver too.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling closes whatever had been opened.
     pub async fn open_with(options: &ClientOptions) -> Result<Self> {
         options.clone().open().await
     }
 
-    /// Reads the port's addresses and state afresh. Cancelling has no effect.
+    /// Reads the current addresses and state of the client's own port.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`DeviceLost`](crate::ErrorKind::DeviceLost) if the device has gone, or
+    /// [`Shutdown`](crate::ErrorKind::Shutdown) if the client has been closed.
+    ///
+    /// # Cancel safety
+    ///
+    /// This only reads, so cancelling has no effect.
+    #[doc(alias = "umad_get_port")]
     pub async fn local_port(&self) -> Result<LocalPort> {
         let mut port = self.driver.describe_port().await?;
         if port.guid == Guid::default() && port.link_layer == rdma_core::LinkLayer::InfiniBand {
@@ -73,10 +132,19 @@ impl Client {
         Ok(port)
     }
 
-    /// Sends a request of any class, with the same retries and redirects as every other call. A
-    /// reply whose status is not zero becomes an error. The options' keys are not added.
+    /// Sends a request of any class, with the same retries and redirects as every other call. The
+    /// keys in the client's options are not added to it.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [any request](Client#errors) can. A reply whose status is not zero becomes an
+    /// error, whose [`status`](crate::Error::status) method returns it.
+    ///
+    /// # Cancel safety
     ///
     /// If cancelled, the responder may still act on the request.
+    ///
+    /// # Examples
     ///
     /// ```no_run
     /// use rdma_mad::{Class, Client, Lid, Method, Request};
@@ -87,6 +155,7 @@ impl Client {
     /// println!("{:02x?}", reply.data());
     /// # Ok(()) }
     /// ```
+    #[doc(alias("mad_rpc", "umad_send"))]
     pub async fn call(
         &self,
         destination: impl Into<Destination>,
@@ -95,15 +164,28 @@ impl Client {
         self.driver.call(destination.into(), request).await
     }
 
-    /// Takes the port's incoming requests of one class with these methods, which only one agent at
-    /// a time can. If cancelled, it lets go of them again.
+    /// Registers an agent that receives the port's incoming requests of `class` with these
+    /// `methods`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InUse`](crate::ErrorKind::InUse) if another agent already receives them. Fails
+    /// with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `class` is an SMP class, or
+    /// `methods` is empty or holds a response.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling unregisters the agent again.
+    #[doc(alias = "umad_register")]
     pub async fn listen(&self, class: Class, methods: &[Method]) -> Result<Agent> {
         Agent::open(&self.driver, class, methods).await
     }
 
-    /// Withdraws the subscriptions and lets go of the port, for every clone. Their requests fail
-    /// with [`Shutdown`](crate::ErrorKind::Shutdown). Dropping every clone and subscription does
-    /// the same in the background.
+    /// Withdraws the subscriptions and releases the port, for every clone. Their requests fail with
+    /// [`Shutdown`](crate::ErrorKind::Shutdown). Dropping every clone and subscription does the
+    /// same in the background.
+    ///
+    /// # Cancel safety
     ///
     /// If cancelled, the client may be left open, and this can be called again.
     pub async fn close(&self) {

@@ -1,44 +1,50 @@
 //! Requests to a node's own agents, which answer whether or not a subnet manager runs.
 
 use super::Client;
-use crate::Result;
 use crate::attributes::{
     Attribute, ClassPortInfo, ExtendedPortCounters, NodeInfo, PortCounters, PortInfo, SwitchInfo,
     Text,
 };
+use crate::error::Result;
 use crate::message::{Address, Class, Destination, Method, Request};
 
 /// # SMPs and counters
 ///
 /// An SMP goes to a [`Lid`](crate::Lid) or along a [`DirectedRoute`](crate::DirectedRoute).
+///
+/// Each of these methods fails as [any request](Client#errors) can. They only read, so cancelling
+/// one has no effect.
 impl Client {
-    /// Reads a node's NodeInfo. Cancelling has no effect.
+    /// Reads a node's NodeInfo.
+    #[doc(alias = "smp_query")]
     pub async fn node_info(&self, node: impl Into<Destination>) -> Result<NodeInfo> {
         self.smp(node.into(), 0).await
     }
 
-    /// Reads the name that a node gives itself. Cancelling has no effect.
+    /// Reads the name that a node gives itself.
     pub async fn node_description(&self, node: impl Into<Destination>) -> Result<Text> {
         self.smp(node.into(), 0).await
     }
 
-    /// Reads the PortInfo of one of a node's ports. Port 0 is a switch's own, and on an adapter the
-    /// one that the SMP came in by. Cancelling has no effect.
+    /// Reads the PortInfo of one of a node's ports. On a switch, port 0 is the management port. On
+    /// an adapter, it means the port through which the SMP arrived.
     pub async fn port_info(&self, node: impl Into<Destination>, port: u8) -> Result<PortInfo> {
         self.smp(node.into(), port).await
     }
 
-    /// Reads a switch's SwitchInfo. Cancelling has no effect.
+    /// Reads a switch's SwitchInfo.
     pub async fn switch_info(&self, switch: impl Into<Destination>) -> Result<SwitchInfo> {
         self.smp(switch.into(), 0).await
     }
 
-    /// Reads the counters of one of a node's ports. Cancelling has no effect.
+    /// Reads the error and traffic counters of one of a node's ports.
+    #[doc(alias("pma_query_via", "perfquery"))]
     pub async fn port_counters(&self, node: impl Into<Address>, port: u8) -> Result<PortCounters> {
         self.counters(node.into(), port).await
     }
 
-    /// Reads the 64-bit counters of one of a node's ports. Cancelling has no effect.
+    /// Reads the 64-bit traffic counters of one of a node's ports. A node that has none gives
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
     pub async fn extended_port_counters(
         &self,
         node: impl Into<Address>,
@@ -47,7 +53,7 @@ impl Client {
         self.counters(node.into(), port).await
     }
 
-    /// Asks a node what it supports of a class. Cancelling has no effect.
+    /// Asks a node which features of a management class it supports.
     pub async fn class_port_info(
         &self,
         node: impl Into<Destination>,

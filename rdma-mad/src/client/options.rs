@@ -6,16 +6,29 @@ use std::time::Duration;
 use super::driver::Handle;
 use super::{Client, Keys, reports};
 use crate::engine::Policy;
+use crate::error::{Error, Result};
 use crate::message::Address;
-use crate::transport::{Socket, simulator, umad, unblock};
-use crate::{Error, Result};
+use crate::transport::{Socket, run_blocking, simulator, umad};
 
 const MAX_OUTSTANDING: usize = 1024;
 const MAX_RETRIES: u32 = 100;
 const MIN_TIMEOUT: Duration = Duration::from_millis(1);
 const MAX_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Options for a [`Client`]. One that is out of range fails [`Client::open_with`].
+/// Which port a [`Client`] uses, and how it retries. An option that is out of range makes
+/// [`Client::open_with`] fail.
+///
+/// # Examples
+///
+/// ```
+/// use std::time::Duration;
+///
+/// // For a large, slow fabric: wait longer, and keep more requests in flight.
+/// let options = rdma_mad::ClientOptions::new()
+///     .timeout(Duration::from_secs(4))
+///     .retries(5)
+///     .max_outstanding(128);
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct ClientOptions {
@@ -29,7 +42,7 @@ pub struct ClientOptions {
 }
 
 impl ClientOptions {
-    /// The defaults.
+    /// Returns the default options.
     pub fn new() -> Self {
         Self::default()
     }
@@ -45,11 +58,11 @@ impl ClientOptions {
         Self { port: Some(number), ..self }
     }
 
-    /// Uses no device, but the ibsim that was started with this name in `IBSIM_SOCKNAME` (`sim`
-    /// if that was unset).
+    /// Uses the ibsim simulator instead of a device. `socket_name` is the value of `IBSIM_SOCKNAME`
+    /// when ibsim was started, or `sim` if that was unset.
     ///
-    /// The client takes one of ibsim's ten slots, until it is closed or it or its runtime is
-    /// dropped. A process that a signal kills keeps the slot, so handle Ctrl-C.
+    /// The client holds one of ibsim's ten slots until it is closed or dropped, or its runtime
+    /// shuts down. A process that is killed by a signal never releases its slot, so handle Ctrl-C.
     pub fn simulator(self, socket_name: impl Into<String>) -> Self {
         Self { simulator: Some(socket_name.into()), ..self }
     }
@@ -59,8 +72,8 @@ impl ClientOptions {
         Self { simulated_node: Some(name.into()), ..self }
     }
 
-    /// Where the subnet administrator is. By default the port is asked, and asked again whenever a
-    /// request there goes unanswered.
+    /// The address of the subnet administrator. By default the client asks the local port, and asks
+    /// again whenever a request to that address goes unanswered.
     pub fn subnet_manager(self, address: impl Into<Address>) -> Self {
         Self { subnet_manager: Some(address.into()), ..self }
     }
@@ -71,23 +84,26 @@ impl ClientOptions {
         Self { policy: Policy { first_timeout, ..self.policy }, ..self }
     }
 
-    /// How often to send again after a timeout or a BUSY reply: at most 100, and 2 by default.
+    /// How many times a request is sent again after a timeout or a BUSY reply: at most 100, and 2
+    /// by default.
     pub fn retries(self, retries: u32) -> Self {
         Self { policy: Policy { retries, ..self.policy }, ..self }
     }
 
     /// How many requests may be in flight, over all clones of the client: 1 to 1024 (128 on ibsim),
-    /// and 32 by default. The rest wait in turn, and their timeouts have not begun.
+    /// and 32 by default. Further requests wait in order, and their timeouts start only when they
+    /// are sent.
     pub fn max_outstanding(self, window: usize) -> Self {
         Self { policy: Policy { window, ..self.policy }, ..self }
     }
 
-    /// The key that makes the subnet administrator trust this client. By default zero, for none.
+    /// The SM_Key, which makes the subnet administrator trust this client. The default, zero, is no
+    /// key.
     pub fn sm_key(self, sm_key: u64) -> Self {
         Self { keys: Keys { sm_key, ..self.keys }, ..self }
     }
 
-    /// The key that SMPs carry, for ports that are protected by one. By default zero.
+    /// The M_Key that SMPs carry, for ports that are protected by one. By default zero.
     pub fn m_key(self, m_key: u64) -> Self {
         Self { keys: Keys { m_key, ..self.keys }, ..self }
     }
@@ -95,7 +111,7 @@ impl ClientOptions {
     pub(super) async fn open(self) -> Result<Client> {
         self.check()?;
         let Self { device, port, simulator, simulated_node, subnet_manager, policy, keys } = self;
-        let (port, transport) = unblock(move || match simulator {
+        let (port, transport) = run_blocking(move || match simulator {
             Some(name) => simulator::open(&name, &simulated_node.unwrap_or_default()),
             None => umad::open(device.as_deref(), port),
         })
@@ -126,7 +142,7 @@ impl ClientOptions {
     }
 }
 
-/// Leaves out the keys.
+/// The keys are secret, so they are left out.
 impl fmt::Debug for ClientOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ClientOptions")

@@ -1,5 +1,5 @@
-//! The task behind a client's subscriptions. It keeps the subnet administrator's idea of them up to
-//! date, acknowledges each Report, and passes the notice on.
+//! The task behind a client's subscriptions. It keeps them registered with the subnet
+//! administrator, acknowledges each Report, and passes its notice to the subscribers.
 
 use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
@@ -11,24 +11,25 @@ use tokio::time::{Instant, sleep};
 use super::Agent;
 use super::driver::Handle;
 use crate::attributes::{Attribute, InformInfo, Notice, TrapNumber};
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Address, Class, Destination, Message, Method, Reply};
-use crate::{Error, ErrorKind, Result};
 
 /// How often to ask the port whether the subnet manager has changed.
-const WATCH_PERIOD: Duration = Duration::from_secs(1);
-/// A manager that restarts at the same LID forgets its subscribers, and nothing here shows it.
+const MANAGER_CHECK_PERIOD: Duration = Duration::from_secs(1);
+/// How often every subscription is registered again. A subnet manager that restarts at the same LID
+/// forgets its subscribers, and the local port gives no sign of that.
 const RENEWAL_PERIOD: Duration = Duration::from_secs(30);
-/// How many Reports are remembered, to know one that is sent again.
-const REMEMBERED: usize = 64;
+/// How many recent Reports are remembered, so that a retransmitted one is delivered only once.
+const DEDUPLICATION_WINDOW: usize = 64;
 
 pub(super) enum Command {
-    Add(Feed, oneshot::Sender<Result<()>>),
-    /// A subscription was dropped.
-    Review,
+    Add(Subscriber, oneshot::Sender<Result<()>>),
+    /// Asks the task to compare the registrations with the subscribers, because one was dropped.
+    Reconcile,
     Stop,
 }
 
-pub(super) struct Feed {
+pub(super) struct Subscriber {
     pub interest: InformInfo,
     pub sender: broadcast::Sender<Result<Notice>>,
 }
@@ -39,83 +40,87 @@ pub(super) fn spawn(driver: Handle, sm_key: u64) -> mpsc::Sender<Command> {
         driver,
         sm_key,
         manager: None,
-        has_moved: false,
+        manager_changed: false,
         requested: HashSet::new(),
         confirmed: HashSet::new(),
         renewed: Instant::now(),
     };
-    tokio::spawn(Reports { inbox: Inbox::default(), registrar }.run(commands));
+    tokio::spawn(SubscriptionTask { receiver: ReportReceiver::default(), registrar }.run(commands));
     sender
 }
 
-struct Reports {
-    inbox: Inbox,
+struct SubscriptionTask {
+    receiver: ReportReceiver,
     registrar: Registrar,
 }
 
-impl Reports {
+impl SubscriptionTask {
     async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
         loop {
-            let is_listening = self.inbox.agent.is_some();
+            let is_listening = self.receiver.agent.is_some();
             let next = async {
                 tokio::select! {
                     command = commands.recv() => command.unwrap_or(Command::Stop),
-                    () = sleep(WATCH_PERIOD), if is_listening => Command::Review,
+                    () = sleep(MANAGER_CHECK_PERIOD), if is_listening => Command::Reconcile,
                 }
             };
-            match self.inbox.serve_during(next).await {
-                Command::Add(feed, done) => _ = done.send(self.add(feed).await),
-                Command::Review => match self.review().await {
-                    Err(error) if error.is_fatal() => self.inbox.end(&error),
+            match self.receiver.serve_during(next).await {
+                Command::Add(subscriber, done) => _ = done.send(self.add(subscriber).await),
+                Command::Reconcile => match self.reconcile().await {
+                    Err(error) if error.is_fatal() => self.receiver.fail(&error),
                     Err(error) => tracing::warn!(%error, "cannot renew a subscription yet"),
                     Ok(()) => {}
                 },
                 Command::Stop => break,
             }
         }
-        self.inbox.feeds.clear();
-        _ = self.review().await;
+        self.receiver.subscribers.clear();
+        _ = self.reconcile().await;
     }
 
-    async fn add(&mut self, feed: Feed) -> Result<()> {
-        if self.inbox.agent.is_none() {
-            // First, since a port without a subnet manager is the likelier fault.
+    async fn add(&mut self, subscriber: Subscriber) -> Result<()> {
+        if self.receiver.agent.is_none() {
+            // Check for a subnet manager first, because its absence is the likelier fault.
             self.registrar.driver.subnet_manager().await?;
             let class = Class::SUBNET_ADMINISTRATION;
             let agent = Agent::open(&self.registrar.driver, class, &[Method::REPORT]).await?;
-            self.inbox.agent = Some(agent);
+            self.receiver.agent = Some(agent);
         }
-        let sender = feed.sender.clone();
-        self.inbox.feeds.push(feed);
-        let outcome = self.review().await;
+        let sender = subscriber.sender.clone();
+        self.receiver.subscribers.push(subscriber);
+        let outcome = self.reconcile().await;
         if outcome.is_err() {
-            // Its refusal must not fail the next subscription too.
-            self.inbox.feeds.retain(|feed| !feed.sender.same_channel(&sender));
+            // Forget the refused subscriber, or its trap would fail the next subscription too.
+            self.receiver.subscribers.retain(|subscriber| !subscriber.sender.same_channel(&sender));
         }
         outcome
     }
 
-    async fn review(&mut self) -> Result<()> {
-        let Self { inbox, registrar } = self;
-        inbox.feeds.retain(|feed| feed.sender.receiver_count() > 0);
-        let wanted = InformInfo::covering(inbox.feeds.iter().map(|feed| feed.interest));
+    /// Brings the subnet administrator's registrations into line with the live subscribers.
+    async fn reconcile(&mut self) -> Result<()> {
+        let Self { receiver, registrar } = self;
+        receiver.subscribers.retain(|subscriber| subscriber.sender.receiver_count() > 0);
+        let wanted =
+            InformInfo::covering(receiver.subscribers.iter().map(|subscriber| subscriber.interest));
         if wanted.is_empty() {
-            inbox.serve_during(registrar.withdraw_all_but(&wanted)).await;
-            (registrar.manager, registrar.has_moved) = (None, false);
-            if let Some(agent) = inbox.agent.take() {
+            receiver.serve_during(registrar.withdraw_all_but(&wanted)).await;
+            (registrar.manager, registrar.manager_changed) = (None, false);
+            if let Some(agent) = receiver.agent.take() {
                 agent.close().await;
             }
             return Ok(());
         }
-        inbox.serve_during(registrar.follow_manager()).await?;
-        // In this order, a change of cover repeats a notice sooner than it misses one.
-        inbox.serve_during(registrar.register(&wanted)).await?;
-        // Only now, so that whoever then reads the subnet afresh misses nothing more.
-        if std::mem::take(&mut registrar.has_moved) {
+        receiver.serve_during(registrar.follow_manager()).await?;
+        // Register the new traps before withdrawing the old ones. While they overlap a notice may
+        // arrive twice, which is better than missing it.
+        receiver.serve_during(registrar.register(&wanted)).await?;
+        // Tell the subscribers only after registering again. One that reacts by querying the subnet
+        // afresh then misses no later event.
+        if std::mem::take(&mut registrar.manager_changed) {
             let message = "the subnet manager changed, so notices may have been missed";
-            inbox.tell_all(&Error::new(ErrorKind::Lagged, message));
+            receiver.broadcast_error(&Error::new(ErrorKind::Lagged, message));
         }
-        inbox.serve_during(registrar.withdraw_all_but(&wanted)).await;
+        receiver.serve_during(registrar.withdraw_all_but(&wanted)).await;
         Ok(())
     }
 }
@@ -126,8 +131,8 @@ struct Registrar {
     sm_key: u64,
     manager: Option<Address>,
     /// Whether the subscribers have yet to hear that the manager changed.
-    has_moved: bool,
-    /// Those that it may have on its books, even if no reply said so.
+    manager_changed: bool,
+    /// The traps that may be registered: a request was sent, even if no reply confirmed it.
     requested: HashSet<TrapNumber>,
     confirmed: HashSet<TrapNumber>,
     renewed: Instant,
@@ -141,7 +146,7 @@ impl Registrar {
             self.confirmed.clear();
             self.renewed = Instant::now();
         }
-        self.has_moved |= has_changed;
+        self.manager_changed |= has_changed;
         Ok(())
     }
 
@@ -154,7 +159,8 @@ impl Registrar {
         outcomes.into_iter().collect()
     }
 
-    /// Failure is let go: a subnet administrator drops a subscriber that stops acknowledging.
+    /// Unsubscribes from every other trap. Failures are ignored, because a subnet administrator
+    /// drops a subscriber that stops acknowledging its reports anyway.
     async fn withdraw_all_but(&mut self, wanted: &HashSet<TrapNumber>) {
         let unwanted: Vec<_> = self.requested.extract_if(|trap| !wanted.contains(trap)).collect();
         self.confirmed.retain(|trap| wanted.contains(trap));
@@ -163,63 +169,67 @@ impl Registrar {
 
     async fn set(&self, trap: TrapNumber, subscribe: bool) -> Result<()> {
         let request = InformInfo::request(trap, subscribe, self.sm_key);
-        // Not by way of the driver's idea of the manager, which lasts until a request times out.
+        // Use the address just read from the port. The driver's cached one stays stale until a
+        // request to it times out.
         let manager = self.manager.map_or(Destination::SubnetManager, Destination::Address);
         self.driver.call(manager, &request).await.map(drop)
     }
 }
 
+/// Receives Reports, and passes their notices to the subscribers.
 #[derive(Default)]
-struct Inbox {
+struct ReportReceiver {
     agent: Option<Agent>,
-    feeds: Vec<Feed>,
+    subscribers: Vec<Subscriber>,
     recent: VecDeque<(u64, Notice)>,
 }
 
-impl Inbox {
-    /// Handles Reports until `work` is done.
+impl ReportReceiver {
+    /// Runs `work`, and meanwhile handles Reports so that they are acknowledged in time.
     async fn serve_during<T>(&mut self, work: impl Future<Output = T>) -> T {
         tokio::pin!(work);
         while let Some(agent) = &mut self.agent {
             tokio::select! {
                 output = &mut work => return output,
                 report = agent.recv() => match report {
-                    Ok(report) => self.take(&report),
-                    Err(error) => self.end(&error),
+                    Ok(report) => self.handle_report(&report),
+                    Err(error) => self.fail(&error),
                 },
             }
         }
         work.await
     }
 
-    fn take(&mut self, report: &Message) {
+    fn handle_report(&mut self, report: &Message) {
         let (Notice::ID, Ok(notice)) = (report.attribute(), Notice::from_bytes(report.data()))
         else {
             return tracing::debug!(?report, "ignoring a Report that holds no notice");
         };
         if let Some(agent) = &mut self.agent {
-            // If this is lost, the Report comes again.
+            // If the acknowledgement is lost, the subnet administrator sends the Report again.
             _ = agent.reply(report, &Reply::new(notice.as_bytes()));
         }
         let identity = (report.header().transaction_id.get(), notice.clone());
         if self.recent.contains(&identity) {
             return;
         }
-        self.recent.truncate(REMEMBERED - 1);
+        self.recent.truncate(DEDUPLICATION_WINDOW - 1);
         self.recent.push_front(identity);
-        for feed in self.feeds.iter().filter(|feed| feed.interest.matches(&notice)) {
-            _ = feed.sender.send(Ok(notice.clone()));
+        for subscriber in
+            self.subscribers.iter().filter(|subscriber| subscriber.interest.matches(&notice))
+        {
+            _ = subscriber.sender.send(Ok(notice.clone()));
         }
     }
 
-    fn tell_all(&self, error: &Error) {
-        for feed in &self.feeds {
-            _ = feed.sender.send(Err(error.clone()));
+    fn broadcast_error(&self, error: &Error) {
+        for subscriber in &self.subscribers {
+            _ = subscriber.sender.send(Err(error.clone()));
         }
     }
 
-    fn end(&mut self, cause: &Error) {
-        self.tell_all(cause);
+    fn fail(&mut self, cause: &Error) {
+        self.broadcast_error(cause);
         *self = Self::default();
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use rdma_core::{Guid, Lid};
 
-use crate::Error;
 use crate::attributes::{NodeInfo, NodeType, PortInfo, Text};
+use crate::error::Error;
 use crate::message::DirectedRoute;
 
 /// The nodes and cables that a port can reach.
@@ -28,12 +28,13 @@ impl Fabric {
         self.nodes.get(index)
     }
 
-    /// Each cable once, in the order of their ends.
+    /// Every cable, listed once and sorted by its ends.
     pub fn links(&self) -> &[Link] {
         &self.links
     }
 
-    /// The questions that got no usable answer. Unless this is empty, something may be missing.
+    /// An error for each SMP that got no usable reply. Unless this is empty, nodes or cables may be
+    /// missing.
     pub fn failures(&self) -> &[Error] {
         &self.failures
     }
@@ -49,7 +50,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// What the node said of itself. On an adapter, through the lowest port that was reached.
+    /// The node's NodeInfo. An adapter's is the one read through its lowest port that was reached.
     pub fn info(&self) -> &NodeInfo {
         &self.info
     }
@@ -71,7 +72,8 @@ impl Node {
         self.port(port).map(PortInfo::lid)
     }
 
-    /// A port that was read: any of a switch's, and those of an adapter's that were reached.
+    /// The PortInfo of a port, if it was read. Discovery reads every port of a switch, but only
+    /// those of an adapter that it reached by a cable.
     pub fn port(&self, number: u8) -> Option<&PortInfo> {
         self.ports.get(&number)
     }

@@ -1,4 +1,19 @@
-//! Finding every node and cable of a fabric with directed-route SMPs.
+//! Finding every node and cable of a fabric with directed-route SMPs, as `ibnetdiscover` does.
+//!
+//! # Examples
+//!
+//! ```no_run
+//! # async fn run(client: rdma_mad::Client) -> rdma_mad::Result<()> {
+//! let fabric = client.discover().await?;
+//! for link in fabric.links() {
+//!     let [near, far] = link.ends();
+//!     println!("{}/{} -- {}/{}", near.node(), near.port(), far.node(), far.port());
+//! }
+//! for failure in fabric.failures() {
+//!     eprintln!("the map may be incomplete: {failure}");
+//! }
+//! # Ok(()) }
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -10,43 +25,56 @@ mod walk;
 use futures::stream::{FuturesUnordered, StreamExt};
 
 pub use self::fabric::{End, Fabric, Link, Node, Progress};
-use self::walk::{Finding, Probe, Question, Walk};
-use crate::{Client, Result};
+use self::walk::{Probe, Response, Target, Walk};
+use crate::client::Client;
+use crate::error::Result;
 
-/// SMPs have no flow control, so a switch drops those that it has no room for.
+/// The most SMPs in flight. SMPs have no flow control, so a switch drops those that overflow its
+/// buffers.
 const MAX_PROBES: usize = 16;
 
 /// # Discovery
 impl Client {
     /// Finds every node and cable that the port can reach. It needs no subnet manager, and has at
-    /// most 16 SMPs in flight. What did not answer is left out, and listed in
-    /// [`Fabric::failures`]. Cancelling has no effect.
+    /// most 16 SMPs in flight. Whatever does not answer is left out, and listed in
+    /// [`Fabric::failures`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if the local node does not answer, if the device or the client goes away, or with
+    /// [`Protocol`](crate::ErrorKind::Protocol) if there seem to be more nodes than a subnet can
+    /// hold.
+    ///
+    /// # Cancel safety
+    ///
+    /// This only reads, so cancelling has no effect.
+    #[doc(alias("ibnetdiscover", "ibnd_discover_fabric"))]
     pub async fn discover(&self) -> Result<Fabric> {
         self.discover_with(|_| {}).await
     }
 
-    /// [`discover`](Self::discover), calling `report` after each reply. Cancelling has no effect.
+    /// Like [`discover`](Self::discover), with the same errors and cancel safety, but calls
+    /// `report` after each reply.
     pub async fn discover_with(&self, mut report: impl FnMut(Progress)) -> Result<Fabric> {
         let mut walk = Walk::new();
         let mut probes = FuturesUnordered::new();
         loop {
-            let room = MAX_PROBES - probes.len();
-            probes.extend(std::iter::from_fn(|| walk.next()).take(room).map(|p| self.probe(p)));
-            let Some((probe, finding)) = probes.next().await else { return Ok(walk.finish()) };
-            walk.learn(probe, finding)?;
+            let free_slots = MAX_PROBES - probes.len();
+            probes
+                .extend(std::iter::from_fn(|| walk.next()).take(free_slots).map(|p| self.probe(p)));
+            let Some((probe, response)) = probes.next().await else { return Ok(walk.finish()) };
+            walk.on_response(probe, response)?;
             report(walk.progress());
         }
     }
 
-    async fn probe(&self, probe: Probe) -> (Probe, Result<Finding>) {
+    async fn probe(&self, probe: Probe) -> (Probe, Result<Response>) {
         let route = probe.route.clone();
-        let finding = match probe.question {
-            Question::Node { .. } => self.node_info(route).await.map(Finding::Node),
-            Question::Description(_) => {
-                self.node_description(route).await.map(Finding::Description)
-            }
-            Question::Port(end) => self.port_info(route, end.port).await.map(Finding::Port),
+        let response = match probe.target {
+            Target::Node { .. } => self.node_info(route).await.map(Response::Node),
+            Target::Description(_) => self.node_description(route).await.map(Response::Description),
+            Target::Port(end) => self.port_info(route, end.port).await.map(Response::Port),
         };
-        (probe, finding)
+        (probe, response)
     }
 }

@@ -4,7 +4,7 @@ use rdma_core::Guid;
 
 use super::*;
 use crate::attributes::{Attribute, NodeInfo, PortInfo, Text};
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// A node's index and a port. Node 0 is the local one, and those from 100 up are switches.
 type Plug = (u64, u8);
@@ -27,7 +27,7 @@ impl Model {
         both_ways.collect::<BTreeMap<_, _>>().get(&plug).copied()
     }
 
-    fn answer(&self, probe: &Probe) -> Result<Finding> {
+    fn answer(&self, probe: &Probe) -> Result<Response> {
         let mut at = (0, 1);
         for (hop, &port) in probe.route.ports().iter().enumerate() {
             assert!(hop == 0 || at.0 >= 100, "{} passes through an adapter", probe.route);
@@ -37,16 +37,16 @@ impl Model {
             return Err(Error::new(ErrorKind::TimedOut, "silence"));
         }
         let mut bytes = [0; 64];
-        Ok(match probe.question {
-            Question::Node { .. } => node_info((self.guid_of)(at.0), at.0 >= 100, at.1),
-            Question::Description(_) => {
+        Ok(match probe.target {
+            Target::Node { .. } => node_info((self.guid_of)(at.0), at.0 >= 100, at.1),
+            Target::Description(_) => {
                 bytes[0] = at.0 as u8;
-                Finding::Description(Text::parse(&bytes)?)
+                Response::Description(Text::parse(&bytes)?)
             }
-            Question::Port(end) => {
+            Target::Port(end) => {
                 (bytes[16], bytes[17]) = (end.port, at.0 as u8);
                 bytes[32] = if self.peer((at.0, end.port)).is_some() { 2 } else { 1 };
-                Finding::Port(PortInfo::parse(&bytes)?)
+                Response::Port(PortInfo::parse(&bytes)?)
             }
         })
     }
@@ -62,17 +62,17 @@ impl Model {
                 return Ok(walk.finish());
             }
             let probe = in_flight.swap_remove(random.usize(..in_flight.len()));
-            let finding = self.answer(&probe);
-            walk.learn(probe, finding)?;
+            let response = self.answer(&probe);
+            walk.on_response(probe, response)?;
         }
     }
 }
 
-fn node_info(guid: u64, is_switch: bool, entrance: u8) -> Finding {
+fn node_info(guid: u64, is_switch: bool, ingress: u8) -> Response {
     let mut bytes = [0; 40];
-    (bytes[2], bytes[3], bytes[36]) = (1 + u8::from(is_switch), PORTS, entrance);
+    (bytes[2], bytes[3], bytes[36]) = (1 + u8::from(is_switch), PORTS, ingress);
     bytes[12..20].copy_from_slice(&guid.to_be_bytes());
-    Finding::Node(NodeInfo::parse(&bytes).unwrap())
+    Response::Node(NodeInfo::parse(&bytes).unwrap())
 }
 
 fn cables(fabric: &Fabric) -> Vec<[Plug; 2]> {
@@ -143,12 +143,12 @@ fn a_node_that_invents_neighbours_cannot_keep_the_walk_going() {
     let mut walk = Walk::new();
     let outcome = (0..).try_for_each(|guid| {
         let probe = walk.next().unwrap();
-        let finding = match probe.question {
-            Question::Node { .. } => node_info(guid, true, 1),
-            Question::Description(_) => Finding::Description(Text::parse(&[0; 64])?),
-            Question::Port(_) => Finding::Port(PortInfo::parse(&[4; 64])?),
+        let response = match probe.target {
+            Target::Node { .. } => node_info(guid, true, 1),
+            Target::Description(_) => Response::Description(Text::parse(&[0; 64])?),
+            Target::Port(_) => Response::Port(PortInfo::parse(&[4; 64])?),
         };
-        walk.learn(probe, Ok(finding))
+        walk.on_response(probe, Ok(response))
     });
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Protocol);
     assert_eq!(walk.progress().nodes(), walk::MAX_NODES);

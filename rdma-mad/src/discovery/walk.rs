@@ -1,26 +1,29 @@
-//! Which SMPs to send next, given the replies so far. It does no I/O, and takes replies in any order.
+//! The breadth-first search: which SMPs to send next, given the replies so far. It does no I/O, and
+//! accepts replies in any order.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use rdma_core::Guid;
+use rdma_core::{Guid, PortState};
 
 use super::{End, Fabric, Link, Node, Progress};
-use crate::PortState;
 use crate::attributes::{NodeInfo, NodeType, PortInfo, Text};
+use crate::error::{Error, Result};
 use crate::message::DirectedRoute;
-use crate::{Error, Result};
 
-/// A subnet has no more unicast LIDs, so a walk that finds more nodes is being lied to.
+/// A subnet has only this many unicast LIDs, so finding more nodes means that the replies are
+/// false.
 pub(super) const MAX_NODES: usize = 0xbfff;
 
+/// One SMP to send.
 pub(super) struct Probe {
     pub route: DirectedRoute,
-    pub question: Question,
+    pub target: Target,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Question {
-    /// Who is at the far end of this port's cable, or with `None` at the start.
+pub(super) enum Target {
+    /// The NodeInfo of the node that is cabled to the port `behind`, or of the local node if that
+    /// is `None`.
     Node {
         behind: Option<End>,
     },
@@ -28,25 +31,24 @@ pub(super) enum Question {
     Port(End),
 }
 
-pub(super) enum Finding {
+pub(super) enum Response {
     Node(NodeInfo),
     Description(Text),
     Port(PortInfo),
 }
 
 pub(super) struct Walk {
-    /// First in, first out, which keeps routes short.
+    /// Probes are sent in the order in which they were found, which keeps routes short.
     queue: VecDeque<Probe>,
     nodes: BTreeMap<Guid, Node>,
-    /// Each cable, from both its ends.
+    /// The far end of each known cable. A cable has an entry for each of its two ends.
     peers: BTreeMap<End, End>,
     failures: Vec<Error>,
 }
 
 impl Walk {
     pub fn new() -> Self {
-        let first =
-            Probe { route: DirectedRoute::local(), question: Question::Node { behind: None } };
+        let first = Probe { route: DirectedRoute::local(), target: Target::Node { behind: None } };
         let queue = [first].into();
         Self { queue, nodes: BTreeMap::new(), peers: BTreeMap::new(), failures: Vec::new() }
     }
@@ -54,25 +56,26 @@ impl Walk {
     pub fn next(&mut self) -> Option<Probe> {
         loop {
             let probe = self.queue.pop_front()?;
-            match probe.question {
-                Question::Node { behind: Some(end) } if self.peers.contains_key(&end) => {}
+            match probe.target {
+                Target::Node { behind: Some(end) } if self.peers.contains_key(&end) => {}
                 _ => return Some(probe),
             }
         }
     }
 
-    /// An error ends the walk.
-    pub fn learn(&mut self, probe: Probe, finding: Result<Finding>) -> Result<()> {
-        let Probe { route, question } = probe;
-        match (question, finding) {
-            (Question::Node { behind }, Ok(Finding::Node(info))) => {
-                self.meet(route, behind, info)?
+    /// Records the outcome of a probe, and queues the probes that follow from it. An error means
+    /// that the walk cannot continue.
+    pub fn on_response(&mut self, probe: Probe, response: Result<Response>) -> Result<()> {
+        let Probe { route, target } = probe;
+        match (target, response) {
+            (Target::Node { behind }, Ok(Response::Node(info))) => {
+                self.on_node_info(route, behind, info)?
             }
-            (Question::Description(guid), Ok(Finding::Description(text))) => {
+            (Target::Description(guid), Ok(Response::Description(text))) => {
                 self.nodes.entry(guid).and_modify(|node| node.description = Some(text));
             }
-            (Question::Port(end), Ok(Finding::Port(info))) => self.inspect(&route, end, info),
-            (_, Ok(_)) => unreachable!("each question has its own kind of finding"),
+            (Target::Port(end), Ok(Response::Port(info))) => self.on_port_info(&route, end, info),
+            (_, Ok(_)) => unreachable!("each target has its own kind of response"),
             (_, Err(error)) if error.is_fatal() || self.nodes.is_empty() => return Err(error),
             (_, Err(error)) => self.failures.push(error),
         }
@@ -92,33 +95,39 @@ impl Walk {
         }
     }
 
-    fn meet(&mut self, route: DirectedRoute, behind: Option<End>, info: NodeInfo) -> Result<()> {
+    fn on_node_info(
+        &mut self,
+        route: DirectedRoute,
+        behind: Option<End>,
+        info: NodeInfo,
+    ) -> Result<()> {
         let guid = info.node_guid();
-        let entrance = End { node: guid, port: info.local_port() };
-        if let Some(exit) = behind {
-            match self.peers.get(&entrance) {
+        let ingress = End { node: guid, port: info.local_port() };
+        if let Some(egress) = behind {
+            match self.peers.get(&ingress) {
                 // The cable was being followed from both ends at once.
-                Some(&peer) if peer == exit => return Ok(()),
-                None if !self.peers.contains_key(&exit) => {}
+                Some(&peer) if peer == egress => return Ok(()),
+                None if !self.peers.contains_key(&egress) => {}
                 _ => {
                     self.failures.push(Error::malformed(format!(
                         "route {route} ends at port {} of {guid}, against what other routes show: \
                          a GUID is used twice, or a cable was moved",
-                        entrance.port
+                        ingress.port
                     )));
                     return Ok(());
                 }
             }
-            self.peers.extend([(exit, entrance), (entrance, exit)]);
+            self.peers.extend([(egress, ingress), (ingress, egress)]);
         }
 
         let is_switch = info.node_type() == NodeType::SWITCH;
-        let mut ask = |question| self.queue.push_back(Probe { route: route.clone(), question });
+        let mut ask = |target| self.queue.push_back(Probe { route: route.clone(), target });
         if !is_switch {
-            ask(Question::Port(entrance));
+            ask(Target::Port(ingress));
         }
         if let Some(node) = self.nodes.get_mut(&guid) {
-            // The same fabric gives the same answer, whichever reply came first.
+            // Keep an adapter's lowest port, so that the result does not depend on which reply came
+            // first.
             if !is_switch && info.local_port() < node.info.local_port() {
                 (node.info, node.route) = (info, route);
             }
@@ -127,24 +136,25 @@ impl Walk {
         if self.nodes.len() == MAX_NODES {
             return Err(Error::malformed(format!("the fabric has more than {MAX_NODES} nodes")));
         }
-        ask(Question::Description(guid));
+        ask(Target::Description(guid));
         if is_switch {
-            (0..=info.port_count()).for_each(|port| ask(Question::Port(End { node: guid, port })));
+            (0..=info.port_count()).for_each(|port| ask(Target::Port(End { node: guid, port })));
         }
         self.nodes.insert(guid, Node { info, route, description: None, ports: BTreeMap::new() });
         Ok(())
     }
 
-    fn inspect(&mut self, route: &DirectedRoute, end: End, info: PortInfo) {
+    fn on_port_info(&mut self, route: &DirectedRoute, end: End, info: PortInfo) {
         let Some(node) = self.nodes.get_mut(&end.node) else { return };
-        // An adapter forwards no SMPs but its own.
-        let leads_on = if node.is_switch() { end.port != 0 } else { route.ports().is_empty() };
+        // A switch forwards SMPs through its external ports. An adapter sends only its own, so the
+        // search can leave through one only if it is the local node.
+        let forwards_smps = if node.is_switch() { end.port != 0 } else { route.ports().is_empty() };
         let is_cabled = info.state() != PortState::DOWN;
         node.ports.insert(end.port, info);
-        if leads_on && is_cabled && !self.peers.contains_key(&end) {
-            let question = Question::Node { behind: Some(end) };
+        if forwards_smps && is_cabled && !self.peers.contains_key(&end) {
+            let target = Target::Node { behind: Some(end) };
             match route.then(end.port) {
-                Ok(route) => self.queue.push_back(Probe { route, question }),
+                Ok(route) => self.queue.push_back(Probe { route, target }),
                 Err(error) => {
                     self.failures.push(error.during(format_args!("go beyond {}", end.node)))
                 }

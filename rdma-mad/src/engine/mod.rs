@@ -20,15 +20,16 @@ use tracing::{Span, debug};
 pub(crate) use policy::Policy;
 
 use crate::attributes::ClassPortInfo;
-use crate::message::{Address, Class, Destination, Message, Method, Request, Verdict};
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::{Address, Class, Destination, Message, Method, ReplyStatus, Request};
 
 const MAX_REDIRECTS: u8 = 4;
-const ID_AT: usize = std::mem::offset_of!(MadHeader, transaction_id) + 4;
+/// Where the requester's half of the transaction id lies in a datagram.
+const ID_OFFSET: usize = std::mem::offset_of!(MadHeader, transaction_id) + 4;
 
-/// Whoever takes a transaction's outcome.
+/// The caller that waits for a transaction's outcome.
 pub(crate) trait Waiter {
-    fn has_left(&self) -> bool;
+    fn is_cancelled(&self) -> bool;
     fn finish(self, outcome: Result<Message>);
 }
 
@@ -41,8 +42,8 @@ pub(crate) struct Transaction<W> {
     attribute: u16,
     datagram: Vec<u8>,
     destination: Destination,
-    /// Where a redirect sent it, until an attempt there goes unanswered.
-    detour: Option<Address>,
+    /// Where a redirect sent the request. It is forgotten if an attempt there goes unanswered.
+    redirected_to: Option<Address>,
     redirects: u8,
     failures: u32,
 }
@@ -62,7 +63,7 @@ impl<W> Transaction<W> {
             attribute,
             datagram,
             destination,
-            detour: None,
+            redirected_to: None,
             redirects: 0,
             failures: 0,
         })
@@ -78,11 +79,12 @@ pub(crate) struct Transmit<'a> {
     pub timeout: Duration,
 }
 
+/// What is known of the subnet manager's address.
 enum Manager {
-    Named(Address),
+    Configured(Address),
     Found(Address),
     Unknown,
-    Sought,
+    LookingUp,
 }
 
 struct Attempt<W> {
@@ -98,34 +100,35 @@ pub(crate) struct Engine<W> {
     next_id: u32,
     ready: VecDeque<Transaction<W>>,
     sent: FxHashMap<u32, Attempt<W>>,
-    paused: Vec<(Instant, Transaction<W>)>,
+    backing_off: Vec<(Instant, Transaction<W>)>,
     awaiting_manager: Vec<Transaction<W>>,
-    /// No later than the earliest deadline. Replies leave it alone, so that the timer behind it is
-    /// seldom set.
-    alarm: Option<Instant>,
+    /// A time no later than the earliest deadline. A reply does not update it, so the driver seldom
+    /// has to reset its timer, at the cost of an occasional early wake-up.
+    next_deadline: Option<Instant>,
 }
 
 impl<W: Waiter> Engine<W> {
-    pub fn new(policy: Policy, named_manager: Option<Address>, seed: u64) -> Self {
+    pub fn new(policy: Policy, configured_manager: Option<Address>, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         Self {
             policy,
-            manager: named_manager.map_or(Manager::Unknown, Manager::Named),
-            // Replies meant for the last holder of a simulator's slot must not match.
+            manager: configured_manager.map_or(Manager::Unknown, Manager::Configured),
+            // Start at a random id, so that late replies to the previous holder of a simulator's
+            // slot match nothing.
             next_id: random.u32(..),
             random,
             ready: VecDeque::new(),
             sent: FxHashMap::default(),
-            paused: Vec::new(),
+            backing_off: Vec::new(),
             awaiting_manager: Vec::new(),
-            alarm: None,
+            next_deadline: None,
         }
     }
 
-    /// How many more transactions may start. One whose waiter has left counts until its attempt
-    /// ends, since the responder still has it in hand.
-    pub fn room(&self) -> usize {
-        let waiting = self.ready.len() + self.paused.len() + self.awaiting_manager.len();
+    /// How many more transactions may start. A cancelled one still counts until its attempt ends,
+    /// because the responder is still working on it.
+    pub fn free_slots(&self) -> usize {
+        let waiting = self.ready.len() + self.backing_off.len() + self.awaiting_manager.len();
         self.policy.window.saturating_sub(self.sent.len() + waiting)
     }
 
@@ -134,18 +137,18 @@ impl<W: Waiter> Engine<W> {
     }
 
     pub fn start(&mut self, transaction: Transaction<W>) {
-        debug_assert!(self.room() > 0);
+        debug_assert!(self.free_slots() > 0);
         self.ready.push_back(transaction);
     }
 
-    pub fn alarm(&self) -> Option<Instant> {
-        self.alarm
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.next_deadline
     }
 
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit<'_>> {
         let (mut transaction, to) = loop {
             let transaction = self.ready.pop_front()?;
-            if transaction.waiter.has_left() {
+            if transaction.waiter.is_cancelled() {
                 debug!(parent: &transaction.span, "cancelled");
             } else if let Some(to) = self.address_of(&transaction) {
                 break (transaction, to);
@@ -153,11 +156,11 @@ impl<W: Waiter> Engine<W> {
                 self.awaiting_manager.push(transaction);
             }
         };
-        let id = self.fresh_id();
+        let id = self.unused_id();
         let timeout = self.policy.timeout(transaction.method, transaction.failures);
         debug!(parent: &transaction.span, id, %to, ?timeout, "sending");
-        transaction.datagram[ID_AT..][..4].copy_from_slice(&id.to_be_bytes());
-        self.wake_by(now + timeout);
+        transaction.datagram[ID_OFFSET..][..4].copy_from_slice(&id.to_be_bytes());
+        self.lower_deadline(now + timeout);
         let attempt = Attempt { transaction, to, deadline: now + timeout };
         let transaction = &self.sent.entry(id).insert_entry(attempt).into_mut().transaction;
         Some(Transmit {
@@ -169,21 +172,23 @@ impl<W: Waiter> Engine<W> {
         })
     }
 
-    /// Whether to ask the port for its subnet manager now, and report to [`Self::manager_found`].
-    pub fn poll_seek_manager(&mut self) -> bool {
+    /// Whether the driver should now ask the port for the subnet manager's address, and pass the
+    /// result to [`Self::on_manager_lookup`].
+    pub fn poll_manager_lookup(&mut self) -> bool {
         let is_due = matches!(self.manager, Manager::Unknown) && !self.awaiting_manager.is_empty();
         if is_due {
-            self.manager = Manager::Sought;
+            self.manager = Manager::LookingUp;
         }
         is_due
     }
 
-    pub fn manager_found(&mut self, now: Instant, found: Result<Address>) {
+    pub fn on_manager_lookup(&mut self, now: Instant, found: Result<Address>) {
         self.manager = found.as_ref().map_or(Manager::Unknown, |&address| Manager::Found(address));
         for transaction in std::mem::take(&mut self.awaiting_manager) {
             match &found {
                 Ok(_) => self.ready.push_back(transaction),
-                // The manager has just fallen silent, and its successor may be on the way.
+                // The old manager has just stopped answering, and a standby may be about to take
+                // over, so keep retrying.
                 Err(error) if transaction.failures > 0 => {
                     self.retry(now, transaction, |_| error.clone());
                 }
@@ -201,24 +206,24 @@ impl<W: Waiter> Engine<W> {
         else {
             return debug!(id = reply.id(), "ignoring a datagram that nobody awaits");
         };
-        match Verdict::of(&reply) {
-            Verdict::Success => {
+        match ReplyStatus::of(&reply) {
+            ReplyStatus::Success => {
                 let outcome = check_answers(&transaction, &reply).map(|()| reply);
                 finish(transaction, outcome);
             }
-            Verdict::Failure(error) => finish(transaction, Err(error)),
-            Verdict::Redirect => self.redirect(transaction, &reply),
-            Verdict::Busy => self.retry(now, transaction, |transaction| {
+            ReplyStatus::Failure(error) => finish(transaction, Err(error)),
+            ReplyStatus::Redirect => self.redirect(transaction, &reply),
+            ReplyStatus::Busy => self.retry(now, transaction, |transaction| {
                 let message = format!("{} is still busy", describe(transaction, to));
                 Error::with_status(ErrorKind::Busy, message, reply.header().status.get())
             }),
         }
     }
 
-    /// No reply to this attempt will come.
+    /// Records that attempt `id` will get no reply, and retries its transaction or fails it.
     pub fn lost(&mut self, now: Instant, id: u32) {
         let Some(Attempt { mut transaction, to, .. }) = self.sent.remove(&id) else { return };
-        let was_redirected = transaction.detour.take().is_some();
+        let was_redirected = transaction.redirected_to.take().is_some();
         if let (Destination::SubnetManager, Manager::Found(manager)) =
             (&transaction.destination, &self.manager)
             && (was_redirected || manager.lid == to.lid)
@@ -233,35 +238,38 @@ impl<W: Waiter> Engine<W> {
         });
     }
 
-    /// The transport cannot send this attempt, and would not send another.
+    /// Fails the transaction of attempt `id`, because the transport refused to send it. A retry
+    /// would be refused too.
     pub fn refused(&mut self, id: u32, error: Error) {
         if let Some(attempt) = self.sent.remove(&id) {
             finish(attempt.transaction, Err(error));
         }
     }
 
+    /// Times out the overdue attempts, and releases the transactions whose backoff has ended.
     pub fn advance(&mut self, now: Instant) {
         let overdue = self.sent.iter().filter(|(_, attempt)| attempt.deadline <= now);
         for id in overdue.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.lost(now, id);
         }
-        let rested = self.paused.extract_if(.., |(until, _)| *until <= now);
-        self.ready.extend(rested.map(|(_, transaction)| transaction));
+        let due = self.backing_off.extract_if(.., |(until, _)| *until <= now);
+        self.ready.extend(due.map(|(_, transaction)| transaction));
         let deadlines = self.sent.values().map(|attempt| attempt.deadline);
-        self.alarm = deadlines.chain(self.paused.iter().map(|(until, _)| *until)).min();
+        self.next_deadline =
+            deadlines.chain(self.backing_off.iter().map(|(until, _)| *until)).min();
     }
 
     fn address_of(&self, transaction: &Transaction<W>) -> Option<Address> {
-        let address = match (transaction.detour, &transaction.destination, &self.manager) {
+        let address = match (transaction.redirected_to, &transaction.destination, &self.manager) {
             (Some(address), ..) | (_, &Destination::Address(address), _) => address,
             (_, Destination::Route(_), _) => Address::PERMISSIVE_LID.into(),
-            (.., &(Manager::Named(address) | Manager::Found(address))) => address,
-            (.., Manager::Unknown | Manager::Sought) => return None,
+            (.., &(Manager::Configured(address) | Manager::Found(address))) => address,
+            (.., Manager::Unknown | Manager::LookingUp) => return None,
         };
         Some(if transaction.class.is_smp() { address.with_queue_pair(0, 0) } else { address })
     }
 
-    fn fresh_id(&mut self) -> u32 {
+    fn unused_id(&mut self) -> u32 {
         loop {
             self.next_id = self.next_id.wrapping_add(1);
             if !self.sent.contains_key(&self.next_id) {
@@ -275,10 +283,10 @@ impl<W: Waiter> Engine<W> {
             let message = format!("the request was redirected more than {MAX_REDIRECTS} times");
             return finish(transaction, Err(Error::malformed(message)));
         }
-        match ClassPortInfo::from_bytes(reply.data()).and_then(|info| Address::redirected(&info)) {
+        match ClassPortInfo::from_bytes(reply.data()).and_then(|info| info.redirect_address()) {
             Ok(address) => {
                 debug!(parent: &transaction.span, to = %address, "redirected");
-                transaction.detour = Some(address);
+                transaction.redirected_to = Some(address);
                 transaction.redirects += 1;
                 self.ready.push_back(transaction);
             }
@@ -293,18 +301,19 @@ impl<W: Waiter> Engine<W> {
         last_error: impl FnOnce(&Transaction<W>) -> Error,
     ) {
         transaction.failures += 1;
-        if transaction.failures > self.policy.retries || transaction.waiter.has_left() {
+        if transaction.failures > self.policy.retries || transaction.waiter.is_cancelled() {
             let error = last_error(&transaction);
             return finish(transaction, Err(error));
         }
-        let pause = self.policy.pause(transaction.failures, &mut self.random);
-        debug!(parent: &transaction.span, ?pause, "backing off");
-        self.wake_by(now + pause);
-        self.paused.push((now + pause, transaction));
+        let backoff = self.policy.backoff(transaction.failures, &mut self.random);
+        debug!(parent: &transaction.span, ?backoff, "backing off");
+        self.lower_deadline(now + backoff);
+        self.backing_off.push((now + backoff, transaction));
     }
 
-    fn wake_by(&mut self, deadline: Instant) {
-        self.alarm = Some(self.alarm.map_or(deadline, |alarm| alarm.min(deadline)));
+    fn lower_deadline(&mut self, deadline: Instant) {
+        self.next_deadline =
+            Some(self.next_deadline.map_or(deadline, |next_deadline| next_deadline.min(deadline)));
     }
 }
 
@@ -321,7 +330,7 @@ fn check_answers<W>(request: &Transaction<W>, reply: &Message) -> Result<()> {
         let (got, asked) = (reply.attribute(), request.attribute);
         return Err(Error::malformed(format!("the reply has attribute {got:#x}, not {asked:#x}")));
     }
-    if reply.is_cut {
+    if reply.is_truncated {
         return Err(Error::new(
             ErrorKind::Truncated,
             "the reply is truncated: ibsim carries only a table's first 200 bytes; narrow the query",

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use crate::message::Method;
 
-/// The kernel's timeout covers a table's whole transfer, not its first segment.
-const TABLE_PATIENCE: u32 = 4;
+/// A table waits longer, because the kernel's timeout covers its whole transfer and not only its
+/// first segment.
+const TABLE_TIMEOUT_FACTOR: u32 = 4;
 const MAX_DOUBLINGS: u32 = 3;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,14 +23,15 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// How long the attempt that follows so many failures waits for its reply.
+    /// How long an attempt waits for its reply, after `failures` earlier attempts have failed.
     pub(super) fn timeout(&self, method: Method, failures: u32) -> Duration {
-        let patience = if method == Method::GET_TABLE { TABLE_PATIENCE } else { 1 };
-        self.doubled(failures) * patience
+        let factor = if method == Method::GET_TABLE { TABLE_TIMEOUT_FACTOR } else { 1 };
+        self.doubled(failures) * factor
     }
 
-    /// The rest before that attempt. It is random so that those who failed together part ways.
-    pub(super) fn pause(&self, failures: u32, random: &mut fastrand::Rng) -> Duration {
+    /// How long to wait before that attempt. The jitter keeps requests that failed together from
+    /// being retried together.
+    pub(super) fn backoff(&self, failures: u32, random: &mut fastrand::Rng) -> Duration {
         (self.doubled(failures) / 16).mul_f32(1.0 + random.f32())
     }
 

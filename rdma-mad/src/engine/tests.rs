@@ -11,11 +11,11 @@ const SECOND: Duration = Duration::from_secs(1);
 const BUSY: u16 = 1;
 const REDIRECT: u16 = 2;
 
-/// Has left once the test drops its clone.
+/// A waiter that counts as cancelled once the test has dropped its clone.
 type Mailbox = Rc<RefCell<Option<Result<Message>>>>;
 
 impl Waiter for Mailbox {
-    fn has_left(&self) -> bool {
+    fn is_cancelled(&self) -> bool {
         Rc::strong_count(self) == 1
     }
 
@@ -46,9 +46,9 @@ struct Bench {
 }
 
 impl Bench {
-    fn new(named_manager: Option<u16>) -> Self {
+    fn new(configured_manager: Option<u16>) -> Self {
         let policy = Policy { window: 4, first_timeout: SECOND, retries: 2 };
-        Self { engine: Engine::new(policy, named_manager.map(lid), 7), now: Instant::now() }
+        Self { engine: Engine::new(policy, configured_manager.map(lid), 7), now: Instant::now() }
     }
 
     fn start(&mut self, destination: Destination, request: &Request) -> Mailbox {
@@ -75,9 +75,9 @@ impl Bench {
         sent.remove(0)
     }
 
-    /// Jumps to the alarm, and returns how far that was.
+    /// Advances the clock to the engine's next deadline, and returns how far that was.
     fn wait(&mut self) -> Duration {
-        let waited = self.engine.alarm().unwrap() - self.now;
+        let waited = self.engine.next_deadline().unwrap() - self.now;
         self.now += waited;
         self.engine.advance(self.now);
         waited
@@ -98,9 +98,9 @@ impl Bench {
 
     fn find_manager(&mut self, found: Result<Address>) {
         assert!(self.sent().is_empty());
-        assert!(self.engine.poll_seek_manager());
-        assert!(!self.engine.poll_seek_manager());
-        self.engine.manager_found(self.now, found);
+        assert!(self.engine.poll_manager_lookup());
+        assert!(!self.engine.poll_manager_lookup());
+        self.engine.on_manager_lookup(self.now, found);
     }
 }
 
@@ -132,13 +132,13 @@ fn redirect_to(lid: u16) -> Reply {
 fn replies_find_their_waiters_in_any_order() {
     let mut bench = Bench::new(Some(1));
     let mailboxes = [10, 11, 12, 13].map(|tag| bench.ask(tag));
-    assert_eq!(bench.engine.room(), 0);
+    assert_eq!(bench.engine.free_slots(), 0);
     let sent = bench.sent();
     for index in [2, 0, 3, 1] {
         bench.receive(sent[index].echo());
     }
     assert_eq!(mailboxes.each_ref().map(tag), [10, 11, 12, 13]);
-    assert_eq!(bench.engine.room(), 4);
+    assert_eq!(bench.engine.free_slots(), 4);
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn silence_backs_off_and_then_times_out() {
     let error = failure(&mailbox);
     assert_eq!(error.kind(), ErrorKind::TimedOut);
     assert!(error.to_string().contains("the subnet manager at LID 1 in 3 attempts"), "{error}");
-    assert_eq!((bench.engine.alarm(), bench.engine.room()), (None, 4));
+    assert_eq!((bench.engine.next_deadline(), bench.engine.free_slots()), (None, 4));
 }
 
 #[test]
@@ -245,7 +245,7 @@ fn redirects_in_a_circle_or_to_nowhere_fail() {
 #[test]
 fn the_manager_is_sought_once_and_again_after_a_failover() {
     let mut bench = Bench::new(None);
-    assert!(!bench.engine.poll_seek_manager());
+    assert!(!bench.engine.poll_manager_lookup());
     let mailboxes = [bench.ask(1), bench.ask(2)];
     bench.find_manager(Ok(lid(1)));
     assert!(bench.sent().iter().all(|sent| sent.to == lid(1)));
@@ -297,11 +297,11 @@ fn without_a_manager_only_its_requests_fail_and_at_once() {
 fn a_named_manager_is_never_sought() {
     let mut bench = Bench::new(None);
     let named = Address::from(Gid::new([7; 16]));
-    bench.engine.manager = Manager::Named(named);
+    bench.engine.manager = Manager::Configured(named);
     let _mailbox = bench.ask(1);
     bench.one_sent();
     assert_eq!(bench.next_attempt().to, named);
-    assert!(!bench.engine.poll_seek_manager());
+    assert!(!bench.engine.poll_manager_lookup());
 }
 
 #[test]
@@ -309,15 +309,15 @@ fn a_cancelled_request_keeps_its_place_but_is_not_sent_again() {
     let mut bench = Bench::new(Some(1));
     drop(bench.ask(1));
     assert!(bench.sent().is_empty());
-    assert_eq!(bench.engine.room(), 4);
+    assert_eq!(bench.engine.free_slots(), 4);
 
     let mailbox = bench.ask(2);
     bench.one_sent();
     drop(mailbox);
-    assert_eq!(bench.engine.room(), 3);
+    assert_eq!(bench.engine.free_slots(), 3);
     bench.wait();
     assert!(bench.sent().is_empty());
-    assert_eq!((bench.engine.alarm(), bench.engine.room()), (None, 4));
+    assert_eq!((bench.engine.next_deadline(), bench.engine.free_slots()), (None, 4));
 }
 
 #[test]
@@ -362,7 +362,8 @@ fn ids_wrap_around_those_in_flight() {
     });
 }
 
-/// Loses, bounces, delays, repeats and mangles at random, while waiters come and go.
+/// Loses, returns, delays, duplicates and corrupts datagrams at random, while requests start and
+/// are cancelled.
 #[test]
 fn on_a_hostile_fabric_every_waiter_gets_one_outcome_and_it_is_its_own() {
     let mut answered = 0;
@@ -371,8 +372,8 @@ fn on_a_hostile_fabric_every_waiter_gets_one_outcome_and_it_is_its_own() {
         let mut bench = Bench::new(None);
         let (mut unasked, mut waiters) = (0..=100, Vec::new());
         let mut travelling: Vec<Message> = Vec::new();
-        while !unasked.is_empty() || bench.engine.room() < 4 {
-            let newcomers: Vec<u8> = unasked.by_ref().take(bench.engine.room()).collect();
+        while !unasked.is_empty() || bench.engine.free_slots() < 4 {
+            let newcomers: Vec<u8> = unasked.by_ref().take(bench.engine.free_slots()).collect();
             waiters.extend(newcomers.into_iter().map(|tag| (tag, bench.ask(tag))));
             for sent in bench.sent() {
                 match random.u8(..10) {
@@ -385,9 +386,9 @@ fn on_a_hostile_fabric_every_waiter_gets_one_outcome_and_it_is_its_own() {
                 }
             }
             assert!(bench.engine.in_flight() <= 4);
-            if bench.engine.poll_seek_manager() {
+            if bench.engine.poll_manager_lookup() {
                 let found = if random.u8(..10) == 0 { no_manager() } else { Ok(lid(1)) };
-                bench.engine.manager_found(bench.now, found);
+                bench.engine.on_manager_lookup(bench.now, found);
             }
             random.shuffle(&mut travelling);
             let arriving = travelling.split_off(random.usize(..=travelling.len()));
@@ -396,7 +397,8 @@ fn on_a_hostile_fabric_every_waiter_gets_one_outcome_and_it_is_its_own() {
                 waiters.pop();
             }
             bench.now += Duration::from_millis(random.u64(..400));
-            if bench.engine.alarm().is_some_and(|alarm| alarm <= bench.now) {
+            if bench.engine.next_deadline().is_some_and(|next_deadline| next_deadline <= bench.now)
+            {
                 bench.engine.advance(bench.now);
             }
         }

@@ -6,10 +6,21 @@ use rdma_core::wire::mad::GSI_Q_KEY;
 use rdma_core::{Gid, Lid};
 
 use super::DirectedRoute;
-use crate::attributes::ClassPortInfo;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-/// A responder's port and queue pair. Make one `from` a [`Lid`], or on RoCE from a [`Gid`].
+/// The address of a responder: its port and queue pair.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_mad::{Address, Lid};
+///
+/// let address = Address::from(Lid::new(7)).with_service_level(2).with_p_key(0x8001);
+/// assert_eq!(address.to_string(), "LID 7");
+/// ```
+///
+/// On RoCE, which has no LIDs, make one `from` a [`Gid`].
+#[doc(alias = "ib_portid_t")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     pub(crate) lid: Lid,
@@ -20,19 +31,19 @@ pub struct Address {
     pub(crate) service_level: u8,
     pub(crate) traffic_class: u8,
     pub(crate) flow_label: u32,
-    pub(crate) entry: Option<Entry>,
+    pub(crate) ingress: Option<Ingress>,
 }
 
-/// How a datagram entered the local port, which is how its reply must leave.
+/// The local port's table entries through which a datagram arrived. Its reply must use the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Entry {
+pub(crate) struct Ingress {
     pub p_key_index: u16,
     pub gid_index: u8,
     pub path_bits: u8,
 }
 
 impl Address {
-    /// Stands in for the LIDs of an SMP that follows a directed route.
+    /// The LID that a directed-route SMP carries as both source and destination.
     pub(crate) const PERMISSIVE_LID: Lid = Lid::new(0xffff);
 
     /// Adds a global route header, as a port behind a router needs.
@@ -41,19 +52,20 @@ impl Address {
         Self { gid: Some(gid), ..self }
     }
 
-    /// The service level, 0 by default; the low 4 bits count.
+    /// Sets the service level, which is 0 by default. Only the low 4 bits are used.
     #[must_use]
     pub fn with_service_level(self, level: u8) -> Self {
         Self { service_level: level & 0xf, ..self }
     }
 
-    /// The partition, which must be in the local port's table. By default 0xffff, or else 0x7fff.
+    /// Sets the partition, which must be in the local port's P_Key table. By default it is 0xffff,
+    /// or 0x7fff if the port is only a limited member.
     #[must_use]
     pub fn with_p_key(self, p_key: u16) -> Self {
-        Self { p_key: Some(p_key), entry: None, ..self }
+        Self { p_key: Some(p_key), ingress: None, ..self }
     }
 
-    /// A queue pair other than the class's usual one, and its Q_Key.
+    /// Addresses a queue pair other than the class's usual one, with its Q_Key.
     #[must_use]
     pub fn with_queue_pair(self, number: u32, q_key: u32) -> Self {
         Self { queue_pair: number & 0xff_ffff, q_key, ..self }
@@ -67,25 +79,6 @@ impl Address {
     /// The GID, if datagrams carry a global route header.
     pub fn gid(&self) -> Option<Gid> {
         self.gid
-    }
-
-    /// Where a redirect points (13.5.2).
-    pub(crate) fn redirected(info: &ClassPortInfo) -> Result<Self> {
-        let gid = Some(info.redirect_gid()).filter(|&gid| gid != Gid::default());
-        let address = Self {
-            gid,
-            queue_pair: info.redirect_queue_pair(),
-            q_key: info.redirect_q_key(),
-            p_key: Some(info.redirect_p_key()).filter(|key| key & 0x7fff != 0),
-            service_level: info.redirect_service_level(),
-            traffic_class: info.redirect_traffic_class(),
-            flow_label: info.redirect_flow_label(),
-            ..info.redirect_lid().into()
-        };
-        if address.queue_pair == 0 || address.check().is_err() {
-            return Err(Error::malformed("the reply redirects to no usable port or queue pair"));
-        }
-        Ok(address)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -108,7 +101,7 @@ impl From<Lid> for Address {
             service_level: 0,
             traffic_class: 0,
             flow_label: 0,
-            entry: None,
+            ingress: None,
         }
     }
 }

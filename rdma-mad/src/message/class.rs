@@ -6,7 +6,9 @@ use rdma_core::wire::mad::MAD_LEN;
 
 use super::HEADER_LEN;
 
-/// A family of attributes with one kind of responder, at one version.
+/// A management class and its version. The class says which kind of agent answers a request, and
+/// which attributes it knows.
+#[doc(alias = "mgmt_class")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Class {
     pub(crate) id: u8,
@@ -32,13 +34,14 @@ impl Class {
         Self { id, version, base_version: 1, oui: 0 }
     }
 
-    /// The vendor's 24-bit OUI, which classes 0x30 to 0x4f need.
+    /// Sets the vendor's 24-bit OUI, which classes 0x30 to 0x4f need.
     #[must_use]
     pub const fn with_oui(self, oui: u32) -> Self {
         Self { oui: oui & 0xff_ffff, ..self }
     }
 
-    /// The datagram format: 1 by default, or 0x80 for Omni-Path's of up to 2048 bytes.
+    /// Sets the datagram format: 1 by default, or 0x80 for Omni-Path's datagrams of up to 2048
+    /// bytes.
     #[must_use]
     pub const fn with_base_version(self, base_version: u8) -> Self {
         Self { base_version, ..self }
@@ -61,7 +64,8 @@ impl Class {
         matches!(self.id, 0x30..=0x4f)
     }
 
-    /// Device management, device administration and boot information have an RMPP header too.
+    /// Whether the class has an RMPP header. The numbered classes here are device management,
+    /// device administration and boot information.
     pub(crate) fn has_rmpp(self) -> bool {
         self.is_sa() || self.has_oui() || matches!(self.id, 0x06 | 0x10 | 0x12)
     }
@@ -77,7 +81,7 @@ impl Class {
     }
 
     /// How much of an attribute fits one datagram.
-    pub(crate) fn data_room(self) -> usize {
+    pub(crate) fn max_data_len(self) -> usize {
         match self.base_version {
             Self::OMNI_PATH_BASE_VERSION => Self::OMNI_PATH_MAD_LEN - self.data_offset(),
             _ if self.is_smp() => 64,
@@ -107,12 +111,12 @@ impl Method {
     const TRAP_REPRESS: Self = Self(0x07);
     const RESPONSE_BIT: u8 = 0x80;
 
-    /// The method that the wire numbers `code`.
+    /// The method that has this code on the wire.
     pub const fn from_code(code: u8) -> Self {
         Self(code)
     }
 
-    /// The number on the wire.
+    /// The method's code on the wire.
     pub const fn code(self) -> u8 {
         self.0
     }

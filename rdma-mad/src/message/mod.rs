@@ -12,18 +12,19 @@ mod status;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use address::Entry;
+pub(crate) use address::Ingress;
 pub use address::{Address, Destination};
 pub use class::{Class, Method};
 pub use received::Message;
 pub use reply::Reply;
 pub use request::Request;
 pub use route::DirectedRoute;
-pub(crate) use status::Verdict;
+pub(crate) use status::ReplyStatus;
 
 const HEADER_LEN: usize = size_of::<rdma_core::wire::mad::MadHeader>();
 
-/// The header of the reliable multi-packet protocol, which follows the common one (13.6.2.1).
+/// Offsets and flags in the header of the reliable multi-packet protocol (RMPP), which follows the
+/// common header (13.6.2.1).
 mod rmpp {
     pub const VERSION_AT: usize = 24;
     pub const TYPE_AT: usize = 25;
@@ -32,7 +33,7 @@ mod rmpp {
     pub const ACTIVE: u8 = 1;
 }
 
-/// The subnet administrator's header, which follows RMPP's (15.2.1.1).
+/// Offsets in the subnet administration header, which follows RMPP's (15.2.1.1).
 mod sa {
     use std::ops::Range;
 

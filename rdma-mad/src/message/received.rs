@@ -7,24 +7,24 @@ use zerocopy::FromBytes;
 
 use super::{Address, Class, Method, rmpp, sa};
 
-/// A reply or a request that arrived: one datagram, or an RMPP transfer put together.
+/// A reply or a request that has arrived. It is one datagram, or a reassembled RMPP transfer.
 #[derive(Clone)]
 pub struct Message {
     header: MadHeader,
     bytes: Vec<u8>,
     source: Address,
     /// Whether the transport may have dropped the end.
-    pub(crate) is_cut: bool,
+    pub(crate) is_truncated: bool,
 }
 
 impl Message {
-    /// `None` if there is not even a header.
+    /// Returns `None` if `bytes` is shorter than the common header.
     pub(crate) fn new(bytes: Vec<u8>, source: Address) -> Option<Self> {
         let (header, _) = MadHeader::read_from_prefix(&bytes).ok()?;
-        Some(Self { header, bytes, source, is_cut: false })
+        Some(Self { header, bytes, source, is_truncated: false })
     }
 
-    /// Who sent it.
+    /// The sender's address.
     pub fn source(&self) -> Address {
         self.source
     }
@@ -49,7 +49,7 @@ impl Message {
         self.bytes.get(self.class().data_offset()..).unwrap_or_default()
     }
 
-    /// All of it, headers included.
+    /// The whole message, including its headers.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -64,7 +64,8 @@ impl Message {
         Class::new(class, class_version).with_base_version(base_version)
     }
 
-    /// The half of the transaction id that is the requester's. Transports overwrite the other.
+    /// The low half of the transaction id, which the requester chooses. Transports overwrite the
+    /// high half.
     pub(crate) fn id(&self) -> u32 {
         self.header.transaction_id.get() as u32
     }
@@ -74,7 +75,7 @@ impl Message {
             && self.bytes.get(rmpp::FLAGS_AT).is_some_and(|flags| flags & rmpp::ACTIVE != 0)
     }
 
-    /// The distance between a table's records, unless the SA header is cut short.
+    /// The distance in bytes between a table's records, or `None` if the SA header is incomplete.
     pub(crate) fn stride(&self) -> Option<usize> {
         let words = self.bytes.get(..sa::COMPONENT_MASK.end)?[sa::STRIDE].try_into().ok()?;
         Some(8 * usize::from(u16::from_be_bytes(words)))

@@ -4,9 +4,9 @@ use rdma_core::wire::mad::{MAD_LEN, MadHeader};
 use zerocopy::IntoBytes;
 
 use super::{HEADER_LEN, Message, rmpp, sa};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-/// What an [`Agent`](crate::Agent) answers. The headers come from the request.
+/// An [`Agent`](crate::Agent)'s answer to a request. Its headers are copied from the request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Reply {
@@ -17,12 +17,12 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// One attribute, which must fit a datagram.
+    /// A reply with one attribute, which must fit in a datagram.
     pub fn new(data: impl Into<Vec<u8>>) -> Self {
         Self { data: data.into(), ..Self::default() }
     }
 
-    /// A subnet administrator's table of any length, sent with RMPP.
+    /// A subnet administrator's reply with any number of records, which is sent with RMPP.
     pub fn table<R: AsRef<[u8]>>(records: &[R]) -> Self {
         let longest = records.iter().map(|record| record.as_ref().len()).max();
         let stride = longest.unwrap_or(0).next_multiple_of(8);
@@ -34,7 +34,7 @@ impl Reply {
         Self { status: 0, data, stride: Some(stride) }
     }
 
-    /// The status, zero by default (13.4.7).
+    /// Sets the status, which is zero by default (13.4.7).
     pub fn status(self, status: u16) -> Self {
         Self { status, ..self }
     }
@@ -67,9 +67,9 @@ impl Reply {
                     "a table answers only the SA class, with records of under 512 KiB",
                 ));
             }
-            None if self.data.len() > class.data_room() => {
-                let (room, len) = (class.data_room(), self.data.len());
-                return Err(Error::invalid(format!("the reply holds {room} bytes, not {len}")));
+            None if self.data.len() > class.max_data_len() => {
+                let (limit, len) = (class.max_data_len(), self.data.len());
+                return Err(Error::invalid(format!("the reply holds {limit} bytes, not {len}")));
             }
             None => bytes.resize(bytes.len().max(MAD_LEN), 0),
         }

@@ -6,15 +6,16 @@ use rdma_core::wire::mad::{MAD_LEN, MadHeader};
 use zerocopy::IntoBytes;
 
 use super::{Class, Destination, HEADER_LEN, Method, rmpp, sa};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const OUI: Range<usize> = 37..40;
-/// The two LIDs that would join a directed route to LID-routed parts (14.2.1.2).
+/// DrSLID and DrDLID, which would join a directed route to LID-routed segments (14.2.1.2).
 const ROUTE_LIDS: Range<usize> = 32..36;
-/// The path's first byte is unused.
+/// Where the route's first port goes. The initial path starts a byte earlier, with an unused entry.
 const ROUTE_PORTS_AT: usize = 129;
 
-/// A request of any class, for [`Client::call`](crate::Client::call). It fills one datagram.
+/// A request of any class, which must fit in one datagram. See
+/// [`Client::call`](crate::Client::call) for an example.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Request {
@@ -27,24 +28,24 @@ pub struct Request {
 }
 
 impl Request {
-    /// A request with no modifier, and zeros for data.
+    /// A request for `attribute`, whose modifier and data are all zeros.
     pub fn new(class: Class, method: Method, attribute: u16) -> Self {
         Self { class, method, attribute, modifier: 0, class_header: Vec::new(), data: Vec::new() }
     }
 
-    /// The attribute modifier, such as a port's or a block's number.
+    /// Sets the attribute modifier, such as a port's or a block's number.
     pub fn modifier(self, modifier: u32) -> Self {
         Self { modifier, ..self }
     }
 
-    /// The bytes between the common header and the attribute, where a class keeps its keys. A
-    /// vendor's OUI and a directed route are filled in over them.
+    /// Sets the bytes between the common header and the attribute, where a class keeps its keys. A
+    /// vendor's OUI and a directed route's fields overwrite their places in them.
     pub fn class_header(self, bytes: impl Into<Vec<u8>>) -> Self {
         Self { class_header: bytes.into(), ..self }
     }
 
-    /// The attribute. In a class whose header this crate does not know, all that follows the
-    /// common header.
+    /// Sets the attribute's bytes. For a class whose header this crate does not know, they are
+    /// everything after the common header.
     pub fn data(self, bytes: impl Into<Vec<u8>>) -> Self {
         Self { data: bytes.into(), ..self }
     }
@@ -58,7 +59,7 @@ impl Request {
             .data(data)
     }
 
-    /// The datagram, with a transaction id of zero.
+    /// Builds the datagram. Its transaction id is zero, for the engine to fill in.
     pub(crate) fn encode(&self, destination: &Destination) -> Result<Vec<u8>> {
         self.check(destination)?;
         let (mut class, offset) = (self.class, self.class.data_offset());
@@ -92,14 +93,14 @@ impl Request {
     fn check(&self, destination: &Destination) -> Result<()> {
         let Self { class, method, class_header, data, .. } = self;
         let is_routed = matches!(destination, Destination::Route(_));
-        let header_room = class.data_offset() - HEADER_LEN;
+        let max_header_len = class.data_offset() - HEADER_LEN;
         let rmpp_flags = class_header.get(rmpp::FLAGS_AT - HEADER_LEN).filter(|_| class.has_rmpp());
         let problem = if method.is_response() {
             format!("method {method:?} is a response, not a request")
-        } else if data.len() > class.data_room() {
-            format!("the request holds {} bytes of data, not {}", class.data_room(), data.len())
-        } else if class_header.len() > header_room {
-            format!("the class's header has {header_room} bytes, not {}", class_header.len())
+        } else if data.len() > class.max_data_len() {
+            format!("the request holds {} bytes of data, not {}", class.max_data_len(), data.len())
+        } else if class_header.len() > max_header_len {
+            format!("the class's header has {max_header_len} bytes, not {}", class_header.len())
         } else if rmpp_flags.is_some_and(|flags| flags & rmpp::ACTIVE != 0) {
             "a request cannot be sent with RMPP".to_owned()
         } else if is_routed && (!class.is_smp() || class.base_version != 1) {

@@ -5,17 +5,29 @@ use std::str::FromStr;
 
 use arrayvec::ArrayVec;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The ports by which an SMP leaves each node on its way, starting at the local one.
 ///
 /// It is written as `smpquery -D` takes it: `0` is the local node, and `0,1,7` is whatever lies
 /// behind port 7 of the switch that local port 1 is cabled to.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_mad::DirectedRoute;
+///
+/// let route = DirectedRoute::local().then(1)?.then(7)?;
+/// assert_eq!(route, "0,1,7".parse()?);
+/// assert_eq!(route.ports(), [1, 7]);
+/// # Ok::<_, rdma_mad::Error>(())
+/// ```
+#[doc(alias = "ib_dr_path_t")]
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct DirectedRoute(ArrayVec<u8, { DirectedRoute::MAX_HOPS }>);
 
 impl DirectedRoute {
-    /// The most hops that an SMP has room for.
+    /// The most hops that an SMP can hold.
     pub const MAX_HOPS: usize = 63;
 
     /// The route to the local node.
@@ -23,7 +35,12 @@ impl DirectedRoute {
         Self::default()
     }
 
-    /// This route, and then out of `port`.
+    /// Returns this route extended by one hop, which leaves through `port`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the route already has
+    /// [`MAX_HOPS`](Self::MAX_HOPS).
     pub fn then(&self, port: u8) -> Result<Self> {
         let mut longer = self.clone();
         longer.0.try_push(port).map_err(|_| {

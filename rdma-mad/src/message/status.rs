@@ -1,21 +1,21 @@
 //! What a reply's status means (13.4.7, 15.2.3).
 
 use super::{Class, Message};
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 const BUSY: u16 = 1;
 const REDIRECT: u16 = 2;
-/// On a directed route, the top bit is the direction.
+/// The status bits of a directed-route SMP. Its top bit gives the direction instead.
 const ROUTED_STATUS: u16 = 0x7fff;
 
-pub(crate) enum Verdict {
+pub(crate) enum ReplyStatus {
     Success,
     Busy,
     Redirect,
     Failure(Error),
 }
 
-impl Verdict {
+impl ReplyStatus {
     pub fn of(reply: &Message) -> Self {
         let is_routed = reply.class().id == Class::DIRECTED_ROUTE.id;
         match reply.header().status.get() & if is_routed { ROUTED_STATUS } else { u16::MAX } {

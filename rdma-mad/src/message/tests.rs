@@ -1,7 +1,7 @@
 use rdma_core::Lid;
 
 use super::*;
-use crate::ErrorKind;
+use crate::error::ErrorKind;
 
 fn to_lid(request: &Request) -> crate::Result<Vec<u8>> {
     request.encode(&Lid::new(3).into())

@@ -1,12 +1,13 @@
 //! What is known of the port that a client uses.
 
-use rdma_core::{Gid, Guid, Lid, LinkLayer};
+use rdma_core::{Gid, Guid, Lid, LinkLayer, PortState};
 
-use crate::PortState;
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::Address;
-use crate::{Error, ErrorKind, Result};
 
-/// The port that a client sends from, as it was when asked.
+/// A snapshot of the port that a client sends from; see
+/// [`Client::local_port`](crate::Client::local_port).
+#[doc(alias = "umad_port_t")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LocalPort {
     pub(crate) device: String,
@@ -15,7 +16,7 @@ pub struct LocalPort {
     pub(crate) state: PortState,
     pub(crate) lid: Lid,
     pub(crate) gid_prefix: u64,
-    /// Zero if only an SMP can tell.
+    /// This is zero if the transport does not know it. The client then reads it with an SMP.
     pub(crate) guid: Guid,
     pub(crate) sm_lid: Lid,
     pub(crate) sm_service_level: u8,
@@ -57,7 +58,12 @@ impl LocalPort {
         Gid::new((u128::from(self.gid_prefix) << 64 | u128::from(self.guid.get())).to_be_bytes())
     }
 
-    /// Where the port says that the master subnet manager is, or why there is none.
+    /// The address of the master subnet manager, according to this port.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`NoSubnetManager`](ErrorKind::NoSubnetManager) if the link is down or no manager
+    /// has configured the port, and with [`EthernetPort`](ErrorKind::EthernetPort) on RoCE.
     pub fn subnet_manager(&self) -> Result<Address> {
         let Self { device, number, state, .. } = self;
         if self.link_layer == LinkLayer::Ethernet {

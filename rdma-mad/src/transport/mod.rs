@@ -11,13 +11,14 @@ use std::time::Duration;
 pub use local_port::LocalPort;
 pub(crate) use socket::Socket;
 
+use crate::error::{Error, Result};
 use crate::message::{Address, Class, Message, Method};
-use crate::{Error, Result};
 
-/// Carries datagrams. Only `close` blocks.
+/// Sends and receives datagrams. No method blocks, except `close`.
 pub(crate) trait Transport: AsFd + Send + Sync {
-    /// Sends a request whose reply is awaited for `timeout`, or with `None` a reply. A datagram
-    /// for which there is no room is lost, as it could be on the fabric.
+    /// Sends a request whose reply will be awaited for `timeout`, or a reply if that is `None`. If
+    /// the send buffer is full the datagram is dropped without an error, as it could be on the
+    /// fabric.
     fn send(
         &mut self,
         class: Class,
@@ -26,27 +27,28 @@ pub(crate) trait Transport: AsFd + Send + Sync {
         timeout: Option<Duration>,
     ) -> Result<()>;
 
-    /// `None` once nothing is waiting. An error is the end of the transport.
-    fn receive(&mut self) -> Result<Option<Arrival>>;
+    /// Returns `None` if nothing is queued. After an error the transport is unusable.
+    fn receive(&mut self) -> Result<Option<Incoming>>;
 
-    /// Lets go of the port, and waits until others can have what this held.
+    /// Releases the port, and waits until other programs can register what this had registered.
     fn close(self: Box<Self>) {}
 }
 
-pub(crate) enum Arrival {
+pub(crate) enum Incoming {
     Message(Message),
     /// The request with this id will get no reply.
     Lost(u32),
-    /// Something too short to be either.
-    Noise,
+    /// A datagram that is too short to have a header.
+    Malformed,
 }
 
-impl Arrival {
-    fn new(message: Option<Message>, came_back: bool) -> Self {
+impl Incoming {
+    /// Both transports report a request that failed or timed out by returning it to its sender.
+    fn new(message: Option<Message>, is_returned_request: bool) -> Self {
         match message {
-            Some(request) if came_back => Self::Lost(request.id()),
+            Some(request) if is_returned_request => Self::Lost(request.id()),
             Some(message) => Self::Message(message),
-            None => Self::Noise,
+            None => Self::Malformed,
         }
     }
 }
@@ -59,8 +61,9 @@ pub(crate) trait Port: Send + Sync {
     fn listen(&self, class: Class, methods: &[Method]) -> Result<Box<dyn Transport>>;
 }
 
-/// Runs a call that blocks. If the future is dropped the call still ends, and its result is dropped.
-pub(crate) async fn unblock<T: Send + 'static>(
+/// Runs `call` on tokio's blocking pool. If the future is dropped, the call still finishes, and its
+/// result is dropped.
+pub(crate) async fn run_blocking<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let runtime = tokio::runtime::Handle::try_current().map_err(|_| Error::shutdown())?;

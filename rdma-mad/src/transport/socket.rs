@@ -7,10 +7,10 @@ use std::os::fd::OwnedFd;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{Arrival, Transport, unblock};
-use crate::{Error, ErrorKind, Result};
+use super::{Incoming, Transport, run_blocking};
+use crate::error::{Error, ErrorKind, Result};
 
-/// A umad device that is removed signals only an error.
+/// Errors are of interest too, because a umad device that is removed signals nothing else.
 const INTEREST: Interest = Interest::READABLE.add(Interest::ERROR);
 
 pub(crate) struct Socket {
@@ -31,19 +31,19 @@ impl Socket {
         Ok(Self { transport, descriptor })
     }
 
-    /// Cancelling loses nothing.
-    pub async fn receive(&mut self) -> Result<Arrival> {
+    /// Waits for the next datagram. Cancelling loses nothing.
+    pub async fn receive(&mut self) -> Result<Incoming> {
         tokio::task::consume_budget().await;
         loop {
             let mut ready = self.descriptor.ready(INTEREST).await.map_err(|_| Error::shutdown())?;
             match self.transport.receive()? {
-                Some(arrival) => return Ok(arrival),
+                Some(incoming) => return Ok(incoming),
                 None => ready.clear_ready(),
             }
         }
     }
 
-    /// If cancelled, it still closes.
+    /// Closes the transport on the blocking pool. If cancelled, it still closes.
     pub async fn close(self) {
         let Self { transport, descriptor } = self;
         drop(descriptor);
@@ -51,7 +51,8 @@ impl Socket {
             transport.close();
             Ok(())
         };
-        // Without a runtime the transport is dropped, which lets go of the port too.
-        _ = unblock(close).await;
+        // This fails only if the runtime is gone. The transport is then dropped, which also
+        // releases the port.
+        _ = run_blocking(close).await;
     }
 }

@@ -7,9 +7,9 @@ use super::{
     CLASS, ErrorCounters, MacListHeader, MacTableEntry, MacTableHeader, OUI, PortIdentity,
     SummaryCounters, VERSION, VeswPortInfo, id,
 };
-use crate::{Message, Method, Reply};
+use crate::message::{Message, Method, Reply};
 
-/// A reply's data, or its status (13.4.7).
+/// The data of a successful reply, or the status of a failed one (13.4.7).
 type Answer = Result<Vec<u8>, u16>;
 
 const BAD_VERSION: u16 = 0x04;
@@ -18,14 +18,16 @@ const INVALID: u16 = 0x1c;
 
 const OUI_AT: usize = 37;
 const CLASS_PORT_INFO_LEN: usize = 80;
-/// About a second.
+/// The response time that the agent advertises: 4.096 µs times 2 to this power, about a second.
 const RESPONSE_TIME: u8 = 18;
 
-/// Applies an Ethernet Manager's Get and Set to running ports. A Set takes effect with the next
-/// frame, and one that is refused changes nothing.
+/// Applies an Ethernet Manager's Get and Set requests to running ports. A Set takes effect with the
+/// next frame, and one that is refused changes nothing.
+///
+/// # Examples
 ///
 /// [`serve`](Self::serve) takes requests from a datagram queue pair. On an Omni-Path port they come
-/// through an [`Agent`](crate::Agent):
+/// through an [`Agent`](crate::Agent) instead:
 ///
 /// ```no_run
 /// use rdma_mad::vnic::{CLASS, EthernetAgent};
@@ -42,45 +44,47 @@ const RESPONSE_TIME: u8 = 18;
 /// ```
 #[derive(Debug)]
 pub struct EthernetAgent {
-    ports: Vec<Managed>,
+    ports: Vec<ManagedPort>,
 }
 
 #[derive(Debug)]
-struct Managed {
+struct ManagedPort {
     port: VirtualPort,
-    /// The last Set and the table's digest, for the fields that mean nothing to the port.
+    /// The last Set and the MAC table's digest. A Get must echo fields that the port itself does
+    /// not use.
     stored: VeswPortInfo,
 }
 
 impl EthernetAgent {
-    /// An agent for these ports, which it knows by their indices.
+    /// An agent for the ports of `switchboard`. Requests name a port by its index there.
     pub fn new(switchboard: &Switchboard) -> Self {
         let manage =
-            |port: &VirtualPort| Managed { port: port.clone(), stored: Default::default() };
+            |port: &VirtualPort| ManagedPort { port: port.clone(), stored: Default::default() };
         Self { ports: switchboard.ports().iter().map(manage).collect() }
     }
 
-    /// Carries out a request, whoever sent it.
+    /// Carries out a request, and returns its reply. It does not check who sent the request.
     pub fn answer(&mut self, request: &Message) -> Reply {
-        self.answer_within(request, CLASS.data_room())
+        self.answer_within(request, CLASS.max_data_len())
     }
 
-    /// The whole reply to a datagram, of at most `max_len` bytes, if it is a request of the class.
+    /// Returns the encoded reply to a datagram, of at most `max_len` bytes, or `None` if the
+    /// datagram is not a request of this class.
     pub(super) fn answer_datagram(&mut self, datagram: &[u8], max_len: usize) -> Option<Vec<u8>> {
         let request = Message::new(datagram.to_vec(), rdma_core::Lid::new(0).into())
             .filter(|request| is_of_the_class(request) && !request.method().is_response())?;
-        let room = max_len.saturating_sub(CLASS.data_offset()).min(CLASS.data_room());
-        self.answer_within(&request, room).encode(&request).ok()
+        let max_data_len = max_len.saturating_sub(CLASS.data_offset()).min(CLASS.max_data_len());
+        self.answer_within(&request, max_data_len).encode(&request).ok()
     }
 
-    fn answer_within(&mut self, request: &Message, room: usize) -> Reply {
-        match self.carry_out(request, room) {
-            Ok(data) if data.len() <= room => Reply::new(data),
+    fn answer_within(&mut self, request: &Message, max_len: usize) -> Reply {
+        match self.execute(request, max_len) {
+            Ok(data) if data.len() <= max_len => Reply::new(data),
             answer => Reply::default().status(answer.err().unwrap_or(INVALID)),
         }
     }
 
-    fn carry_out(&mut self, request: &Message, room: usize) -> Answer {
+    fn execute(&mut self, request: &Message, max_len: usize) -> Answer {
         if !is_of_the_class(request) || request.class() != CLASS.with_oui(0) {
             return Err(BAD_VERSION);
         }
@@ -92,16 +96,16 @@ impl EthernetAgent {
                 info.resize(CLASS_PORT_INFO_LEN, 0);
                 Ok(info)
             }
-            (Method::SET, id::PORT_INFO | id::DELETE) if room < size_of::<VeswPortInfo>() => {
+            (Method::SET, id::PORT_INFO | id::DELETE) if max_len < size_of::<VeswPortInfo>() => {
                 Err(INVALID)
             }
             (Method::GET, id::PORT_INFO) => Ok(port?.info()),
             (Method::SET, id::PORT_INFO) => port?.set_info(data),
             (Method::SET, id::DELETE) => port?.delete(),
-            (Method::GET, id::MAC_TABLE) => port?.table(data, room),
-            (Method::SET, id::MAC_TABLE) => port?.set_table(data, room),
-            (Method::GET, id::UNICAST_MACS) => port?.list(Cast::Unicast, data, room),
-            (Method::GET, id::MULTICAST_MACS) => port?.list(Cast::Multicast, data, room),
+            (Method::GET, id::MAC_TABLE) => port?.table(data, max_len),
+            (Method::SET, id::MAC_TABLE) => port?.set_table(data, max_len),
+            (Method::GET, id::UNICAST_MACS) => port?.list(Cast::Unicast, data, max_len),
+            (Method::GET, id::MULTICAST_MACS) => port?.list(Cast::Multicast, data, max_len),
             (Method::GET, id::SUMMARY_COUNTERS) => port.map(|port| {
                 SummaryCounters::of(port.identity(index), &port.port.statistics()).as_bytes().into()
             }),
@@ -118,12 +122,12 @@ fn is_of_the_class(request: &Message) -> bool {
         && request.as_bytes().get(OUI_AT..OUI_AT + 3) == Some(&OUI.to_be_bytes()[1..])
 }
 
-/// A `T` from the start of a request's data, and the rest.
+/// Splits a request's data into a leading `T` and the rest.
 fn read<T: FromBytes>(data: &[u8]) -> Result<(T, &[u8]), u16> {
     T::read_from_prefix(data).map_err(|_| INVALID)
 }
 
-impl Managed {
+impl ManagedPort {
     fn configure(
         &self,
         change: impl FnOnce(PortConfig) -> rdma_core::Result<PortConfig>,
@@ -160,18 +164,18 @@ impl Managed {
         Ok(self.info())
     }
 
-    fn table(&self, data: &[u8], room: usize) -> Answer {
+    fn table(&self, data: &[u8], max_len: usize) -> Answer {
         let (header, _) = read::<MacTableHeader>(data)?;
         let config = self.port.config();
         let entry = |row| config.mac_table().get(row).map(MacTableEntry::from).unwrap_or_default();
-        let entries: Vec<_> = rows(header, room)?.map(entry).collect();
+        let entries: Vec<_> = rows(header, max_len)?.map(entry).collect();
         let header = MacTableHeader { digest: self.stored.mac_table_digest, ..header };
         Ok([header.as_bytes(), entries.as_bytes()].concat())
     }
 
-    fn set_table(&mut self, data: &[u8], room: usize) -> Answer {
+    fn set_table(&mut self, data: &[u8], max_len: usize) -> Answer {
         let (header, rest) = read::<MacTableHeader>(data)?;
-        let rows = rows(header, room)?;
+        let rows = rows(header, max_len)?;
         let (entries, _) =
             <[MacTableEntry]>::ref_from_prefix_with_elems(rest, rows.len()).map_err(|_| INVALID)?;
         let entries: Vec<_> = entries.iter().copied().map(MacEntry::from).collect();
@@ -180,12 +184,12 @@ impl Managed {
             table.set(rows.start, &entries).map(|()| config.with_mac_table(table))
         })?;
         self.stored.mac_table_digest = header.digest;
-        self.table(data, room)
+        self.table(data, max_len)
     }
 
-    fn list(&self, cast: Cast, data: &[u8], room: usize) -> Answer {
+    fn list(&self, cast: Cast, data: &[u8], max_len: usize) -> Answer {
         let (asked, _) = read::<MacListHeader>(data)?;
-        let most = room.saturating_sub(size_of::<MacListHeader>()) / 6;
+        let most = max_len.saturating_sub(size_of::<MacListHeader>()) / 6;
         let count = match usize::from(asked.count.get()) {
             0 => most,
             count if count <= most => count,
@@ -206,8 +210,10 @@ impl Managed {
 }
 
 /// The rows that `header` names, if they are in the table and fit a reply.
-fn rows(header: MacTableHeader, room: usize) -> Result<std::ops::Range<usize>, u16> {
+fn rows(header: MacTableHeader, max_len: usize) -> Result<std::ops::Range<usize>, u16> {
     let (first, count) = (usize::from(header.first.get()), usize::from(header.count.get()));
     let len = size_of::<MacTableHeader>() + count * size_of::<MacTableEntry>();
-    (len <= room && first + count <= MacTable::ROWS).then_some(first..first + count).ok_or(INVALID)
+    (len <= max_len && first + count <= MacTable::ROWS)
+        .then_some(first..first + count)
+        .ok_or(INVALID)
 }

@@ -36,9 +36,9 @@ layouts! {
         /// The partition.
         pub pkey: U16,
         reserved_16: [u8; 4],
-        /// Where groups' frames go that the table does not steer.
+        /// The DLID of multicast frames that the MAC table does not list.
         pub u_mcast_dlid: U32,
-        /// Where other unknown frames go.
+        /// The DLIDs of unicast frames whose destination is unknown.
         pub u_ucast_dlid: [U32; 16],
         /// Routing control, a nibble for each kind of frame.
         pub rc: U32,
@@ -57,7 +57,7 @@ layouts! {
         pub config_state: u8,
         /// Forwarding if it is so configured and the link is up. Set ignores it.
         pub oper_state: u8,
-        /// The MAC table's rows. Set ignores it.
+        /// The number of rows in the MAC table. Set ignores it.
         pub max_mac_table_entries: U16,
         /// How many of them may be for source addresses. Set ignores it.
         pub max_source_mac_entries: U16,
@@ -68,20 +68,20 @@ layouts! {
         pub encap_slid: U32,
         /// The SC of tagged unicast frames, by priority.
         pub pcp_to_sc_uc: [u8; 8],
-        /// Their VL.
+        /// The VL of tagged unicast frames, by priority.
         pub pcp_to_vl_uc: [u8; 8],
         /// The SC of tagged multicast frames, by priority.
         pub pcp_to_sc_mc: [u8; 8],
-        /// Their VL.
+        /// The VL of tagged multicast frames, by priority.
         pub pcp_to_vl_mc: [u8; 8],
         /// The SC and the VL of untagged unicast frames.
         pub non_vlan_uc: [u8; 2],
         /// The SC and the VL of untagged multicast frames.
         pub non_vlan_mc: [u8; 2],
         reserved_220: [u8; 48],
-        /// Changes with the unicast list. Set ignores it.
+        /// A number that changes with the unicast list. Set ignores it.
         pub unicast_generation: U16,
-        /// Changes with the multicast list. Set ignores it.
+        /// A number that changes with the multicast list. Set ignores it.
         pub multicast_generation: U16,
         reserved_272: [u8; 8],
     }
@@ -114,11 +114,11 @@ layouts! {
         pub count: U16,
         /// The length of the whole list.
         pub total: U16,
-        /// Changes with the list.
+        /// A number that changes whenever the list does.
         pub generation: U16,
     }
 
-    /// Whose counters these are.
+    /// Identifies the port that a set of counters belongs to.
     PortIdentity, 8 bytes {
         /// The port's index.
         pub index: U16,
@@ -130,13 +130,13 @@ layouts! {
 
     /// One direction's part of the [`SummaryCounters`].
     TrafficCounters, 88 bytes {
-        /// Good frames for one station.
+        /// Good unicast frames.
         pub unicast: U64,
-        /// Good frames for a group or for all.
+        /// Good multicast and broadcast frames.
         pub mcastbcast: U64,
-        /// Good frames without a tag.
+        /// Good frames without a VLAN tag.
         pub untagged: U64,
-        /// Good frames with one.
+        /// Good frames with a VLAN tag.
         pub vlan: U64,
         /// Frames of up to 64, 127, 255, 511, 1023 and 1518 bytes, and longer ones.
         pub sizes: [U64; 7],
@@ -154,13 +154,13 @@ layouts! {
         pub tx_packets: U64,
         /// Frames received.
         pub rx_packets: U64,
-        /// The bytes of the first.
+        /// The bytes of the frames to send.
         pub tx_bytes: U64,
-        /// The bytes of the second.
+        /// The bytes of the frames received.
         pub rx_bytes: U64,
-        /// The kinds and sizes of the first.
+        /// The kinds and sizes of the frames to send.
         pub tx: TrafficCounters,
-        /// The kinds and sizes of the second.
+        /// The kinds and sizes of the frames received.
         pub rx: TrafficCounters,
         reserved_232: [u8; 128],
     }
@@ -174,7 +174,7 @@ layouts! {
         /// All packets that were not delivered.
         pub rx_errors: U64,
         reserved_24: [u8; 8],
-        /// Zero: source addresses are not filtered.
+        /// Always zero, because source addresses are not filtered.
         pub tx_smac_filt: U64,
         reserved_40: [u8; 24],
         /// Frames that no rule gave a destination.
@@ -193,7 +193,7 @@ layouts! {
         /// Frames that were too long for the MTU.
         pub rx_oversize: U64,
         reserved_136: [u8; 8],
-        /// Zero: these count as `rx_drop_state`.
+        /// Always zero, because these frames count as `rx_drop_state`.
         pub rx_eth_down: U64,
         /// Packets that came while the port was not forwarding, or its interface was down.
         pub rx_drop_state: U64,

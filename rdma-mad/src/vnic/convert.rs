@@ -1,4 +1,4 @@
-//! Between the attributes and a port's own types.
+//! Conversions between the Ethernet Manager's attributes and a port's own types.
 
 use rdma_core::vnic::{
     Cast, ExtendedLid, Fault, Interface, MacEntry, MacTable, PortConfig, ServiceClass, Statistics,
@@ -10,12 +10,14 @@ use super::{
     ErrorCounters, MacTableEntry, PortIdentity, SummaryCounters, TrafficCounters, VeswPortInfo,
 };
 
-/// What Linux reports. Such entries steer nothing, so it is not enforced.
+/// The limit that Linux's driver reports. Source entries have no effect here, so it is not
+/// enforced.
 const MAX_SOURCE_ENTRIES: u16 = 256;
 const SOURCE_BIT: u32 = 1 << 5;
 
 impl VeswPortInfo {
-    /// Fills in all but what is only stored.
+    /// Fills in every field that reflects the port. Fields that are only stored are left as they
+    /// are.
     pub(super) fn describe(&mut self, config: &PortConfig, interface: &Interface) {
         let state = |forwards| if forwards { Self::FORWARDING } else { Self::DROP_ALL };
         self.vesw_id = config.switch_id().into();
@@ -40,7 +42,7 @@ impl VeswPortInfo {
         }
     }
 
-    /// `config` as a Set of this leaves it.
+    /// Returns `config` with the changes that a Set of this attribute makes.
     pub(super) fn apply(mut self, mut config: PortConfig) -> Result<PortConfig> {
         for (cast, priority, sc, vl) in self.classes() {
             config = config.with_class(cast, priority, ServiceClass::new(*sc, *vl)?);

@@ -9,23 +9,31 @@ use rdma_core::{
 
 use super::EthernetAgent;
 
-/// Requests that may wait. A manager sends again what is lost.
+/// How many receives are posted. Requests beyond that are lost, and the manager retries them.
 const MAX_WAITING: usize = 16;
 
 impl EthernetAgent {
-    /// Answers the requests that `pair` gets from the GID `manager`, until the queue pair stops.
-    /// Others' are ignored; an address can be forged, so this keeps out only mistakes.
+    /// Answers the requests that `pair` receives from the GID `manager`. Requests from other
+    /// addresses are ignored. An address can be forged, so that guards against mistakes and not
+    /// against attacks.
     ///
     /// Each request and reply is one datagram, so with an MTU of 1024 it holds 61 table rows.
     ///
-    /// Cancelled, it may have applied a Set without answering it.
+    /// # Errors
+    ///
+    /// This returns only with an error: the queue pair has failed, or its buffers could not be
+    /// registered.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, it may have applied a Set without answering it.
     pub async fn serve(mut self, pair: &DatagramPair, manager: Gid) -> Result<Infallible> {
         let (mtu, waiting) = (pair.mtu().bytes(), pair.receive_room().min(MAX_WAITING));
         let pool = BufferPool::new(pair.domain(), mtu, waiting + 1)?;
         for _ in 0..waiting {
             pair.post_recv(pool.try_take()?)?;
         }
-        let mut way_back = None;
+        let mut cached_handle = None;
         loop {
             tokio::task::consume_budget().await;
             let buffer = match pair.recv().await {
@@ -34,7 +42,8 @@ impl EthernetAgent {
                     if sender.gid() == Some(manager)
                         && let Some(reply) = self
                             .answer_datagram(datagram.payload(), pair.mtu_towards(&sender).bytes())
-                        && let Err(error) = send(pair, &pool, &mut way_back, sender, &reply).await
+                        && let Err(error) =
+                            send(pair, &pool, &mut cached_handle, sender, &reply).await
                     {
                         tracing::debug!(%error, "cannot answer the Ethernet Manager");
                     }
@@ -42,7 +51,7 @@ impl EthernetAgent {
                 }
                 Err(failure) => recover(failure)?,
             };
-            // This gives the cause if the queue pair has stopped.
+            // If the queue pair has failed, this returns the cause.
             pair.post_recv(buffer)?;
         }
     }
@@ -56,14 +65,14 @@ fn recover(failure: Failure<Buffer>) -> Result<Buffer> {
 async fn send(
     pair: &DatagramPair,
     pool: &BufferPool,
-    latest: &mut Option<AddressHandle>,
+    cached_handle: &mut Option<AddressHandle>,
     to: DatagramAddress,
     reply: &[u8],
 ) -> Result<()> {
-    let handle = match latest.take().filter(|handle| *handle.address() == to) {
+    let handle = match cached_handle.take().filter(|handle| *handle.address() == to) {
         Some(handle) => handle,
         None => {
-            // An adapter's driver waits for the neighbour while it makes a handle.
+            // Making a handle can block, because an adapter's driver resolves the neighbour first.
             let pair = pair.clone();
             let making = tokio::task::spawn_blocking(move || pair.address_handle(&to));
             making.await.map_err(|error| Error::new(ErrorKind::Shutdown, error.to_string()))??
@@ -71,6 +80,6 @@ async fn send(
     };
     let mut buffer = pool.try_take()?;
     buffer.copy_from(reply)?;
-    pair.execute(Request::send(buffer).to(latest.insert(handle))).await?;
+    pair.execute(Request::send(buffer).to(cached_handle.insert(handle))).await?;
     Ok(())
 }

@@ -1,12 +1,12 @@
-//! What the fuzz target calls. It takes any bytes, and panics only on a bug.
+//! The entry point for the fuzz target. It takes any bytes, and panics only if it finds a bug.
 
 use rdma_core::vnic::{PortConfig, Switchboard};
 use rdma_core::wire::vnic::{HEADER_LEN, MIN_FRAME_LEN, decapsulate, packet_len};
 
 use super::EthernetAgent;
 
-/// The bytes as a 16B packet, as a manager's datagram, and then as a frame for the ports that the
-/// manager may just have changed.
+/// Treats `input` as a 16B packet, then as a manager's datagram, and then as a frame for the ports
+/// that this datagram may just have reconfigured.
 pub fn traffic(input: &[u8]) {
     let configs = [PortConfig::new("1".parse().unwrap(), 0), PortConfig::default()];
     let board = Switchboard::new(configs, 4096).unwrap();

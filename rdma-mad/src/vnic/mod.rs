@@ -1,8 +1,8 @@
 //! Omni-Path's Ethernet Manager class: its attributes, and the agent that applies them to running
-//! VNIC ports.
+//! VNIC ports. Start with [`EthernetAgent`].
 //!
-//! The attributes are structs that lie in memory as on the wire, to be read and written with
-//! `zerocopy`. The low byte of a request's modifier is the index of the port.
+//! The attributes are structs whose memory layout is their wire format, so they can be read and
+//! written with `zerocopy`. The low byte of a request's modifier is the index of the port.
 
 #![forbid(unsafe_code)]
 
@@ -21,10 +21,10 @@ pub use attributes::{
     TrafficCounters, VeswPortInfo,
 };
 
-use crate::Class;
+use crate::message::Class;
 
 const OUI: u32 = 0x00_066a;
-/// Of the datagram format and of the class.
+/// Both the base version of the datagram format and the version of the class.
 const VERSION: u8 = 0x80;
 
 /// The class, whose datagrams have up to 2048 bytes.

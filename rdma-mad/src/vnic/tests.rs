@@ -55,7 +55,8 @@ impl Rig {
 }
 
 const STATION: [u8; 6] = [0, 0x11, 0x22, 0x33, 0x44, 0x55];
-/// What Set ignores, for a link that is up and a port that drops everything.
+/// The values of the fields that Set ignores, for a port whose link is up and that drops
+/// everything.
 const FIXED: [(usize, &[u8]); 2] = [(156, &[1]), (167, &[1, 8, 0, 1, 0])];
 
 fn initial() -> Vec<u8> {

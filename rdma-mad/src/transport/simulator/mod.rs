@@ -1,5 +1,5 @@
-//! The ibsim fabric simulator, spoken to directly: its preloaded shim for libibumad gives a
-//! descriptor that cannot be polled.
+//! A transport that speaks the ibsim fabric simulator's socket protocol. ibsim's own preloaded shim
+//! for libibumad cannot be used, because its descriptor cannot be polled.
 
 mod slot;
 
@@ -15,11 +15,12 @@ use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use self::slot::Slot;
-use super::{Arrival, LocalPort, Port, Transport};
+use super::{Incoming, LocalPort, Port, Transport};
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Address, Class, Message, Method};
-use crate::{Error, ErrorKind, Result};
 
-/// With many more in flight, ibsim and OpenSM each block on the other for ever.
+/// The most requests in flight on ibsim. With many more, it and OpenSM deadlock on each other's
+/// full sockets.
 pub(crate) const MAX_OUTSTANDING: usize = 128;
 
 /// The C structure that 64-bit builds of ibsim exchange, padding included.
@@ -30,7 +31,7 @@ struct Packet {
     source_lid: [U16; 2],
     destination_queue_pair: U32,
     source_queue_pair: U32,
-    /// Not zero if the packet is one of ours that could not be delivered.
+    /// Nonzero if this is a packet that we sent, returned because it could not be delivered.
     status: U32,
     padding: U32,
     length: U64,
@@ -52,7 +53,8 @@ impl Port for Slot {
             state: info.state(),
             lid: info.lid(),
             gid_prefix: info.gid_prefix(),
-            // The control socket would give the node's GUID for the port's.
+            // Leave the GUID unknown, because the control socket reports the node's GUID in place
+            // of the port's.
             guid: Guid::default(),
             sm_lid: info.sm_lid(),
             sm_service_level: info.sm_service_level(),
@@ -71,7 +73,7 @@ struct Connection {
 
 impl Connection {
     fn open(simulator: &str, node: &str, takes_requests: bool) -> Result<Self> {
-        let (slot, socket) = Slot::take(simulator, node, takes_requests)?;
+        let (slot, socket) = Slot::acquire(simulator, node, takes_requests)?;
         Ok(Self { slot: Arc::new(slot), socket })
     }
 }
@@ -104,11 +106,11 @@ impl Transport for Connection {
         }
     }
 
-    fn receive(&mut self) -> Result<Option<Arrival>> {
+    fn receive(&mut self) -> Result<Option<Incoming>> {
         let mut packet = Packet::new_zeroed();
         match self.socket.recv(packet.as_mut_bytes()) {
             Ok(len) if len == size_of::<Packet>() => {}
-            Ok(_) => return Ok(Some(Arrival::Noise)),
+            Ok(_) => return Ok(Some(Incoming::Malformed)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             Err(error) => return Err(self.slot.lost(error)),
         }
@@ -119,14 +121,15 @@ impl Transport for Connection {
         };
         let mut message = Message::new(packet.datagram[..len].to_vec(), source);
         if let Some(message) = &mut message {
-            // Nothing tells a table that was cut from one that happens to fill its datagram.
-            message.is_cut = message.is_rmpp() && len == MAD_LEN;
+            // A table that ibsim truncated looks the same as one that exactly fills its datagram,
+            // so treat both as truncated.
+            message.is_truncated = message.is_rmpp() && len == MAD_LEN;
         }
-        Ok(Some(Arrival::new(message, packet.status != 0)))
+        Ok(Some(Incoming::new(message, packet.status != 0)))
     }
 
     fn close(self: Box<Self>) {
-        self.slot.give_back();
+        self.slot.release();
     }
 }
 
@@ -138,6 +141,6 @@ impl AsFd for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.slot.give_back_without_waiting();
+        self.slot.release_without_waiting();
     }
 }

@@ -11,7 +11,7 @@ use rustix::net::SendFlags;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::attributes::PortInfo;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 const MAGIC: u32 = 0xdead_beef;
 const REFUSED: u32 = 0;
@@ -19,8 +19,8 @@ const CONNECT: u32 = 1;
 const DISCONNECT: u32 = 2;
 const GET_PORT_INFO: u32 = 8;
 
-const PATIENCE: Duration = Duration::from_secs(5);
-/// Leaves room in a socket's name for what follows the simulator's.
+const CONTROL_TIMEOUT: Duration = Duration::from_secs(5);
+/// The longest simulator name that, with its suffix, fits in a Unix socket address.
 const MAX_NAME_LEN: usize = 90;
 
 /// A request or its reply, in host order.
@@ -45,41 +45,48 @@ impl Control {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Connect {
-    /// The number in the client's sockets' names; in the reply, the slot.
+    /// In the request, the number in the names of the client's sockets. In the reply, the slot.
     number: u32,
     queue_pair: u32,
-    /// ibsim hands requests only to a client that claims to be its node's subnet manager. Claimed
-    /// here, that does not show in the port's capabilities.
+    /// ibsim delivers requests only to a client that claims here to be its node's subnet manager.
+    /// The claim does not show in the port's capabilities.
     takes_requests: u32,
     node: [u8; 32],
 }
 
-/// ibsim does not notice that a client has gone, so a slot must be given back.
+/// One of ibsim's client slots. It must be released explicitly, because ibsim does not notice that
+/// a client has gone.
 pub(super) struct Slot {
     pub simulator: String,
     pub node: String,
     number: u32,
     control: UnixDatagram,
-    /// Held from a request until its reply.
-    turn: Mutex<()>,
+    /// Held from each control request until its reply, so that callers do not take each other's
+    /// replies.
+    exchange_lock: Mutex<()>,
     is_held: AtomicBool,
 }
 
 impl Slot {
     /// Returns the slot and its socket for datagrams. An empty `node` is the simulator's first.
-    pub fn take(simulator: &str, node: &str, takes_requests: bool) -> Result<(Self, UnixDatagram)> {
-        if let Some(taken) = Self::ask(simulator, node, takes_requests)? {
+    pub fn acquire(
+        simulator: &str,
+        node: &str,
+        takes_requests: bool,
+    ) -> Result<(Self, UnixDatagram)> {
+        if let Some(taken) = Self::try_acquire(simulator, node, takes_requests)? {
             return Ok(taken);
         }
-        // ibsim gives no reason, so ask for the least that it grants whenever it has room.
-        let Some((probe, _socket)) = Self::ask(simulator, "", false)? else {
+        // ibsim does not say why it refused. To find out, make a request that it grants whenever it
+        // has a free slot.
+        let Some((probe, _socket)) = Self::try_acquire(simulator, "", false)? else {
             return Err(Error::new(
                 ErrorKind::InUse,
                 "all 10 of ibsim's slots are taken; in its console `Attached` lists them, and \
                  `X SLOT` frees one whose client was killed",
             ));
         };
-        probe.give_back();
+        probe.release();
         Err(if takes_requests {
             let message = format!(
                 "ibsim lets one client on each node take requests, and on {node:?} a subnet \
@@ -91,8 +98,8 @@ impl Slot {
         })
     }
 
-    /// `None` if ibsim refuses.
-    fn ask(
+    /// Asks for a slot once. Returns `None` if ibsim refuses.
+    fn try_acquire(
         simulator: &str,
         node: &str,
         takes_requests: bool,
@@ -106,12 +113,12 @@ impl Slot {
 
         let name = |role: &str| SocketAddr::from_abstract_name(format!("{simulator}:{role}\0"));
         let connect = || {
-            // ibsim aborts if this is not bound by the time that it grants a slot.
+            // Bind the data socket first: ibsim aborts if it is missing when a slot is granted.
             let data = UnixDatagram::bind_addr(&name(&format!("in{}", request.number))?)?;
             let control = UnixDatagram::bind_addr(&name(&format!("ctl{}", request.number))?)?;
             control.connect_addr(&name("ctl")?)?;
-            control.set_read_timeout(Some(PATIENCE))?;
-            control.set_write_timeout(Some(PATIENCE))?;
+            control.set_read_timeout(Some(CONTROL_TIMEOUT))?;
+            control.set_write_timeout(Some(CONTROL_TIMEOUT))?;
             let reply = exchange(&control, &Control::new(CONNECT, 0, request.as_bytes()))?;
             let Some(Ok((granted, _))) = reply.as_ref().map(|r| Connect::read_from_prefix(r))
             else {
@@ -123,7 +130,7 @@ impl Slot {
                 node: String::from_utf8_lossy(node).into_owned(),
                 number: granted.number,
                 control,
-                turn: Mutex::new(()),
+                exchange_lock: Mutex::new(()),
                 is_held: AtomicBool::new(true),
             };
             data.connect_addr(&name(&format!("out{}", slot.number))?)?;
@@ -142,7 +149,7 @@ impl Slot {
     }
 
     pub fn port_info(&self) -> Result<PortInfo> {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = self.exchange_lock.lock().unwrap_or_else(PoisonError::into_inner);
         if !self.is_held.load(Ordering::Acquire) {
             return Err(Error::shutdown());
         }
@@ -160,16 +167,16 @@ impl Slot {
         Error::os(ErrorKind::DeviceLost, action, error, "")
     }
 
-    /// Waits until ibsim has the slot back.
-    pub fn give_back(&self) {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Releases the slot, and waits until ibsim has confirmed that.
+    pub fn release(&self) {
+        let _guard = self.exchange_lock.lock().unwrap_or_else(PoisonError::into_inner);
         if self.is_held.swap(false, Ordering::AcqRel) {
-            // It fails only if the simulator, and so the slot, is gone.
+            // This fails only if the simulator has gone, and then so has the slot.
             _ = exchange(&self.control, &Control::new(DISCONNECT, self.number, &[]));
         }
     }
 
-    pub fn give_back_without_waiting(&self) {
+    pub fn release_without_waiting(&self) {
         if self.is_held.swap(false, Ordering::AcqRel) {
             let request = Control::new(DISCONNECT, self.number, &[]);
             _ = rustix::net::send(&self.control, request.as_bytes(), SendFlags::DONTWAIT);
@@ -179,16 +186,16 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.give_back_without_waiting();
+        self.release_without_waiting();
     }
 }
 
-/// The reply's data, or `None` for a refusal.
+/// Sends a control request, and returns the reply's data, or `None` if ibsim refuses.
 fn exchange(control: &UnixDatagram, request: &Control) -> io::Result<Option<[u8; 64]>> {
-    uninterrupted(|| control.send(request.as_bytes()))?;
+    retry_on_interrupt(|| control.send(request.as_bytes()))?;
     loop {
         let mut reply = Control::new_zeroed();
-        uninterrupted(|| control.recv(reply.as_mut_bytes()))?;
+        retry_on_interrupt(|| control.recv(reply.as_mut_bytes()))?;
         match reply.kind {
             REFUSED => return Ok(None),
             kind if kind == request.kind => return Ok(Some(reply.data)),
@@ -197,8 +204,8 @@ fn exchange(control: &UnixDatagram, request: &Control) -> io::Result<Option<[u8;
     }
 }
 
-/// A signal interrupts a socket with a timeout even if its handler asks for restarts.
-fn uninterrupted(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+/// A signal interrupts a call on a socket that has a timeout, even with `SA_RESTART`.
+fn retry_on_interrupt(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
     loop {
         match call() {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -216,7 +223,7 @@ fn check_name(what: &str, name: &str, limit: usize) -> Result<()> {
 
 fn unresponsive(simulator: &str) -> Error {
     let message = format!(
-        "timed out: the simulator {simulator:?} gave no answer in {PATIENCE:?}; is it started, \
+        "timed out: the simulator {simulator:?} gave no answer in {CONTROL_TIMEOUT:?}; is it started, \
          as `ibsim -s` does?"
     );
     Error::new(ErrorKind::TimedOut, message)

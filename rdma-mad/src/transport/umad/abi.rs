@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub(super) const VERSION: &str = "5";
 pub(super) const HEADER_LEN: usize = size_of::<Header>();
 
-/// Precedes each datagram that is read or written.
+/// `ib_user_mad_hdr`, which precedes each datagram that is read or written.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Header {
@@ -20,7 +20,7 @@ pub(super) struct Header {
     pub status: u32,
     pub timeout_ms: u32,
     pub retries: u32,
-    /// Of what arrived, this header included.
+    /// The length of the message that arrived, including this header.
     pub length: u32,
     pub queue_pair: U32,
     pub q_key: U32,
@@ -37,6 +37,7 @@ pub(super) struct Header {
     pub reserved: [u8; 6],
 }
 
+/// `ib_user_mad_reg_req2`.
 #[derive(Default)]
 #[repr(C, align(8))]
 pub(super) struct Registration {
@@ -56,8 +57,8 @@ pub(super) struct Registration {
 
 const _: () = assert!(HEADER_LEN == 64 && size_of::<Registration>() == 40);
 
-/// Returns the agent's number. As a file's first registration, it also selects [`Header`] over an
-/// older, shorter one.
+/// Registers an agent, and returns its id. A file's first registration also makes the kernel use
+/// [`Header`] instead of an older, shorter layout.
 pub(super) fn register(device: &File, mut registration: Registration) -> io::Result<u32> {
     const REGISTER_AGENT2: Opcode = opcode::read_write::<Registration>(0x1b, 4);
     // SAFETY: the request reads and writes one `ib_user_mad_reg_req2`, whose layout `Registration`

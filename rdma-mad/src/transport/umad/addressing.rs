@@ -1,12 +1,13 @@
-//! Between addresses and umad headers, which name keys and GIDs by their place in a port's tables.
+//! Converts between addresses and umad headers, which name P_Keys and GIDs by their index in the
+//! port's tables.
 
 use rdma_core::{Gid, Lid};
 use rustc_hash::FxHashMap;
 
 use super::abi::Header;
 use super::sysfs::{Scope, SysfsPort};
-use crate::message::{Address, Class, Entry};
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::{Address, Class, Ingress};
 
 const DEFAULT_P_KEY: u16 = 0xffff;
 
@@ -23,7 +24,7 @@ impl Addressing {
         Self { port, is_ethernet, p_keys: FxHashMap::default(), gids: FxHashMap::default() }
     }
 
-    pub fn forget(&mut self) {
+    pub fn clear_cache(&mut self) {
         self.p_keys.clear();
         self.gids.clear();
     }
@@ -36,9 +37,9 @@ impl Addressing {
             let message = format!("{to} comes without a LID, which InfiniBand needs");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        let entry = match to.entry {
-            Some(entry) => entry,
-            None => Entry {
+        let ingress = match to.ingress {
+            Some(ingress) => ingress,
+            None => Ingress {
                 p_key_index: self.p_key_index(to.p_key)?,
                 gid_index: self.gid_index(to.gid)?,
                 path_bits: 0,
@@ -49,14 +50,14 @@ impl Addressing {
             q_key: to.q_key.into(),
             lid: to.lid.get().into(),
             service_level: to.service_level,
-            path_bits: entry.path_bits,
+            path_bits: ingress.path_bits,
             has_gid: to.gid.is_some().into(),
-            gid_index: entry.gid_index,
+            gid_index: ingress.gid_index,
             hop_limit: u8::MAX,
             traffic_class: to.traffic_class,
             gid: to.gid.unwrap_or_default().octets(),
             flow_label: to.flow_label.into(),
-            p_key_index: entry.p_key_index,
+            p_key_index: ingress.p_key_index,
             ..Header::default()
         })
     }
@@ -96,7 +97,7 @@ pub(super) fn source(header: &Header) -> Address {
         service_level: header.service_level,
         traffic_class: header.traffic_class,
         flow_label: header.flow_label.get(),
-        entry: Some(Entry { p_key_index, gid_index, path_bits }),
+        ingress: Some(Ingress { p_key_index, gid_index, path_bits }),
         ..Lid::new(header.lid.get()).into()
     }
 }

@@ -23,13 +23,13 @@ use zerocopy::{FromBytes, IntoBytes};
 use self::abi::{HEADER_LEN, Header, Registration};
 use self::addressing::Addressing;
 use self::sysfs::SysfsPort;
-use super::{Arrival, LocalPort, Port, Transport};
+use super::{Incoming, LocalPort, Port, Transport};
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Address, Class, Message, Method};
-use crate::{Error, ErrorKind, Result};
 
-/// Holds any one datagram, Omni-Path's included.
+/// Enough for any single datagram, including Omni-Path's larger ones.
 const BUFFER_LEN: usize = HEADER_LEN + 2048;
-/// How often the kernel sends an unacknowledged segment of a table again.
+/// How many times the kernel retransmits an unacknowledged segment of a table.
 const RMPP_RETRIES: u32 = 3;
 
 pub(crate) fn open(
@@ -123,11 +123,12 @@ impl Umad {
         Ok(agent)
     }
 
-    /// The next message and its header.
+    /// Reads the next message, preceded by its umad header.
     fn read(&mut self) -> io::Result<Vec<u8>> {
         match self.file.read(&mut self.buffer) {
             Ok(len) => Ok(self.buffer[..len].to_vec()),
-            // A longer message stays queued, and its header has been filled in.
+            // The message is longer than the buffer. The kernel keeps it queued, and has filled in
+            // the header, which gives its length.
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NOSPC) => {
                 let (header, _) = Header::read_from_prefix(&self.buffer).map_err(|_| error)?;
                 let mut whole = vec![0; header.length as usize];
@@ -168,7 +169,7 @@ impl Transport for Umad {
         }
     }
 
-    fn receive(&mut self) -> Result<Option<Arrival>> {
+    fn receive(&mut self) -> Result<Option<Incoming>> {
         let mut bytes = match self.read() {
             Ok(bytes) => bytes,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
@@ -178,15 +179,15 @@ impl Transport for Umad {
             }
         };
         let Ok((header, _)) = Header::read_from_prefix(&bytes) else {
-            return Ok(Some(Arrival::Noise));
+            return Ok(Some(Incoming::Malformed));
         };
         let timed_out = header.status != 0;
         if timed_out {
             // A new subnet manager may have rewritten the port's tables.
-            self.addressing.forget();
+            self.addressing.clear_cache();
         }
         bytes.drain(..HEADER_LEN);
-        Ok(Some(Arrival::new(Message::new(bytes, addressing::source(&header)), timed_out)))
+        Ok(Some(Incoming::new(Message::new(bytes, addressing::source(&header)), timed_out)))
     }
 }
 

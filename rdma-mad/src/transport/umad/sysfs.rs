@@ -4,12 +4,11 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
-use rdma_core::{Gid, Guid, Lid, LinkLayer};
+use rdma_core::{Gid, Guid, Lid, LinkLayer, PortState};
 
 use super::abi;
-use crate::PortState;
+use crate::error::{Error, ErrorKind, Result};
 use crate::transport::LocalPort;
-use crate::{Error, ErrorKind, Result};
 
 const MEMBERSHIP_BIT: u16 = 0x8000;
 
@@ -23,7 +22,8 @@ pub(super) struct SysfsPort {
 }
 
 impl SysfsPort {
-    /// The most useful of the ports that fit. `classes` is `/sys/class`.
+    /// Picks the best port that matches `device` and `number`: InfiniBand before Ethernet, and
+    /// active before inactive. `classes` is `/sys/class`, except in tests.
     pub fn choose(classes: &Path, device: Option<&str>, number: Option<u8>) -> Result<Self> {
         let ports = Self::list(classes);
         if ports.is_empty() {
@@ -104,7 +104,7 @@ impl SysfsPort {
         }
     }
 
-    /// The entry for a partition, preferring full membership.
+    /// The index of a partition in the port's P_Key table, preferring full membership.
     pub fn p_key_index(&self, p_key: u16) -> Option<u16> {
         let mut limited = None;
         for index in 0..=u16::MAX {
@@ -119,7 +119,7 @@ impl SysfsPort {
         limited
     }
 
-    /// The first RoCE v2 GID of this scope.
+    /// The index of the first RoCE v2 GID that has this scope.
     pub fn roce_gid_index(&self, scope: Scope) -> Option<u8> {
         (0..=u8::MAX).find(|&index| {
             self.gid(index).is_some_and(|gid| Scope::of(gid) == scope)
@@ -142,7 +142,7 @@ impl fmt::Display for SysfsPort {
     }
 }
 
-/// On RoCE, a GID reaches only those of its own scope.
+/// The kind of IP address in a GID. On RoCE, a GID can reach only GIDs of the same kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Scope {
     Ipv4,
