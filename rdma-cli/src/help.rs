@@ -4,7 +4,7 @@ use clap::CommandFactory;
 
 use crate::{Command, Outcome, output};
 
-/// Each starts with its subcommand.
+/// Each example starts with the name of the subcommand whose help shows it.
 const EXAMPLES: &[&str] = &[
     "devices --json",
     "doctor",

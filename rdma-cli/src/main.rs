@@ -1,4 +1,5 @@
-//! `rdmactl`: a thin shell over the public API.
+//! `rdmactl`: commands to inspect, test and use RDMA devices. It uses only the libraries' public
+//! API.
 
 #![forbid(unsafe_code)]
 
@@ -78,7 +79,7 @@ async fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Err(error) => {
-            output::remark(error);
+            output::print_status(error);
             ExitCode::FAILURE
         }
     }

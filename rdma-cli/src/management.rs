@@ -1,4 +1,5 @@
-//! What the commands that send management datagrams share: their flags, and their client's life.
+//! What the InfiniBand management commands share: their flags, and opening and closing their
+//! client.
 
 use std::error::Error;
 use std::fmt;
@@ -9,8 +10,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::output::Format;
 
-/// How long a silent subnet manager may hold up the exit.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait at exit for a subnet manager that does not answer.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -42,8 +43,8 @@ pub struct Management {
 }
 
 impl Management {
-    /// Runs `work` with a client, which is closed however that ends: a simulator would otherwise
-    /// keep its slot, and a subnet manager its subscriptions.
+    /// Runs `work` with a client, and closes the client even after an error or a signal. Otherwise
+    /// a simulator would keep its slot, and a subnet manager its subscriptions.
     pub async fn with_client<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
         let [interrupt, terminate, hang_up] =
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
@@ -55,7 +56,7 @@ impl Management {
             _ = terminate.recv() => Err(Interrupted.into()),
             _ = hang_up.recv() => Err(Interrupted.into()),
         };
-        _ = tokio::time::timeout(CLOSING_PATIENCE, client.close()).await;
+        _ = tokio::time::timeout(CLOSE_TIMEOUT, client.close()).await;
         outcome
     }
 

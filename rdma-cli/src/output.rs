@@ -22,7 +22,8 @@ impl Format {
     }
 }
 
-/// JSON lets through characters that a terminal obeys, such as U+009B.
+/// Escapes all but ASCII, because JSON allows unescaped characters that a terminal obeys, such as
+/// U+009B.
 fn to_ascii(json: &str) -> String {
     let escape = |unit: u16| match u8::try_from(unit) {
         Ok(byte @ ..0x7f) => char::from(byte).to_string(),
@@ -31,12 +32,12 @@ fn to_ascii(json: &str) -> String {
     json.encode_utf16().map(escape).collect()
 }
 
-/// A line on standard error.
-pub fn remark(text: impl Display) {
+/// Prints a line on standard error, where it does not mix with a command's results.
+pub fn print_status(text: impl Display) {
     let _ = writeln!(io::stderr(), "rdmactl: {text}");
 }
 
-/// `println!`, without its panic when the reader has gone.
+/// Like `println!`, but returns [`Closed`] instead of panicking if the reader has gone.
 pub fn line(text: impl Display) -> Outcome {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
@@ -44,7 +45,7 @@ pub fn line(text: impl Display) -> Outcome {
     }
 }
 
-/// Nobody reads the output any more, which ends a command quietly.
+/// The error that standard output has been closed, as by `head`. It ends a command quietly.
 #[derive(Debug)]
 pub struct Closed;
 

@@ -14,7 +14,7 @@ use tempfile::{TempDir, tempdir};
 const RDMACTL: &str = env!("CARGO_BIN_EXE_rdmactl");
 const MIB: usize = 1 << 20;
 
-/// Killed if a test fails.
+/// A child process that is killed on drop, so that a failed test leaves nothing running.
 struct Process(Child);
 
 impl Process {

@@ -1,35 +1,45 @@
-//! The seam between a VNIC's two halves.
+//! The interface between a VNIC's ports and its hardware.
 
 use super::{ExtendedLid, Metadata};
 use crate::{Buffer, Result};
 
-/// The half of a VNIC that depends on the hardware: it moves 16B packets between LIDs, and may lose
-/// or reorder them. An error means that it has stopped for good.
+/// The part of a VNIC that depends on the hardware. It moves Omni-Path 16B packets between LIDs,
+/// and may lose or reorder them.
+///
+/// An error from any method means that the carrier has stopped permanently.
 pub trait Carrier: Send + Sync + 'static {
-    /// The longest packet that reaches every LID. It must not change.
+    /// The length of the longest packet that can reach every LID. It must not change.
     fn max_packet_len(&self) -> usize;
 
-    /// Whether there is a way to this port or group.
+    /// Whether the carrier has a route to this port or multicast group.
     fn reaches(&self, dlid: ExtendedLid) -> bool;
 
-    /// A buffer that holds the longest packet, waiting if all are out.
+    /// Returns a buffer that can hold the longest packet, waiting if all are in use.
+    ///
+    /// # Cancel safety
     ///
     /// Cancelling must lose no buffer.
     fn buffer(&self) -> impl Future<Output = Result<Buffer>> + Send;
 
-    /// Sends the packets in order, waiting for room, and returns how many it could not send. Each
-    /// buffer came from [`buffer`](Self::buffer) or [`recv`](Self::recv).
+    /// Sends the packets in order, waiting while the send queue is full, and returns how many could
+    /// not be sent. Each buffer came from [`buffer`](Self::buffer) or [`recv`](Self::recv).
     ///
-    /// Cancelled, each packet must go out whole or not at all.
+    /// # Cancel safety
+    ///
+    /// If cancelled, each packet must be sent whole or not at all.
     fn send(
         &self,
         packets: impl Iterator<Item = (Buffer, Metadata)> + Send,
     ) -> impl Future<Output = Result<usize>> + Send;
 
-    /// The next packet, or `None` for one that was dropped for want of a buffer. Only one task
-    /// calls this.
+    /// Waits for the next packet. `None` stands for a packet that was dropped because no buffer was
+    /// free.
     ///
-    /// It must spend the [cooperative budget](tokio::task::coop), as tokio's own I/O does, and is
-    /// cancelled only when no port is left.
+    /// Only one task calls this, in a loop, so it must spend the [cooperative
+    /// budget](tokio::task::coop) as tokio's own I/O does.
+    ///
+    /// # Cancel safety
+    ///
+    /// It is cancelled only when every port has been dropped, so it may then lose a packet.
     fn recv(&self) -> impl Future<Output = Result<Option<Buffer>>> + Send;
 }

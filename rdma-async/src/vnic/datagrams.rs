@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use crossbeam_queue::ArrayQueue;
 
-use super::hub::INBOX_LEN;
+use super::dispatch::FRAME_QUEUE_LEN;
 use super::peers::Routes;
 use super::{Carrier, ExtendedLid, Metadata, Peers, Switchboard};
 use crate::reactor::unblock;
@@ -18,10 +18,11 @@ use crate::{
 
 const BATCH_LEN: usize = 64;
 const SEND_DEPTH: usize = 2 * BATCH_LEN;
-/// The embedded provider takes about this many out of its socket at once, and a datagram that finds
-/// no receive is lost.
+/// The embedded provider reads up to about this many datagrams from its socket at once, and drops
+/// any for which no receive is posted.
 const RECEIVE_DEPTH: usize = 1024;
-/// The queue pair's number where it can be chosen: the L4 type of Ethernet.
+/// The carrier's queue pair number, on devices that let us choose it. Peers then need only an IP
+/// address. The value is the L4 type that 16B packets give to Ethernet.
 const WELL_KNOWN_NUMBER: u32 = 0x78;
 
 /// How to open a [`DatagramCarrier`].
@@ -34,7 +35,7 @@ pub struct CarrierOptions {
 }
 
 impl CarrierOptions {
-    /// The defaults: on the embedded provider, a free UDP port on loopback.
+    /// The default options. On the embedded provider, they mean a free UDP port on loopback.
     pub fn new() -> Self {
         Self::default()
     }
@@ -49,23 +50,25 @@ impl CarrierOptions {
         Self { pair: self.pair.gid(gid), ..self }
     }
 
-    /// The UDP port. An embedded carrier is then found [at](DatagramCarrier::address_at) its IP
-    /// address and this. An adapter has, and can reach, only 4791.
+    /// The UDP port. Peers can then find an embedded carrier from its IP address and this port
+    /// alone, with [`DatagramCarrier::address_at`]. An adapter can use, and reach, only port 4791.
     pub fn udp_port(self, port: u16) -> Self {
         Self { udp_port: Some(port), ..self }
     }
 
-    /// The path MTU, if somewhere it is less than this port and its routes show.
+    /// An upper limit for the path MTU. Set it if some link on the way carries less than the local
+    /// port and its routes suggest.
     pub fn mtu(self, mtu: Mtu) -> Self {
         Self { mtu: Some(mtu), ..self }
     }
 }
 
-/// Carries packets over a datagram queue pair of either provider, to other carriers of its kind.
-/// Virtual lanes are not kept apart.
+/// A [`Carrier`] that sends each packet as one unreliable datagram, on either provider. Its peers
+/// must be `DatagramCarrier`s too. All virtual lanes share one queue pair. The [module's
+/// documentation](super) has an example.
 ///
 /// It registers 1,152 buffers of the port's MTU, and up to 32,768 more while received frames are
-/// held. 128 frames can be in preparation at once.
+/// held. At most 128 outgoing frames can exist at once.
 #[derive(Debug)]
 pub struct DatagramCarrier {
     pair: DatagramPair,
@@ -73,15 +76,28 @@ pub struct DatagramCarrier {
     routes: ArcSwap<Routes>,
     outgoing: BufferPool,
     incoming: BufferPool,
-    /// Kept, so that sending does not allocate.
+    /// Empty vectors for reuse, so that sending does not allocate.
     batches: ArrayQueue<Vec<Request>>,
 }
 
 impl DatagramCarrier {
-    /// Opens a carrier on a device with [`Capabilities::VNIC`]. Its MTU is the least of the
-    /// options', the port's, and those of the paths to `peers`.
+    /// Opens a carrier. Its MTU is the smallest of the one in `options`, the port's, and those of
+    /// the paths to `peers`.
     ///
-    /// Cancelled, it closes what it had opened.
+    /// # Errors
+    ///
+    /// Fails with [`Unsupported`](ErrorKind::Unsupported) if the device lacks
+    /// [`Capabilities::VNIC`], and with [`AddressInUse`](ErrorKind::AddressInUse) if the UDP port
+    /// is taken. It also has the errors of [`set_peers`](Self::set_peers), and of creating a
+    /// [`DatagramPair`] and registering its buffers.
+    ///
+    /// # Panics
+    ///
+    /// Panics outside a tokio runtime that has I/O enabled.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling closes whatever had been opened.
     pub async fn open(device: &Device, options: &CarrierOptions, peers: &Peers) -> Result<Self> {
         peers.check()?;
         if !device.capabilities().contains(Capabilities::VNIC) {
@@ -89,7 +105,7 @@ impl DatagramCarrier {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let sizes = options.pair.clone().send_depth(SEND_DEPTH).receive_depth(RECEIVE_DEPTH);
-        // Whoever makes the frames needs the CPU that spinning would take.
+        // Sleep rather than spin, because the network stack that produces the frames needs the CPU.
         let queue = CompletionQueueOptions::new().capacity(sizes.room()).wait(Wait::Sleep);
         let queue = CompletionQueue::new(device, &queue)?;
         let mut settings = DatagramOptions::new().queue_pair(sizes);
@@ -104,7 +120,7 @@ impl DatagramCarrier {
         let mtu = paths.chain(options.mtu).fold(pair.mtu(), Mtu::min);
 
         let (domain, len) = (pair.domain(), pair.mtu().bytes());
-        let most = RECEIVE_DEPTH + Switchboard::MAX_PORTS * INBOX_LEN;
+        let most = RECEIVE_DEPTH + Switchboard::MAX_PORTS * FRAME_QUEUE_LEN;
         let incoming = BufferPool::growing(domain, len, RECEIVE_DEPTH, most)?;
         for _ in 0..RECEIVE_DEPTH {
             pair.post_recv(incoming.try_take()?)?;
@@ -120,19 +136,28 @@ impl DatagramCarrier {
         DatagramAddress::roce(socket.ip().into(), WELL_KNOWN_NUMBER).with_udp_port(socket.port())
     }
 
-    /// What peers send to. An adapter chooses the queue pair's number, so there it has to be told
-    /// to them.
+    /// The address that peers must send to. On an adapter it has a queue pair number that the
+    /// adapter chose, so peers cannot guess it and must be told.
     pub fn address(&self) -> DatagramAddress {
         self.pair.address()
     }
 
-    /// Replaces the table. A peer whose path has less than the carrier's MTU is refused.
+    /// Replaces the table of peers.
     ///
-    /// Cancelled or failed, it leaves the table as it was.
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) if the table breaks the rules of
+    /// [`Peers`], with [`MessageTooLarge`](ErrorKind::MessageTooLarge) if a peer's path MTU is
+    /// below the carrier's, or if a peer's address cannot be resolved. The old table then stays in
+    /// use.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the old table stays in use.
     pub async fn set_peers(&self, peers: &Peers) -> Result<()> {
         peers.check()?;
         let (pair, peers, mtu) = (self.pair.clone(), peers.clone(), self.mtu);
-        // An adapter's driver waits for the neighbour while it makes a handle.
+        // Making a handle can block, because an adapter's driver resolves the neighbour first.
         let routes = unblock(move || {
             Routes::new(&peers, pair.address(), |address| match pair.mtu_towards(address) {
                 path if path < mtu => {
@@ -146,7 +171,7 @@ impl DatagramCarrier {
         Ok(())
     }
 
-    /// Empties `batch`, and returns how many were lost.
+    /// Sends and empties `batch`, and returns how many of its packets could not be sent.
     async fn flush(&self, batch: &mut Vec<Request>) -> Result<usize> {
         let count = batch.len();
         if count == 0 {
@@ -158,32 +183,33 @@ impl DatagramCarrier {
                 batch.clear();
                 Ok(0)
             }
-            Err(failure) => {
-                self.survive(&failure).map(|()| count.saturating_sub(failure.completed()))
-            }
+            Err(failure) => self
+                .check_still_running(&failure)
+                .map(|()| count.saturating_sub(failure.completed())),
         }
     }
 
-    /// Sends the one buffer to each member in turn. Returns whether all were sent to.
-    async fn fan_out(&self, mut packet: Buffer, members: &[AddressHandle]) -> Result<bool> {
-        let mut is_whole = true;
+    /// Sends the same buffer to each member in turn. Returns whether every send succeeded.
+    async fn send_to_each(&self, mut packet: Buffer, members: &[AddressHandle]) -> Result<bool> {
+        let mut all_sent = true;
         for member in members {
             let returned = match self.pair.execute(Request::send(packet).to(member)).await {
                 Ok(completion) => completion.into_buffer(),
                 Err(failure) => {
-                    self.survive(&failure)?;
-                    is_whole = false;
+                    self.check_still_running(&failure)?;
+                    all_sent = false;
                     failure.into_inner().and_then(Work::into_buffer)
                 }
             };
             let Some(returned) = returned else { return Ok(false) };
             packet = returned;
         }
-        Ok(is_whole)
+        Ok(all_sent)
     }
 
-    /// One operation can fail while the queue pair goes on.
-    fn survive<T>(&self, failure: &Failure<T>) -> Result<()> {
+    /// Logs a failed operation, which only loses a packet. It is an error only if the queue pair
+    /// has failed too.
+    fn check_still_running<T>(&self, failure: &Failure<T>) -> Result<()> {
         tracing::debug!(error = %failure.error(), "a packet was lost");
         self.pair.error().map_or(Ok(()), Err)
     }
@@ -215,7 +241,7 @@ impl Carrier for DatagramCarrier {
                 Some([only]) => batch.push(Request::send(packet).to(only)),
                 Some(members) => {
                     lost += self.flush(&mut batch).await?;
-                    lost += usize::from(!self.fan_out(packet, members).await?);
+                    lost += usize::from(!self.send_to_each(packet, members).await?);
                 }
                 None => lost += 1,
             }
@@ -229,19 +255,21 @@ impl Carrier for DatagramCarrier {
     }
 
     async fn recv(&self) -> Result<Option<Buffer>> {
-        // With no buffer to replace it, the packet gives up its own: receiving must go on.
+        // Every receive must be posted again, or the queue would run dry. If the pool has no free
+        // buffer, drop the packet and reuse its buffer.
         let (replacement, packet) = match self.pair.recv().await {
             Ok(datagram) => match self.incoming.try_take() {
                 Ok(fresh) => (fresh, Some(datagram.into_buffer())),
                 Err(_) => (datagram.into_buffer(), None),
             },
             Err(failure) => {
-                self.survive(&failure)?;
+                self.check_still_running(&failure)?;
                 let error = failure.error().clone();
                 (failure.into_inner().ok_or(error)?, None)
             }
         };
-        // If the queue pair has failed, the packets that had arrived still come before the cause.
+        // Ignore a failure here, so that the packets which had already arrived are delivered first.
+        // A later `recv` returns the cause.
         let _ = self.pair.post_recv(replacement);
         Ok(packet)
     }

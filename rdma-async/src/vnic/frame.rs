@@ -1,4 +1,4 @@
-//! A frame with room around it for its packet.
+//! An Ethernet frame, with space around it for its packet's header and trailer.
 
 use std::ops::{Deref, DerefMut};
 
@@ -6,15 +6,16 @@ use rdma_core::wire::vnic::{HEADER_LEN, max_frame_len};
 
 use crate::{Buffer, Error, ErrorKind, Result};
 
-/// An Ethernet frame, without its check sequence, in one of a carrier's buffers. It is never copied
-/// to become a packet, and one that was received can be sent from any port of the same carrier.
+/// An Ethernet frame, without its check sequence, in one of a carrier's buffers. It dereferences to
+/// the frame's bytes.
 ///
-/// Dropping it returns the buffer.
+/// A frame becomes a packet without being copied. One that was received can be sent on from any
+/// port of the same carrier. Dropping it returns the buffer to the carrier.
 #[derive(Debug)]
 pub struct Frame(Buffer);
 
 impl Frame {
-    /// The frame of `len` bytes after the room for a header.
+    /// Wraps a buffer that has a frame of `len` bytes after the space for the packet's header.
     pub(super) fn new(mut buffer: Buffer, len: usize) -> Result<Self> {
         buffer.set_len(HEADER_LEN + len).map(|()| Self(buffer))
     }
@@ -24,7 +25,13 @@ impl Frame {
         max_frame_len(self.0.capacity())
     }
 
-    /// Changes the length and none of the bytes. Growing uncovers what an earlier frame left.
+    /// Changes the length without writing any bytes. A longer frame exposes whatever an earlier one
+    /// left in the buffer.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`MessageTooLarge`](ErrorKind::MessageTooLarge) if `len` exceeds the
+    /// [capacity](Self::capacity).
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         if len > self.capacity() {
             let message = format!("a frame here has at most {} bytes, not {len}", self.capacity());
@@ -34,12 +41,18 @@ impl Frame {
     }
 
     /// Replaces the contents with `bytes`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`MessageTooLarge`](ErrorKind::MessageTooLarge) if they exceed the
+    /// [capacity](Self::capacity).
     pub fn copy_from(&mut self, bytes: &[u8]) -> Result<()> {
         self.set_len(bytes.len()).map(|()| self.copy_from_slice(bytes))
     }
 
-    /// Lets `read` fill all that follows the header's room. That is more than the capacity, so a
-    /// frame that was cut to fit is too long to be sent.
+    /// Lets `read` fill the whole buffer after the header's space. That is more than the frame's
+    /// capacity on purpose: a frame that `read` had to truncate is then still too long, and is
+    /// dropped instead of being sent incomplete.
     #[cfg(feature = "tap")]
     pub(super) fn fill<E>(
         &mut self,
@@ -49,8 +62,8 @@ impl Frame {
         read(self).map(|len| _ = self.0.set_len(HEADER_LEN + len))
     }
 
-    /// Lets `wrap` make a packet of the whole buffer and the frame's length, and cuts the buffer to
-    /// the length that it gives. Otherwise the frame comes back.
+    /// Turns the frame into a packet. `wrap` gets the whole buffer and the frame's length, and
+    /// returns the packet's length. If it fails, the frame is handed back.
     #[inline]
     pub(super) fn into_packet<T, E>(
         mut self,

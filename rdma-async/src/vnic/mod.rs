@@ -1,8 +1,11 @@
-//! Ethernet over the fabric, after Omni-Path's virtual NIC.
+//! Ethernet over the fabric, modelled on Omni-Path's virtual NIC (VNIC).
 //!
-//! A [`Vnic`] puts a [`VnicPort`] for each virtual switch on a [`Carrier`], which is the part that
-//! depends on the hardware. [`DatagramCarrier`] runs on any device that has datagram queue pairs.
-//! With the feature `tap`, a `Tap` makes a port a network interface.
+//! A [`Vnic`] runs one [`VnicPort`] for each virtual switch, on a shared [`Carrier`]. The carrier
+//! moves the packets, and is the only part that depends on the hardware. [`DatagramCarrier`] works
+//! on any device that has datagram queue pairs. With the feature `tap`, a `Tap` turns a port into a
+//! network interface of the host.
+//!
+//! # Examples
 //!
 //! ```
 //! use rdma_async::Device;
@@ -28,8 +31,8 @@
 
 mod carrier;
 mod datagrams;
+mod dispatch;
 mod frame;
-mod hub;
 mod peers;
 mod port;
 #[cfg(feature = "tap")]
@@ -37,8 +40,8 @@ mod tap;
 
 pub use carrier::Carrier;
 pub use datagrams::{CarrierOptions, DatagramCarrier};
+pub use dispatch::Vnic;
 pub use frame::Frame;
-pub use hub::Vnic;
 pub use peers::Peers;
 pub use port::VnicPort;
 pub use rdma_core::vnic::*;

@@ -1,4 +1,4 @@
-//! The table from LID to address, which stands in for a fabric's switches.
+//! The table from LID to address, which does the work of a fabric's switches.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -9,8 +9,21 @@ use crate::{AddressHandle, DatagramAddress, Error, ErrorKind, Result};
 
 /// Where a [`DatagramCarrier`](super::DatagramCarrier) sends each LID's packets.
 ///
-/// A multicast packet goes once to each other carrier among its group's members, or among all peers
-/// if its LID has no group. So every host can be given the same table.
+/// A multicast packet is sent once to the carrier of each member of its group, or of every peer if
+/// its LID has no group. A carrier never sends one to itself, so every host can use the same table.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_async::vnic::{DatagramCarrier, Peers};
+///
+/// let (two, three) = ("2".parse()?, "3".parse()?);
+/// let peers = Peers::new()
+///     .peer(two, DatagramCarrier::address_at("192.0.2.2:4791".parse()?))
+///     .peer(three, DatagramCarrier::address_at("192.0.2.3:4791".parse()?))
+///     .group("0xf00002".parse()?, [two, three]);
+/// # Ok::<_, Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Peers {
@@ -22,12 +35,12 @@ impl Peers {
     /// The most peers, and the most groups.
     pub const MAX: usize = 1024;
 
-    /// No peers.
+    /// An empty table.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds or replaces the port at `lid`, whose carrier has `address`.
+    /// Adds or replaces the port at `lid`, which must be a unicast LID. `address` is its carrier's.
     pub fn peer(mut self, lid: ExtendedLid, address: DatagramAddress) -> Self {
         self.addresses.insert(lid, address);
         self
@@ -64,11 +77,11 @@ impl Peers {
     }
 }
 
-/// Checked [`Peers`], ready to be sent to.
+/// A validated [`Peers`] table, with an address handle for each destination.
 #[derive(Debug, Default)]
 pub(super) struct Routes {
     handles: FxHashMap<ExtendedLid, Vec<AddressHandle>>,
-    everyone: Vec<AddressHandle>,
+    all_peers: Vec<AddressHandle>,
 }
 
 impl Routes {
@@ -92,12 +105,15 @@ impl Routes {
         let singles = ports.iter().map(|(lid, handle)| (*lid, vec![handle.clone()]));
         Ok(Self {
             handles: singles.chain(groups).collect(),
-            everyone: once_each(&mut ports.keys()),
+            all_peers: once_each(&mut ports.keys()),
         })
     }
 
     #[inline]
     pub fn to(&self, dlid: ExtendedLid) -> Option<&[AddressHandle]> {
-        self.handles.get(&dlid).or(dlid.is_multicast().then_some(&self.everyone)).map(Vec::as_slice)
+        self.handles
+            .get(&dlid)
+            .or(dlid.is_multicast().then_some(&self.all_peers))
+            .map(Vec::as_slice)
     }
 }

@@ -3,37 +3,61 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::hub::Hub;
+use super::dispatch::Shared;
 use super::{Carrier, DatagramCarrier, Fault, Frame, Metadata, VirtualPort};
 use crate::reactor::Task;
 use crate::{Buffer, Error, ErrorKind, Failure, Result};
 
-/// A port on a virtual switch. Clones are the same port, and any number of tasks may use it.
+/// A port on a virtual switch, which sends and receives Ethernet frames. Clones refer to the same
+/// port, and any number of tasks may use it. The [module's documentation](super) has an example.
 ///
-/// It dereferences to its configuration and counters. As on an Ethernet, frames can be lost: at
-/// most 1,024 wait to be [received](Self::recv), and further ones count as [`Fault::RxNoBuffer`].
+/// It dereferences to a [`VirtualPort`], which has its configuration and counters. As on an
+/// Ethernet, frames can be lost: at most 1,024 wait to be [received](Self::recv), and further ones
+/// are dropped and counted as [`Fault::RxNoBuffer`].
 #[derive(Debug)]
 pub struct VnicPort<C = DatagramCarrier> {
-    hub: Arc<Hub<C>>,
+    shared: Arc<Shared<C>>,
     index: usize,
     receiver: Arc<Task>,
 }
 
 impl<C: Carrier> VnicPort<C> {
-    pub(super) fn new(hub: Arc<Hub<C>>, index: usize, receiver: Arc<Task>) -> Self {
-        Self { hub, index, receiver }
+    pub(super) fn new(shared: Arc<Shared<C>>, index: usize, receiver: Arc<Task>) -> Self {
+        Self { shared, index, receiver }
     }
 
-    /// An empty frame, waiting if all of the carrier's buffers are out.
+    /// Returns an empty frame to fill and send, waiting if all of the carrier's buffers are in use.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the carrier cannot provide buffers any more.
+    ///
+    /// # Cancel safety
     ///
     /// Cancelling loses no buffer.
     pub async fn frame(&self) -> Result<Frame> {
-        Frame::new(self.hub.carrier.buffer().await?, 0)
+        Frame::new(self.shared.carrier.buffer().await?, 0)
     }
 
-    /// Sends a frame. One that the port drops is counted and handed back, with the reason.
+    /// Sends a frame.
     ///
-    /// Cancelled, the frame goes out whole or not at all, to each member of a group.
+    /// # Errors
+    ///
+    /// If the port drops the frame, it counts that and hands the frame back in the [`Failure`]:
+    ///
+    /// - [`NotConnected`](ErrorKind::NotConnected) if the port is not forwarding.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) or
+    ///   [`MessageTooLarge`](ErrorKind::MessageTooLarge) if the frame is shorter than its header,
+    ///   or too long for the MTU.
+    /// - [`Unreachable`](ErrorKind::Unreachable) if its destination has no LID, or no peer has that
+    ///   LID.
+    ///
+    /// If the carrier fails to send it, the frame is not handed back.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the frame is sent whole or not at all. A multicast frame may reach only some
+    /// members of its group.
     pub async fn send(&self, frame: Frame) -> Result<(), Failure<Frame>> {
         let packet = self
             .encapsulate(frame)
@@ -45,30 +69,42 @@ impl<C: Carrier> VnicPort<C> {
         }
     }
 
-    /// Sends frames in order, in as few batches as the carrier can. Those that are dropped are
-    /// only counted, so an error means that the carrier has stopped.
+    /// Sends frames in order, in as few batches as the carrier can.
     ///
-    /// Cancelled, each frame goes out whole or not at all.
+    /// # Errors
+    ///
+    /// Fails only if the carrier has stopped. Frames that are dropped are counted, but are not
+    /// errors.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, each frame is sent whole or not at all.
     pub async fn send_all(&self, frames: impl Iterator<Item = Frame> + Send) -> Result<()> {
         self.transmit(frames.filter_map(|frame| self.encapsulate(frame).ok())).await.map(drop)
     }
 
-    /// The next frame, which is counted now. Once the carrier has stopped, it yields the frames
-    /// that had arrived, then the cause.
+    /// Waits for the next frame, and counts it as received.
     ///
-    /// Cancelling loses nothing.
+    /// # Errors
+    ///
+    /// Once the carrier has stopped, this returns the frames that had already arrived, and then the
+    /// cause.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses no frame.
     pub async fn recv(&self) -> Result<Frame> {
         self.recv_uncounted().await.inspect(|frame| self.count_received(frame))
     }
 
     pub(super) async fn recv_uncounted(&self) -> Result<Frame> {
-        self.hub.next_frame(self.index).await
+        self.shared.next_frame(self.index).await
     }
 
     #[inline]
     fn encapsulate(&self, frame: Frame) -> Result<(Buffer, Metadata), (Frame, Fault)> {
         frame.into_packet(|buffer, len| {
-            let reaches = |dlid| self.hub.carrier.reaches(dlid);
+            let reaches = |dlid| self.shared.carrier.reaches(dlid);
             let metadata = VirtualPort::encapsulate(self, buffer, len, reaches)?;
             Ok((metadata.packet_len(), metadata))
         })
@@ -78,7 +114,7 @@ impl<C: Carrier> VnicPort<C> {
         &self,
         packets: impl Iterator<Item = (Buffer, Metadata)> + Send,
     ) -> Result<usize> {
-        let lost = self.hub.carrier.send(packets).await?;
+        let lost = self.shared.carrier.send(packets).await?;
         self.count_dropped(Fault::TxCarrier, lost);
         Ok(lost)
     }
@@ -102,7 +138,7 @@ impl<C: Carrier> VnicPort<C> {
 
 impl<C> Clone for VnicPort<C> {
     fn clone(&self) -> Self {
-        Self { hub: self.hub.clone(), index: self.index, receiver: self.receiver.clone() }
+        Self { shared: self.shared.clone(), index: self.index, receiver: self.receiver.clone() }
     }
 }
 
@@ -111,11 +147,11 @@ impl<C> Deref for VnicPort<C> {
 
     #[inline]
     fn deref(&self) -> &VirtualPort {
-        &self.hub.switchboard.ports()[self.index]
+        &self.shared.switchboard.ports()[self.index]
     }
 }
 
-/// The carrier has had the frame, so there is none to hand back.
+/// A failure with no frame to hand back, because the carrier has already taken it.
 fn consumed(error: Error) -> Failure<Frame> {
     Failure::new(error, ()).and_then(|()| None)
 }

@@ -15,16 +15,28 @@ use crate::{Error, ErrorKind, Mac, Result};
 
 /// The most frames that are read before they are sent together.
 const BATCH_LEN: usize = 64;
-/// How often the link's state and groups are read for a manager.
+/// How often the interface's state and multicast groups are read, for an Ethernet Manager's use.
 const REPORT_PERIOD: Duration = Duration::from_secs(1);
 
-/// A TAP interface for a [`VnicPort`]. Dropping it removes the interface, unless that was made
-/// persistent beforehand.
+/// A TAP interface that connects the host's network stack to a [`VnicPort`]. Dropping it removes
+/// the interface, unless that was made persistent beforehand.
+///
+/// # Examples
+///
+/// ```no_run
+/// use rdma_async::vnic::{Tap, VnicPort};
+///
+/// # async fn run(port: VnicPort) -> rdma_async::Result<()> {
+/// let tap = Tap::open("vnic0", port).await?;
+/// let Err(cause) = tap.run().await;
+/// eprintln!("the interface has stopped: {cause}");
+/// # Ok(()) }
+/// ```
 pub struct Tap<C = DatagramCarrier> {
     device: Arc<AsyncDevice>,
     name: String,
     port: VnicPort<C>,
-    /// What the interface was given when it was opened.
+    /// The settings that were applied when the interface was opened.
     settings: Settings,
 }
 
@@ -35,20 +47,30 @@ struct Settings {
 }
 
 impl<C: Carrier> Tap<C> {
-    /// Makes the interface `name`, or attaches to it, and brings it up with the port's MAC address
-    /// and MTU. That needs `CAP_NET_ADMIN`.
+    /// Creates the interface `name`, or attaches to it if it exists, and brings it up with the
+    /// port's MAC address and MTU.
     ///
-    /// Cancelled, it removes the interface again.
+    /// # Errors
+    ///
+    /// - [`PermissionDenied`](ErrorKind::PermissionDenied) without `CAP_NET_ADMIN`.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the name is not valid, or belongs to an
+    ///   interface of another kind.
+    /// - [`AddressInUse`](ErrorKind::AddressInUse) if another process has the interface open.
+    /// - [`NoDevice`](ErrorKind::NoDevice) if `/dev/net/tun` is missing.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling removes the interface again.
     pub async fn open(name: &str, port: VnicPort<C>) -> Result<Self> {
-        let is_odd = |c: char| c.is_control() || c.is_whitespace() || "/:".contains(c);
-        if !(1..16).contains(&name.len()) || name.contains(is_odd) {
+        let is_forbidden = |c: char| c.is_control() || c.is_whitespace() || "/:".contains(c);
+        if !(1..16).contains(&name.len()) || name.contains(is_forbidden) {
             let rule = "an interface's name has 1 to 15 bytes, and no space, slash or colon";
             return Err(Error::new(ErrorKind::InvalidInput, format!("{name:?}: {rule}")));
         }
         let (wanted, settings) = (name.to_owned(), Settings::of(&port));
         let (device, name) =
-            unblock(move || create(&wanted, settings).map_err(|e| refusal(&wanted, e))).await?;
-        let device = AsyncDevice::new(device).map_err(|error| refusal(&name, error))?.into();
+            unblock(move || create(&wanted, settings).map_err(|e| open_error(&wanted, e))).await?;
+        let device = AsyncDevice::new(device).map_err(|error| open_error(&name, error))?.into();
         Ok(Self { device, name, port, settings })
     }
 
@@ -57,20 +79,33 @@ impl<C: Carrier> Tap<C> {
         &self.name
     }
 
-    /// Carries frames both ways until the interface is deleted or the carrier stops. The interface
-    /// follows changes to the port's MAC address and MTU.
+    /// Forwards frames in both directions, and applies changes of the port's MAC address and MTU to
+    /// the interface.
     ///
-    /// Cancelling loses the frames in hand, at most 65, and drops the interface.
+    /// # Errors
+    ///
+    /// This returns only with an error: [`DeviceLost`](ErrorKind::DeviceLost) if the interface was
+    /// deleted, or the cause if the carrier has stopped.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling drops the interface, and loses the frames that were being forwarded, at most 65.
     pub async fn run(self) -> Result<Infallible> {
-        futures::try_join!(self.outward(), self.inward(), self.follow(), self.report())
-            .map(|ends| ends.0)
+        futures::try_join!(
+            self.forward_to_fabric(),
+            self.forward_to_host(),
+            self.apply_config_changes(),
+            self.report()
+        )
+        .map(|ends| ends.0)
     }
 
-    async fn outward(&self) -> Result<Infallible> {
+    async fn forward_to_fabric(&self) -> Result<Infallible> {
         let mut frames = Vec::with_capacity(BATCH_LEN);
         loop {
             self.device.readable().await.map_err(|error| self.failed("wait for", error))?;
-            // Waiting for a buffer while holding others could starve every port of the carrier.
+            // Wait only for the first buffer of a batch. Waiting while holding others could
+            // deadlock all ports of the carrier, since they share one pool.
             let mut spare = Some(self.port.frame().await?);
             while let Some(frame) = spare.take().and_then(|frame| self.read(frame).transpose()) {
                 frames.push(frame?);
@@ -78,24 +113,25 @@ impl<C: Carrier> Tap<C> {
                     spare = self.port.frame().now_or_never().transpose()?;
                 }
             }
-            let is_flooded = frames.len() == BATCH_LEN;
+            let is_full_batch = frames.len() == BATCH_LEN;
             self.port.send_all(frames.drain(..)).await?;
-            // A batch spends little of the task's budget, so a flood would starve the way in.
-            if is_flooded {
+            // A whole batch spends little of the task's cooperative budget. Without this yield, a
+            // flood of outgoing frames would starve the incoming ones.
+            if is_full_batch {
                 tokio::task::yield_now().await;
             }
         }
     }
 
     fn read(&self, mut frame: Frame) -> Result<Option<Frame>> {
-        match frame.fill(|room| self.device.try_recv(room)) {
+        match frame.fill(|space| self.device.try_recv(space)) {
             Ok(()) => Ok(Some(frame)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(self.failed("read from", error)),
         }
     }
 
-    async fn inward(&self) -> Result<Infallible> {
+    async fn forward_to_host(&self) -> Result<Infallible> {
         loop {
             let frame = self.port.recv_uncounted().await?;
             let Err(error) = self.device.send(&frame).await else {
@@ -111,7 +147,7 @@ impl<C: Carrier> Tap<C> {
         }
     }
 
-    async fn follow(&self) -> Result<Infallible> {
+    async fn apply_config_changes(&self) -> Result<Infallible> {
         let (mut applied, mut seen) = (self.settings, self.port.config());
         loop {
             let (device, old, new) = (self.device.clone(), applied, Settings::of(&self.port));
@@ -127,7 +163,8 @@ impl<C: Carrier> Tap<C> {
         loop {
             let device = self.device.clone();
             let look = move || io::Result::Ok((device.is_running()?, groups(&device.name()?)?));
-            // An interface that was moved to another namespace still carries frames.
+            // Ignore errors: an interface that was moved to another namespace cannot be inspected,
+            // but still carries frames.
             if let Ok((is_up, groups)) = unblock(move || Ok(look())).await? {
                 self.port.report_interface(is_up, &groups);
             }
@@ -137,7 +174,8 @@ impl<C: Carrier> Tap<C> {
 
     fn failed(&self, action: &str, error: io::Error) -> Error {
         match Errno::from_io_error(&error) {
-            // The second is what a read gives while the kernel is removing it.
+            // A read gives `EFAULT` while the kernel is removing the interface, and `EBADFD`
+            // afterwards.
             Some(Errno::BADFD | Errno::FAULT) => Error::new(
                 ErrorKind::DeviceLost,
                 format!("the interface {} was deleted", self.name),
@@ -152,7 +190,7 @@ impl Settings {
         Self { mtu: port.mtu() as u16, mac: port.config().mac() }
     }
 
-    /// Touches only what differs from `old`, which spares what an administrator has set.
+    /// Sets only what differs from `old`, so that an administrator's other changes are kept.
     fn apply(self, old: Self, device: &tun_rs::DeviceImpl) -> io::Result<()> {
         if self.mtu != old.mtu {
             device.set_mtu(self.mtu)?;
@@ -173,7 +211,7 @@ fn create(name: &str, settings: Settings) -> io::Result<(SyncDevice, String)> {
     device.name().map(|name| (device, name))
 }
 
-fn refusal(name: &str, error: io::Error) -> Error {
+fn open_error(name: &str, error: io::Error) -> Error {
     let (kind, remedy) = match Errno::from_io_error(&error) {
         Some(Errno::PERM | Errno::ACCESS) => {
             (ErrorKind::PermissionDenied, "it needs root or CAP_NET_ADMIN")

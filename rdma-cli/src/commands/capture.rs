@@ -15,9 +15,9 @@ use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::Outcome;
-use crate::output::{Format, remark};
+use crate::output::{Format, print_status};
 
-/// Offloads merge frames up to 64 KiB of IP packet.
+/// Receive offloads can merge frames into one with up to 64 KiB of IP packet, plus headers.
 const LONGEST_FRAME: usize = 64 * 1024 + 64;
 const TAG_LEN: usize = 4;
 
@@ -44,7 +44,7 @@ pub async fn run(arguments: &Arguments) -> Outcome {
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let pair = open(arguments)?;
     let pool = BufferPool::new(pair.domain(), LONGEST_FRAME, pair.receive_room())?;
-    let mut file = arguments.write.as_deref().map(Recording::create).transpose()?;
+    let mut file = arguments.write.as_deref().map(PcapFile::create).transpose()?;
     let (interface, device) = (arguments.interface.escape_debug(), pair.domain().device().name());
     let mut left = arguments.count.unwrap_or(u64::MAX);
     let refill = || {
@@ -52,7 +52,7 @@ pub async fn run(arguments: &Arguments) -> Outcome {
             .try_for_each(|_| Ok::<_, rdma_async::Error>(pair.post_recv(pool.try_take()?)?))
     };
     refill()?;
-    remark(format_args!("capturing on {interface} with {device}"));
+    print_status(format_args!("capturing on {interface} with {device}"));
     while left > 0 {
         refill()?;
         let received = tokio::select! {
@@ -62,7 +62,7 @@ pub async fn run(arguments: &Arguments) -> Outcome {
         };
         let completion = match received {
             Err(failure) if pair.error().is_none() => {
-                remark(failure);
+                print_status(failure);
                 continue;
             }
             received => received?,
@@ -108,7 +108,7 @@ fn open(arguments: &Arguments) -> rdma_async::Result<RawPacketPair> {
         .unwrap_or_else(|| open_on(&Device::open(Device::SOFT)?))
 }
 
-/// A received frame, and the tag that was taken from between its addresses and the rest.
+/// A received frame, split at the place from which its VLAN tag was stripped.
 struct Frame<'a> {
     destination: &'a [u8; 6],
     source: &'a [u8; 6],
@@ -144,10 +144,11 @@ impl<'a> Frame<'a> {
     }
 }
 
-/// Unbuffered, so that the file is whole however the command ends.
-struct Recording<'a>(PcapWriter<File>, &'a Path);
+/// A pcap file and its path. Writes are unbuffered, so the file is complete however the command
+/// ends.
+struct PcapFile<'a>(PcapWriter<File>, &'a Path);
 
-impl<'a> Recording<'a> {
+impl<'a> PcapFile<'a> {
     fn create(path: &'a Path) -> Result<Self, String> {
         let (snaplen, ts_resolution) =
             ((LONGEST_FRAME + TAG_LEN) as u32, PcapTsResolution::NanoSecond);
@@ -172,7 +173,7 @@ fn cannot_write(path: &Path, error: &dyn Error) -> String {
 
 #[derive(Serialize)]
 struct Report {
-    /// On the wire: with the tag, without the checksum.
+    /// The length on the wire, including the tag but not the checksum.
     length: usize,
     source: String,
     destination: String,

@@ -37,7 +37,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("write a number of seconds from 0.001 to 3600")
 }
 
-/// A GID, and the interface after its `%`.
+/// A GID, and the index of the interface that was named after a `%`.
 #[derive(Clone, Copy)]
 struct Scoped {
     gid: Gid,
@@ -77,7 +77,7 @@ pub async fn run(arguments: &Arguments) -> Outcome {
     })
 }
 
-/// The GID to resolve from, and its port.
+/// Chooses the GID to resolve from, and returns it with its port.
 fn source(arguments: &Arguments) -> Result<(Port, GidEntry)> {
     let Arguments { destination, from, device, .. } = arguments;
     let devices = match device {
@@ -91,7 +91,7 @@ fn source(arguments: &Arguments) -> Result<(Port, GidEntry)> {
         None if interface.is_some() => None,
         None => match preferred_source(to) {
             Ok(source) => Some(source.into()),
-            // These need no route, only an interface.
+            // Multicast and link-local destinations need no route, only an interface.
             Err(_) if to.is_multicast() || is_link_local(to) => None,
             Err(error) => {
                 let message = format!("no route to {to} ({error}); check it and `ip route`");
@@ -128,7 +128,8 @@ fn source(arguments: &Arguments) -> Result<(Port, GidEntry)> {
     Ok(found.swap_remove(0))
 }
 
-/// Connecting a datagram socket consults the routes, and sends nothing.
+/// The source address that the kernel would use. Connecting a datagram socket looks up the route,
+/// and sends nothing.
 fn preferred_source(destination: IpAddr) -> std::io::Result<IpAddr> {
     let socket = UdpSocket::bind(if destination.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
     socket.set_broadcast(true)?;

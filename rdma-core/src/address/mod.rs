@@ -4,6 +4,7 @@
 
 mod datagram;
 mod endpoint;
+mod extended_lid;
 mod identifiers;
 mod line;
 mod link;
@@ -12,6 +13,7 @@ mod path;
 
 pub use datagram::DatagramAddress;
 pub use endpoint::Endpoint;
+pub use extended_lid::ExtendedLid;
 pub(crate) use identifiers::parse_number;
 pub use identifiers::{Gid, Guid, Lid};
 pub use link::{LinkLayer, Mtu};

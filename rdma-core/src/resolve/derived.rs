@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use crate::{Gid, Mac};
+use crate::address::{Gid, Mac};
 
-/// The MAC address of a multicast group (RFC 1112, 6.4; RFC 2464, 7), or of all hosts.
+/// The MAC address of a multicast group (RFC 1112, 6.4; RFC 2464, 7) or of the IPv4 broadcast
+/// address. Any other GID gives `None`.
 pub(super) fn group(gid: Gid) -> Option<Mac> {
     let [.., a, b, c, d] = gid.octets();
     match gid.to_ip() {

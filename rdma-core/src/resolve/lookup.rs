@@ -9,22 +9,27 @@ use std::sync::Mutex;
 use socket2::{Domain, Socket, Type};
 
 use super::netlink::Netlink;
-use super::tables::{Link, Neighbour, Route, Tables};
+use super::tables::{Interface, Neighbour, Route, Tables};
 use super::{NextHop, derived};
+use crate::address::{Gid, LinkLayer, Mac};
+use crate::device::{GidEntry, GidKind, Port};
+use crate::error::{Error, ErrorKind, Result};
+use crate::host;
 use crate::sync::lock;
-use crate::{Error, ErrorKind, Gid, GidEntry, GidKind, LinkLayer, Mac, Port, Result, host};
 
-/// The discard service (RFC 863).
+/// The UDP port to which probes go: the discard service (RFC 863).
 const PROBE_PORT: u16 = 9;
 
-/// A resolution under way. Its descriptor is readable when the neighbour table has changed.
+/// A resolution in progress. Its descriptor becomes readable when the kernel's neighbour table
+/// changes. The [module's documentation](super) has an example.
 ///
-/// No call waits for the network. Both may wait for the kernel's lock on its network
-/// configuration, which a driver can hold for a long time.
+/// No method waits for the network. However, [`start`](Self::start) and [`advance`](Self::advance)
+/// may block on the kernel's network configuration lock, which a driver can hold for a long time.
+#[doc(alias = "ibv_resolve_eth_l2_from_gid")]
 #[derive(Debug)]
 pub struct Resolution {
     changes: Netlink,
-    /// Locked so that each question gets its own answer.
+    /// The lock keeps concurrent calls from reading each other's netlink replies.
     tables: Mutex<Tables>,
     source: IpAddr,
     destination: Gid,
@@ -34,17 +39,24 @@ pub struct Resolution {
 #[derive(Debug)]
 enum Target {
     Known(NextHop),
-    Neighbour { link: Link, gateway: Option<IpAddr> },
+    Neighbour { link: Interface, gateway: Option<IpAddr> },
 }
 
 impl Resolution {
     /// Finds the route from the GID at `gid_index` of `port` to `destination`. Nothing is sent.
     ///
-    /// From a RoCE v1 GID, or with `legacy`, a destination in `fe80::/64` is taken to hold its MAC
-    /// address and VLAN.
+    /// If the source is a RoCE v1 GID, or `legacy` is set, a destination in `fe80::/64` is read as
+    /// a legacy GID, which contains its MAC address and VLAN.
     ///
-    /// Fails with [`ErrorKind::Unsupported`] off Ethernet, and [`ErrorKind::Unreachable`] if
-    /// there is no route.
+    /// # Errors
+    ///
+    /// - [`Unsupported`](ErrorKind::Unsupported) if the port or the outgoing interface is not
+    ///   Ethernet.
+    /// - [`AddressUnavailable`](ErrorKind::AddressUnavailable) if the port has no GID at
+    ///   `gid_index`.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if `destination` is unspecified, or is of
+    ///   another IP version than the source.
+    /// - [`Unreachable`](ErrorKind::Unreachable) if there is no route.
     pub fn start(port: &Port, gid_index: u32, destination: Gid, legacy: bool) -> Result<Self> {
         let source = source(port, gid_index)?;
         if destination.to_ip().is_unspecified() {
@@ -57,8 +69,13 @@ impl Resolution {
         Ok(Self { changes, tables: tables.into(), source: source.gid.to_ip(), destination, target })
     }
 
-    /// The answer, if the kernel has it. Otherwise this makes sure that the kernel is asking, by
-    /// sending an empty datagram to the next hop's UDP port 9.
+    /// Returns the next hop if the kernel knows its MAC address. Otherwise this returns `None`,
+    /// after making sure that the kernel is resolving it: if necessary, it sends an empty datagram
+    /// to the next hop's UDP port 9.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the neighbour table cannot be read, or the datagram cannot be sent.
     pub fn advance(&self) -> Result<Option<NextHop>> {
         let (link, gateway) = match &self.target {
             Target::Known(hop) => return Ok(Some(hop.clone())),
@@ -68,7 +85,8 @@ impl Resolution {
         let look = || {
             self.changes.discard()?;
             match tables.neighbour(link.index, address)? {
-                // Where there is no ARP, the probe makes an entry and nothing announces it.
+                // Look again after probing. On an interface without ARP the probe creates the entry
+                // at once, and the kernel sends no notification of that.
                 Neighbour::Unknown => probe(self.source, link.index, address)
                     .and_then(|()| tables.neighbour(link.index, address)),
                 neighbour => Ok(neighbour),
@@ -85,8 +103,8 @@ impl Resolution {
         }
     }
 
-    /// The error for a caller that has waited long enough: [`ErrorKind::TimedOut`], naming who is
-    /// silent.
+    /// The error to report when giving up. Its kind is [`TimedOut`](ErrorKind::TimedOut), and its
+    /// text names the neighbour that did not answer.
     pub fn unanswered(&self) -> Error {
         let destination = self.destination.to_ip();
         let mut message = match &self.target {
@@ -132,7 +150,8 @@ fn source(port: &Port, gid_index: u32) -> Result<GidEntry> {
 
 fn target(tables: &Tables, source: GidEntry, destination: Gid, legacy: bool) -> Result<Target> {
     let link = source.interface_index.map(|index| ethernet(tables, index)).transpose()?;
-    // Only here: in any other link-local address, such as fe80::1, those bytes mean nothing.
+    // Only a legacy GID contains a MAC address. In other link-local addresses, such as fe80::1, the
+    // same bytes mean nothing.
     let is_legacy = legacy || source.kind == GidKind::ROCE_V1;
     let embedded = derived::embedded(destination).filter(|_| is_legacy);
     if let Some((mac, vlan_id)) = embedded.or(derived::group(destination).map(|mac| (mac, None))) {
@@ -157,7 +176,7 @@ fn target(tables: &Tables, source: GidEntry, destination: Gid, legacy: bool) -> 
     if let Some(mac) = own_mac(tables, &link, to)? {
         return Ok(Target::Known(hop(&link, mac)));
     }
-    // A host may keep its address on loopback, and reach others by any interface.
+    // If the source address is on loopback, the route may leave through any interface.
     let interface = (!link.is_loopback).then_some(link.index);
     let route = tables.route(from, to, interface);
     match route.map_err(|error| Error::os(format_args!("look up the route to {to}"), error))? {
@@ -170,14 +189,14 @@ fn target(tables: &Tables, source: GidEntry, destination: Gid, legacy: bool) -> 
     }
 }
 
-fn hop(link: &Link, mac: Mac) -> NextHop {
+fn hop(link: &Interface, mac: Mac) -> NextHop {
     NextHop { mac, vlan_id: link.vlan_id, interface: Some(link.name.clone()), gateway: None }
 }
 
-fn ethernet(tables: &Tables, index: u32) -> Result<Link> {
+fn ethernet(tables: &Tables, index: u32) -> Result<Interface> {
     match tables.link(index) {
         Ok(link) if link.mac.is_some() => Ok(link),
-        Ok(Link { name, .. }) => Err(Error::new(
+        Ok(Interface { name, .. }) => Err(Error::new(
             ErrorKind::Unsupported,
             format!("{name:?} is not an Ethernet interface, so it has no MAC addresses"),
         )),
@@ -186,10 +205,11 @@ fn ethernet(tables: &Tables, index: u32) -> Result<Link> {
 }
 
 /// If `address` is this host's, the MAC address of the interface that has it.
-fn own_mac(tables: &Tables, source: &Link, address: IpAddr) -> Result<Option<Mac>> {
+fn own_mac(tables: &Tables, source: &Interface, address: IpAddr) -> Result<Option<Mac>> {
     let interfaces = host::interfaces()?;
     let owners = interfaces.iter().filter(|interface| interface.ip() == address);
-    // Other links may reuse a link-local address.
+    // A link-local address counts only on the source's own interface, since other links may use it
+    // too.
     let owner = owners
         .filter(|owner| owner.index == Some(source.index) || !owner.is_link_local())
         .filter_map(|owner| owner.index)
@@ -200,7 +220,7 @@ fn own_mac(tables: &Tables, source: &Link, address: IpAddr) -> Result<Option<Mac
     }))
 }
 
-/// Makes the kernel ask for a neighbour, which without privileges only traffic for it does.
+/// Makes the kernel resolve a neighbour. Without privileges, the only way is to send it a packet.
 fn probe(source: IpAddr, interface: u32, neighbour: IpAddr) -> io::Result<()> {
     let on_link = |ip, port| match ip {
         IpAddr::V4(_) => SocketAddr::new(ip, port),
@@ -208,7 +228,7 @@ fn probe(source: IpAddr, interface: u32, neighbour: IpAddr) -> io::Result<()> {
     };
     let target = on_link(neighbour, PROBE_PORT);
     let socket = Socket::new(Domain::for_address(target), Type::DGRAM.nonblocking(), None)?;
-    // The option is the socket's, whatever its family.
+    // Despite its name, this option also works on an IPv6 socket.
     socket.bind_device_by_index_v4(NonZeroU32::new(interface))?;
     if source.is_ipv4() == neighbour.is_ipv4() {
         socket.bind(&on_link(source, 0).into())?;
@@ -219,7 +239,8 @@ fn probe(source: IpAddr, interface: u32, neighbour: IpAddr) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Lid, Mtu, PortState};
+    use crate::address::{Lid, Mtu};
+    use crate::device::PortState;
 
     /// Resolves from a port whose one GID belongs to no interface.
     fn resolve(link_layer: LinkLayer, kind: GidKind, from: &str, to: &str) -> Result<NextHop> {

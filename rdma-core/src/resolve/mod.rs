@@ -1,7 +1,22 @@
-//! From a GID to the MAC address and VLAN of the next hop, without a runtime.
+//! Finds the MAC address and VLAN of the next hop towards a GID, without a runtime.
 //!
-//! [`Resolution::start`] asks the kernel's routes. Then call [`Resolution::advance`], and again
-//! whenever the descriptor is readable, until it answers or you give up.
+//! [`Resolution::start`] looks up the kernel's route. Then call [`Resolution::advance`], and call
+//! it again whenever the descriptor is readable, until it returns the answer or you give up. On
+//! tokio, use `rdma_async::Resolver` instead.
+//!
+//! # Examples
+//!
+//! ```
+//! use rdma_core::Device;
+//! use rdma_core::resolve::Resolution;
+//!
+//! let port = &Device::open(Device::SOFT)?.ports()?[0];
+//! let resolution = Resolution::start(port, 0, "239.129.2.3".parse()?, false)?;
+//! // A multicast group's MAC address follows from its GID, so the first call has the answer.
+//! let hop = resolution.advance()?.unwrap();
+//! assert_eq!(hop.mac().to_string(), "01:00:5e:01:02:03");
+//! # Ok::<_, rdma_core::Error>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -12,9 +27,9 @@ mod tables;
 
 pub use lookup::Resolution;
 
-use crate::{Gid, Mac};
+use crate::address::{Gid, Mac};
 
-/// Where on an Ethernet the frames for a GID go.
+/// The Ethernet addressing that frames for a GID need.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NextHop {
     mac: Mac,
@@ -39,7 +54,7 @@ impl NextHop {
         self.vlan_id.is_some()
     }
 
-    /// The network interface that they leave by. A port with legacy GIDs may name none.
+    /// The network interface through which the frames leave. A port with legacy GIDs may have none.
     pub fn interface(&self) -> Option<&str> {
         self.interface.as_deref()
     }

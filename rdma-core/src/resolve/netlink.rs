@@ -1,5 +1,5 @@
-//! A routing netlink socket. Attributes are left as bytes, so that the many which are not needed
-//! cannot fail a reply when a kernel changes them.
+//! A routing netlink socket. Attributes are left unparsed, so that a change in one of the many that
+//! we do not need cannot make a whole reply unreadable.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,14 +13,14 @@ use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Room for one link, route or neighbour.
+/// A buffer size that holds the description of any one link, route or neighbour.
 const REPLY_LEN: usize = 32 << 10;
 
 #[derive(Debug)]
 pub(super) struct Netlink(OwnedFd);
 
 impl Netlink {
-    /// A socket that hears the notifications in the mask `groups`.
+    /// Opens a socket that receives the notifications of the multicast groups in the mask `groups`.
     pub fn open(groups: u32) -> io::Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
@@ -28,8 +28,8 @@ impl Netlink {
         Ok(Self(socket))
     }
 
-    /// Asks for one object, and returns its header and its attributes. The kernel has answered by
-    /// the time that the request is sent.
+    /// Requests one object, and returns its header and its attributes. The kernel queues its reply
+    /// during the `send`, so reading it never has to wait.
     pub fn get<H: FromBytes + IntoBytes + Immutable>(
         &self,
         kind: u16,

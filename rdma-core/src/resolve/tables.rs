@@ -1,4 +1,4 @@
-//! The kernel's links, routes and neighbours, one at a time (rtnetlink(7)).
+//! Looks up single entries in the kernel's tables of links, routes and neighbours (rtnetlink(7)).
 
 use std::io;
 use std::net::IpAddr;
@@ -6,11 +6,12 @@ use std::net::IpAddr;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::netlink::{Netlink, attribute};
-use crate::Mac;
+use crate::address::Mac;
 
 const IFLA_VLAN_ID: u16 = 1;
 const RTA_VIA: u16 = 18;
-/// Asks for the table's entry. Without it, IPv4 takes an address with no route to be on the link.
+/// Asks for the matching entry of the routing table. Without this flag, IPv4 assumes that an
+/// address with no route is on the link.
 const RTM_F_FIB_MATCH: u32 = 0x2000;
 
 /// `ifinfomsg`.
@@ -49,10 +50,10 @@ struct NeighbourHeader {
 }
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(super) struct Interface {
     pub index: u32,
     pub name: String,
-    /// `None` unless it carries Ethernet frames.
+    /// `None` unless the interface carries Ethernet frames.
     pub mac: Option<Mac>,
     pub vlan_id: Option<u16>,
     pub is_loopback: bool,
@@ -66,8 +67,8 @@ pub(super) enum Route {
 
 pub(super) enum Neighbour {
     Known(Mac),
-    /// The kernel is asking for it.
-    Sought,
+    /// The kernel is resolving the address.
+    Incomplete,
     Unknown,
 }
 
@@ -79,7 +80,7 @@ impl Tables {
         Netlink::open(0).map(Self)
     }
 
-    pub fn link(&self, index: u32) -> io::Result<Link> {
+    pub fn link(&self, index: u32) -> io::Result<Interface> {
         let request = LinkHeader { index, ..LinkHeader::default() };
         let (header, attributes) = self.0.get(libc::RTM_GETLINK, &request, &[])?;
         let name = attribute(&attributes, libc::IFLA_IFNAME).unwrap_or_default();
@@ -88,7 +89,7 @@ impl Tables {
             .filter(|info| attribute(info, libc::IFLA_INFO_KIND) == Some(b"vlan\0"))
             .and_then(|info| attribute(attribute(info, libc::IFLA_INFO_DATA)?, IFLA_VLAN_ID))
             .and_then(|id| u16::read_from_bytes(id).ok());
-        Ok(Link {
+        Ok(Interface {
             index,
             name: String::from_utf8_lossy(name).trim_end_matches('\0').to_owned(),
             mac: mac(attribute(&attributes, libc::IFLA_ADDRESS))
@@ -121,7 +122,7 @@ impl Tables {
         };
         let (header, attributes) = match ask(RTM_F_FIB_MATCH).and_then(|_| ask(0)) {
             Ok(route) => route,
-            // No entry, or one of the kinds unreachable, prohibit and blackhole.
+            // These mean that there is no route, or one of type unreachable, prohibit or blackhole.
             Err(error) => match error.raw_os_error() {
                 Some(libc::ENETUNREACH | libc::EHOSTUNREACH | libc::EACCES | libc::EINVAL) => {
                     return Ok(None);
@@ -129,11 +130,11 @@ impl Tables {
                 _ => return Err(error),
             },
         };
-        // A gateway of the other family comes after that family's number.
+        // A gateway of the other IP version is in `RTA_VIA`, after two bytes that give its family.
         let gateway = attribute(&attributes, libc::RTA_GATEWAY)
             .or_else(|| attribute(&attributes, RTA_VIA)?.get(2..))
             .and_then(ip);
-        // To IPv6 the interface is only a preference.
+        // IPv6 treats the requested interface only as a preference, so check the one that it chose.
         let leaves_by = attribute(&attributes, libc::RTA_OIF)
             .and_then(|index| u32::read_from_bytes(index).ok())
             .filter(|&index| interface.is_none_or(|wanted| wanted == index));
@@ -149,10 +150,10 @@ impl Tables {
         let request = NeighbourHeader { family: family(address), index, ..Default::default() };
         let key = [(libc::NDA_DST, &*octets(address))];
         match self.0.get(libc::RTM_GETNEIGH, &request, &key) {
-            // The kernel gives an address only while it would send to it.
+            // The kernel includes the MAC address only while the entry is valid for sending.
             Ok((header, attributes)) => Ok(match mac(attribute(&attributes, libc::NDA_LLADDR)) {
                 Some(mac) => Neighbour::Known(mac),
-                None if header.state == libc::NUD_INCOMPLETE => Neighbour::Sought,
+                None if header.state == libc::NUD_INCOMPLETE => Neighbour::Incomplete,
                 None => Neighbour::Unknown,
             }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Neighbour::Unknown),

@@ -1,14 +1,15 @@
-//! What a port knows of its virtual switch.
+//! A port's configuration.
 
 use super::{ExtendedLid, MacTable};
-use crate::{Error, Mac, Result};
+use crate::address::Mac;
+use crate::error::{Error, Result};
 
-/// Whom a frame is for.
+/// Whether a frame is addressed to one station or to many.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cast {
-    /// One station.
+    /// The frame is for one station.
     Unicast,
-    /// A group, or all.
+    /// The frame is for a multicast group, or is a broadcast.
     Multicast,
 }
 
@@ -20,7 +21,11 @@ pub struct ServiceClass {
 }
 
 impl ServiceClass {
-    /// Each is from 0 to 31.
+    /// Pairs a service class with a virtual lane.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if either is above 31.
     pub fn new(sc: u8, vl: u8) -> Result<Self> {
         if sc.max(vl) > 31 {
             let message = format!("an SC and a VL are each from 0 to 31, not {sc} and {vl}");
@@ -34,7 +39,7 @@ impl ServiceClass {
         self.sc
     }
 
-    /// The virtual lane, which the carrier is told.
+    /// The virtual lane, which is passed to the carrier.
     pub fn vl(self) -> u8 {
         self.vl
     }
@@ -44,13 +49,24 @@ macro_rules! settings {
     ($($(#[$doc:meta])* $name:ident, $setter:ident: $type:ty;)*) => {
         /// The configuration of a VNIC port.
         ///
-        /// [`new`](Self::new) gives one that works with no manager. The default is that of a port
-        /// that waits for one: all zeros, an MTU of 1500, and not forwarding.
+        /// [`new`](Self::new) gives one that works without an Ethernet Manager. The default is for
+        /// a port that waits to be configured by one: all zeros, an MTU of 1500, and not
+        /// forwarding.
+        ///
+        /// # Examples
+        ///
+        /// ```
+        /// use rdma_core::vnic::PortConfig;
+        ///
+        /// let config = PortConfig::new("0x1a".parse()?, 7).with_p_key(0x8001).with_mtu(1400);
+        /// assert_eq!(config.mac().to_string(), "02:00:07:1a:00:00");
+        /// # Ok::<_, rdma_core::Error>(())
+        /// ```
         #[derive(Clone, Debug)]
         #[must_use]
         pub struct PortConfig {
             $($name: $type,)*
-            /// By cast, then by priority, with untagged frames last.
+            /// Indexed by cast and then by priority. The last column is for untagged frames.
             classes: [[ServiceClass; 9]; 2],
             mac_table: MacTable,
         }
@@ -84,17 +100,20 @@ settings! {
     lid, with_lid: ExtendedLid;
     /// The virtual switch, from 0 to 4095.
     switch_id, with_switch_id: u16;
-    /// The partition. The top bit marks a full member; two limited ones do not hear each other.
+    /// The partition key. Its top bit marks a full member. Two limited members cannot talk to each
+    /// other.
     p_key, with_p_key: u16;
     /// The interface's address.
     mac, with_mac: Mac;
-    /// The most that the interface's MTU may be, from 68. The carrier may allow less.
+    /// The upper limit of the interface's MTU, at least 68. The carrier may allow less.
     mtu, with_mtu: u16;
-    /// Where multicast and broadcast frames go that the MAC table does not steer.
+    /// The DLID of multicast and broadcast frames that the MAC table does not list.
     multicast_lid, with_multicast_lid: ExtendedLid;
-    /// Where other frames go that are not steered by the table or by a LID in their destination.
+    /// The DLIDs of unicast frames whose destination is not in the MAC table, and is not a locally
+    /// administered address, which would contain its LID.
     default_lids, with_default_lids: [ExtendedLid; 16];
-    /// A bit for each of the [`default_lids`](Self::default_lids) that flows are spread over.
+    /// Which of the [`default_lids`](Self::default_lids) are in use, a bit for each. Flows are
+    /// spread over those.
     default_mask, with_default_mask: u16;
     /// The header's RC field, in the low 3 bits of a nibble for each kind of frame. From the
     /// lowest: other, IPv4, IPv4 UDP, IPv4 TCP, IPv6, IPv6 TCP, IPv6 UDP.
@@ -110,10 +129,11 @@ impl PortConfig {
     /// A forwarding port at `lid`, in the default partition, with as large an MTU as its carrier
     /// allows.
     ///
-    /// Its MAC address is locally administered and holds its LID, so peers need no table. Groups'
-    /// frames, and those for a vendor's address, go to the multicast LID 0xf00001.
+    /// Its MAC address is locally administered and contains its LID, so peers need no MAC table.
+    /// Multicast frames, and frames for a vendor-assigned address, go to the multicast LID
+    /// 0xf00001.
     pub fn new(lid: ExtendedLid, switch_id: u16) -> Self {
-        let everyone = ExtendedLid::from_low_bits(0xf0_0001);
+        let broadcast = ExtendedLid::from_low_bits(0xf0_0001);
         let ([a, b], [c, d, e, _]) = (switch_id.to_be_bytes(), lid.get().to_le_bytes());
         Self {
             is_forwarding: true,
@@ -122,14 +142,15 @@ impl PortConfig {
             p_key: 0xffff,
             mac: Mac::new([2, a, b, c, d, e]),
             mtu: u16::MAX,
-            multicast_lid: everyone,
-            default_lids: [everyone; 16],
+            multicast_lid: broadcast,
+            default_lids: [broadcast; 16],
             default_mask: 1,
             ..Self::default()
         }
     }
 
-    /// The class of frames whose tag has `priority` (its low 3 bits), or that have no tag.
+    /// The service class of frames whose VLAN tag has `priority`, or of untagged frames if that is
+    /// `None`. Only the priority's low 3 bits are used.
     #[inline]
     pub fn class(&self, cast: Cast, priority: Option<u8>) -> ServiceClass {
         self.classes[cast as usize][column(priority)]

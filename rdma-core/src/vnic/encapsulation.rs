@@ -1,15 +1,16 @@
-//! Chooses a frame's header.
+//! Chooses the packet header for an outgoing frame.
 
-use super::ethernet::{Envelope, Flow};
+use super::ethernet::{Addressing, Flow};
 use super::{Cast, ExtendedLid, PortConfig};
-use crate::Mac;
+use crate::address::Mac;
 use crate::wire::vnic::{self, HEADER_LEN, Header};
 
 bitflags::bitflags! {
     /// The flags in a packet's [`Metadata`].
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct PacketFlags: u8 {
-        /// There is no packet to send: the frame has no header, no room or no DLID.
+        /// There is no packet to send, because the frame has no Ethernet header, the buffer is too
+        /// small, or no rule gives a DLID.
         const ENCAPSULATION_ERROR = 1;
     }
 }
@@ -40,21 +41,24 @@ impl Metadata {
         self.vl
     }
 
-    /// The same for all packets of a flow.
+    /// A hash of the frame's flow. Fabrics use it to keep a flow's packets on one path.
     pub fn entropy(&self) -> u8 {
         self.entropy
     }
 
-    /// Whether encapsulation failed.
+    /// The flags, which say whether encapsulation failed.
     pub fn flags(&self) -> PacketFlags {
         self.flags
     }
 }
 
 impl PortConfig {
-    /// Turns the frame that lies at [`HEADER_LEN`] in `buffer` into a packet at its start, without
-    /// moving it. This only applies the rules; a [port](super::VirtualPort::encapsulate) also
-    /// checks its state and MTU, and counts.
+    /// Turns the frame at offset [`HEADER_LEN`] of `buffer` into a packet that starts at offset 0,
+    /// without moving the frame.
+    ///
+    /// This only applies the addressing rules.
+    /// [`VirtualPort::encapsulate`](super::VirtualPort::encapsulate) also checks the port's state
+    /// and MTU, and updates its counters.
     #[inline]
     pub fn encapsulate(&self, buffer: &mut [u8], frame_len: usize) -> Metadata {
         let flow = Flow::of(frame_in(buffer, frame_len));
@@ -64,7 +68,8 @@ impl PortConfig {
     #[inline]
     pub(super) fn encapsulate_flow(&self, buffer: &mut [u8], len: usize, flow: Flow) -> Metadata {
         let failed = Metadata { flags: PacketFlags::ENCAPSULATION_ERROR, ..Metadata::default() };
-        let Some(Envelope { destination, priority }) = Envelope::of(frame_in(buffer, len)) else {
+        let Some(Addressing { destination, priority }) = Addressing::of(frame_in(buffer, len))
+        else {
             return failed;
         };
         let entropy = flow.hash.to_le_bytes().into_iter().fold(0, |sum, byte| sum ^ byte);
@@ -109,7 +114,8 @@ impl PortConfig {
     }
 }
 
-/// Empty if the buffer does not have it all.
+/// The frame that follows the header's space in `buffer`, or an empty slice if the buffer is too
+/// short.
 #[inline]
 pub(super) fn frame_in(buffer: &[u8], len: usize) -> &[u8] {
     buffer.get(HEADER_LEN..).and_then(|rest| rest.get(..len)).unwrap_or_default()

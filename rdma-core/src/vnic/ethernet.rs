@@ -1,14 +1,14 @@
-//! What a switch reads in a frame.
+//! Reads the fields of an Ethernet frame that decide where it goes.
 
-use crate::Mac;
+use crate::address::Mac;
 
 /// The two addresses and the EtherType.
 pub(super) const ETHERNET_HEADER_LEN: usize = 14;
-/// What a frame may have beyond the MTU: its header and one tag.
+/// The bytes by which a frame may exceed the MTU: its header and one VLAN tag.
 pub(super) const FRAME_OVERHEAD: usize = ETHERNET_HEADER_LEN + 4;
 
 const TAGS: [u16; 2] = [0x8100, 0x88a8];
-/// Tags looked past.
+/// The most VLAN tags that are skipped in search of an IP header.
 const MAX_TAGS: usize = 8;
 const IPV4: u16 = 0x0800;
 const IPV6: u16 = 0x86dd;
@@ -17,13 +17,13 @@ const UDP: u8 = 17;
 
 /// How a frame is addressed.
 #[derive(Clone, Copy)]
-pub(super) struct Envelope {
+pub(super) struct Addressing {
     pub destination: Mac,
-    /// That of the outer tag, if there is one.
+    /// The priority in the outer VLAN tag, if there is one.
     pub priority: Option<u8>,
 }
 
-impl Envelope {
+impl Addressing {
     #[inline]
     pub fn of(frame: &[u8]) -> Option<Self> {
         let &[a, b, c, d, e, f, .., high, low] = frame.first_chunk::<ETHERNET_HEADER_LEN>()?;
@@ -33,7 +33,7 @@ impl Envelope {
     }
 }
 
-/// The conversation that a frame belongs to.
+/// The flow that a frame belongs to, by its addresses and ports.
 #[derive(Clone, Copy)]
 pub(super) struct Flow {
     /// Which nibble of the routing-control word applies.
@@ -54,7 +54,8 @@ impl Flow {
     }
 }
 
-/// The kind, the folded addresses, and the TCP or UDP header if all of the flow's frames have one.
+/// For an IP packet, returns its [`Flow::kind`], a hash of its addresses, and its TCP or UDP
+/// header. A fragment gives no header, so that all fragments of a packet hash alike.
 #[inline]
 fn ip(frame: &[u8]) -> Option<(u8, u64, Option<&[u8]>)> {
     let mut types =
@@ -69,13 +70,14 @@ fn ip(frame: &[u8]) -> Option<(u8, u64, Option<&[u8]>)> {
                 TCP => 3,
                 _ => 1,
             };
-            let is_whole = header[6] & 0x3f == 0 && header[7] == 0;
+            let is_unfragmented = header[6] & 0x3f == 0 && header[7] == 0;
             let ports = packet.get(4 * usize::from(header[0] & 0xf)..);
-            Some((kind, word(&header[12..]), ports.filter(|_| is_whole && kind != 1)))
+            Some((kind, word(&header[12..]), ports.filter(|_| is_unfragmented && kind != 1)))
         }
         IPV6 => {
             let (header, ports) = packet.split_first_chunk::<40>()?;
-            // Unlike IPv4's, TCP's nibble comes before UDP's.
+            // In the routing-control word, IPv6 has TCP before UDP, while IPv4 has them the other
+            // way round.
             let kind = match header[6] {
                 TCP => 5,
                 UDP => 6,

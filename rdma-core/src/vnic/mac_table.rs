@@ -1,9 +1,10 @@
-//! Which LID each known MAC address is behind.
+//! The table from MAC address to LID.
 
 use rustc_hash::FxHashMap;
 
 use super::ExtendedLid;
-use crate::{Error, Mac, Result};
+use crate::address::Mac;
+use crate::error::{Error, Result};
 
 /// A row of a [`MacTable`]. The default, with a MAC address of zeros, is an empty row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,17 +17,19 @@ pub struct MacEntry {
 }
 
 impl MacEntry {
-    /// Sends the frames for `mac`, which may be a group's, to `dlid`.
+    /// An entry that sends the frames for `mac` to `dlid`. The address may be a multicast one.
     pub fn new(mac: Mac, dlid: ExtendedLid) -> Self {
         Self { mac, mask: Mac::BROADCAST, dlid, is_source: false }
     }
 
-    /// A manager's mask, which is stored and never applied.
+    /// Sets the mask that an Ethernet Manager gave. It is stored so that the manager can read it
+    /// back, but is never applied.
     pub fn with_mask(self, mask: Mac) -> Self {
         Self { mask, ..self }
     }
 
-    /// Marks a manager's entry for a source address, which steers nothing.
+    /// Marks the entry as one for a source address. An Ethernet Manager may store such entries, but
+    /// they have no effect on forwarding.
     pub fn with_source(self, is_source: bool) -> Self {
         Self { is_source, ..self }
     }
@@ -41,7 +44,7 @@ impl MacEntry {
         self.mask
     }
 
-    /// Where its frames go. With zero, the entry steers nothing.
+    /// The LID to which the address's frames go. An entry with zero has no effect.
     pub fn dlid(&self) -> ExtendedLid {
         self.dlid
     }
@@ -56,7 +59,8 @@ impl MacEntry {
     }
 }
 
-/// Numbered rows that steer frames by their destination. Of two for one address, the first counts.
+/// Numbered rows that map destination MAC addresses to LIDs. If two rows have the same address, the
+/// first is used.
 #[derive(Clone, Debug, Default)]
 pub struct MacTable {
     rows: Vec<MacEntry>,
@@ -72,7 +76,12 @@ impl MacTable {
         Self::default()
     }
 
-    /// Replaces the rows from `first` on. A range past the last row changes nothing.
+    /// Replaces the rows from `first` on with `entries`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput), and changes nothing, if the
+    /// entries would go past the last row.
     pub fn set(&mut self, first: usize, entries: &[MacEntry]) -> Result<()> {
         let end = first.saturating_add(entries.len());
         if end > Self::ROWS {

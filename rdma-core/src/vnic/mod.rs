@@ -1,5 +1,11 @@
-//! The hardware-independent half of Omni-Path's virtual NIC: which packet each Ethernet frame
-//! becomes, which port each packet is for, and the counters. Nothing here does I/O.
+//! The hardware-independent half of Omni-Path's virtual NIC (VNIC), which carries Ethernet frames
+//! over the fabric. Nothing here does I/O; `rdma_async::vnic` adds that.
+//!
+//! A *carrier* is whatever moves the packets. A [`Switchboard`] holds the ports that share one, and
+//! finds the port for each incoming packet. Each [`VirtualPort`] encapsulates outgoing frames by
+//! the rules in its [`PortConfig`], and keeps [`Statistics`].
+//!
+//! # Examples
 //!
 //! ```
 //! use rdma_core::vnic::{PortConfig, Switchboard};
@@ -22,7 +28,6 @@
 mod config;
 mod encapsulation;
 mod ethernet;
-mod lid;
 mod mac_table;
 mod port;
 mod statistics;
@@ -32,8 +37,9 @@ mod tests;
 
 pub use config::{Cast, PortConfig, ServiceClass};
 pub use encapsulation::{Metadata, PacketFlags};
-pub use lid::ExtendedLid;
 pub use mac_table::{MacEntry, MacTable};
 pub use port::{Interface, VirtualPort};
 pub use statistics::{Fault, Statistics, Traffic};
 pub use switchboard::Switchboard;
+
+pub use crate::address::ExtendedLid;

@@ -1,4 +1,4 @@
-//! One port's running state.
+//! A running port: its configuration, its counters, and the checks on each frame.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -11,12 +11,25 @@ use super::encapsulation::frame_in;
 use super::ethernet::{ETHERNET_HEADER_LEN, FRAME_OVERHEAD};
 use super::statistics::Counters;
 use super::{Cast, ExtendedLid, Fault, Metadata, PortConfig, Statistics};
+use crate::address::Mac;
+use crate::error::{Error, Result};
 use crate::sync::{Notify, lock};
 use crate::wire::vnic::{Header, MIN_FRAME_LEN, packet_len};
-use crate::{Error, Mac, Result};
 
-/// A port on a virtual switch: its configuration, which can change while frames pass, and its
-/// counters. Clones are the same port.
+/// A port on a virtual switch, with its configuration and counters. The configuration can change
+/// while frames pass. Clones refer to the same port.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::vnic::{PortConfig, Switchboard};
+///
+/// let switchboard = Switchboard::new([PortConfig::new("1".parse()?, 7)], 4096)?;
+/// let port = &switchboard.ports()[0];
+/// port.configure(|config| Ok(config.with_mtu(1400)))?;
+/// assert_eq!(port.mtu(), 1400);
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct VirtualPort {
     group: Arc<Group>,
@@ -38,7 +51,8 @@ struct State {
     interface: Mutex<Interface>,
 }
 
-/// What a port's user has [reported](VirtualPort::report_interface), for a manager to read.
+/// The state of the network interface above a port, as last
+/// [reported](VirtualPort::report_interface). An Ethernet Manager can read it.
 #[derive(Clone, Debug)]
 pub struct Interface {
     is_up: bool,
@@ -46,17 +60,17 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// Whether the link is up, as it is taken to be until a report says otherwise.
+    /// Whether the link is up. It counts as up until a report says otherwise.
     pub fn is_up(&self) -> bool {
         self.is_up
     }
 
-    /// The addresses that it listens to besides its own.
+    /// The unicast or multicast addresses that the interface accepts, besides its own.
     pub fn addresses(&self, cast: Cast) -> &[Mac] {
         &self.lists[cast as usize].0
     }
 
-    /// How often those have changed, wrapping around.
+    /// How many times that list of addresses has changed. The count wraps around.
     pub fn generation(&self, cast: Cast) -> u16 {
         self.lists[cast as usize].1
     }
@@ -89,8 +103,14 @@ impl VirtualPort {
         self.state().config.load_full()
     }
 
-    /// Replaces the configuration by what `change` makes of it; `change` must not configure a port
-    /// itself. One that is invalid, or forwards on another port's switch, changes nothing.
+    /// Replaces the configuration with what `change` returns for the current one. `change` must not
+    /// configure any port of the same carrier, because that would deadlock.
+    ///
+    /// # Errors
+    ///
+    /// Returns the error of `change`, or [`InvalidInput`](crate::ErrorKind::InvalidInput) if the
+    /// new configuration is out of range or forwards on the same switch as another port. The
+    /// configuration then stays as it was.
     pub fn configure(&self, change: impl FnOnce(PortConfig) -> Result<PortConfig>) -> Result<()> {
         let configuring = lock(&self.group.configuring);
         let config = change(PortConfig::clone(&self.config()))?;
@@ -112,7 +132,9 @@ impl VirtualPort {
 
     /// Waits until the configuration is no longer `seen`, and returns the new one.
     ///
-    /// Cancelling misses no change.
+    /// # Cancel safety
+    ///
+    /// Cancelling misses no change, because the next call compares with `seen` again.
     pub async fn reconfigured(&self, seen: &Arc<PortConfig>) -> Arc<PortConfig> {
         let mut watcher = self.state().changed.notified();
         poll_fn(|cx| {
@@ -134,18 +156,18 @@ impl VirtualPort {
         self.group.max_mtu.min(config.mtu().into())
     }
 
-    /// The counters now.
+    /// A snapshot of the counters.
     pub fn statistics(&self) -> Statistics {
         self.state().counters.read()
     }
 
-    /// The latest report.
+    /// What [`report_interface`](Self::report_interface) last recorded.
     pub fn interface(&self) -> Interface {
         lock(&self.state().interface).clone()
     }
 
-    /// Records the state of the link above this port, and the addresses that it listens to. Only a
-    /// manager reads them: nothing is filtered.
+    /// Records the state of the interface above this port, and the addresses that it accepts. They
+    /// are only for an Ethernet Manager to read: the port does not filter frames by them.
     pub fn report_interface(&self, is_up: bool, addresses: &[Mac]) {
         let own = self.config().mac();
         let mut interface = lock(&self.state().interface);
@@ -160,7 +182,11 @@ impl VirtualPort {
     }
 
     /// Checks and counts a frame, and [encapsulates](PortConfig::encapsulate) it in `buffer`.
-    /// `reaches` says whether the carrier knows a DLID.
+    /// `reaches` must say whether the carrier can send to a DLID.
+    ///
+    /// # Errors
+    ///
+    /// Returns the reason for which the frame must be dropped. The drop has been counted.
     #[inline]
     pub fn encapsulate(
         &self,
@@ -170,7 +196,7 @@ impl VirtualPort {
     ) -> Result<Metadata, Fault> {
         let State { config, counters, .. } = self.state();
         let config = config.load();
-        counters.tx.measure(frame_len.max(MIN_FRAME_LEN));
+        counters.tx.count_length(frame_len.max(MIN_FRAME_LEN));
         let fault = if !config.is_forwarding() {
             Fault::TxDropState
         } else if frame_len < ETHERNET_HEADER_LEN {
@@ -184,7 +210,7 @@ impl VirtualPort {
                 metadata if !metadata.flags().is_empty() => Fault::TxDlidZero,
                 metadata if !reaches(metadata.dlid()) => Fault::TxDlidUnknown,
                 metadata => {
-                    counters.tx.classify(frame_in(buffer, frame_len));
+                    counters.tx.count_good(frame_in(buffer, frame_len));
                     return Ok(metadata);
                 }
             }
@@ -197,18 +223,23 @@ impl VirtualPort {
     /// delivered.
     #[inline]
     pub fn count_received(&self, frame: &[u8]) {
-        self.state().counters.rx.measure(frame.len());
-        self.state().counters.rx.classify(frame);
+        self.state().counters.rx.count_length(frame.len());
+        self.state().counters.rx.count_good(frame);
     }
 
-    /// Counts drops that only the carrier's or the port's user can see.
+    /// Counts `count` drops that happened outside the port, in its carrier or its user.
     pub fn count_dropped(&self, fault: Fault, count: usize) {
         self.state().counters.count(fault, count as u64);
     }
 
-    /// `None` if the packet is for another switch. Nothing is counted.
+    /// Whether this port accepts a packet, or `None` if the packet is for another switch. This
+    /// counts nothing.
     #[inline]
-    pub(super) fn judge(&self, header: &Header, frame_len: usize) -> Option<Result<(), Fault>> {
+    pub(super) fn check_received(
+        &self,
+        header: &Header,
+        frame_len: usize,
+    ) -> Option<Result<(), Fault>> {
         let config = self.state().config.load();
         let (ours, theirs) = (config.p_key(), header.p_key);
         Some(Err(if config.switch_id() != header.switch_id {
@@ -226,9 +257,9 @@ impl VirtualPort {
         }))
     }
 
-    pub(super) fn refuse(&self, fault: Fault, frame_len: usize) {
+    pub(super) fn count_refused(&self, fault: Fault, frame_len: usize) {
         if matches!(fault, Fault::RxRunt | Fault::RxOversize) {
-            self.state().counters.rx.measure(frame_len);
+            self.state().counters.rx.count_length(frame_len);
         }
         self.count_dropped(fault, 1);
     }

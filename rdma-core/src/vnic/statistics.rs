@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::ethernet::Envelope;
+use super::ethernet::Addressing;
 
-/// Lengths are counted as on a wire, with the check sequence that is never carried.
+/// The frame check sequence is never carried, but is counted so that lengths match an Ethernet's.
 const FCS_LEN: usize = 4;
 /// The longest frame of each size bucket but the last.
 const BUCKET_ENDS: [usize; 6] = [64, 127, 255, 511, 1023, 1518];
@@ -30,7 +30,7 @@ faults! {
     TxDropState "tx_drop_state",
     /// No rule gives the frame a destination.
     TxDlidZero "tx_dlid_zero",
-    /// The carrier knows no way to the destination.
+    /// The carrier has no route to the destination.
     TxDlidUnknown "tx_dlid_unknown",
     /// The frame is shorter than an Ethernet header.
     TxRunt "tx_runt",
@@ -46,13 +46,13 @@ faults! {
     RxOversize "rx_oversize",
     /// The packet is of another partition.
     RxBadPKey "rx_bad_pkey",
-    /// The packet is for a switch that no port is on. Charged to the first port.
+    /// No port is on the packet's switch. It is counted on the first port.
     RxBadSwitchId "rx_bad_veswid",
-    /// The packet is cut short. Charged to the first port.
+    /// The packet is truncated. It is counted on the first port.
     RxTruncated "rx_truncated",
-    /// It is not a VNIC packet. Charged to the first port.
+    /// The packet is not a VNIC packet. It is counted on the first port.
     RxForeign "rx_foreign",
-    /// Frames came faster than they were taken.
+    /// Frames arrived faster than they were received, so there was no buffer for this one.
     RxNoBuffer "rx_no_buffer",
 }
 
@@ -70,18 +70,18 @@ impl fmt::Display for Fault {
 pub struct Traffic {
     bytes: u64,
     sizes: [u64; 7],
-    /// By whether they are for a group, then by whether they are tagged.
+    /// Indexed by whether a frame is multicast, and then by whether it is tagged.
     good: [[u64; 2]; 2],
     errors: u64,
 }
 
 impl Traffic {
-    /// Frames.
+    /// The number of frames.
     pub fn packets(&self) -> u64 {
         self.sizes.iter().sum()
     }
 
-    /// Their bytes as on an Ethernet: with padding to 60, and 4 for each check sequence.
+    /// The frames' bytes as on an Ethernet: padded to 60, plus 4 for each check sequence.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -91,12 +91,12 @@ impl Traffic {
         self.errors
     }
 
-    /// Good frames for one station.
+    /// Good unicast frames.
     pub fn unicast(&self) -> u64 {
         self.good[0].iter().sum()
     }
 
-    /// Good frames for a group or for all.
+    /// Good multicast and broadcast frames.
     pub fn mcastbcast(&self) -> u64 {
         self.good[1].iter().sum()
     }
@@ -117,7 +117,7 @@ impl Traffic {
     }
 }
 
-/// A copy of a port's counters.
+/// A snapshot of a port's counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Statistics {
     tx: Traffic,
@@ -126,12 +126,12 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    /// What the port was given to send.
+    /// The counters of frames that the port was given to send.
     pub fn tx(&self) -> &Traffic {
         &self.tx
     }
 
-    /// What it received.
+    /// The counters of frames that the port received.
     pub fn rx(&self) -> &Traffic {
         &self.rx
     }
@@ -171,31 +171,32 @@ impl Statistics {
 
 #[derive(Debug, Default)]
 pub(super) struct Counters {
-    pub tx: Tally,
-    pub rx: Tally,
+    pub tx: DirectionCounters,
+    pub rx: DirectionCounters,
     faults: [AtomicU64; FAULTS.len()],
 }
 
-/// Aligned, since different threads may serve the two directions.
+/// The live counters of one direction. They have their own cache lines, because different threads
+/// may serve the two directions.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub(super) struct Tally {
+pub(super) struct DirectionCounters {
     bytes: AtomicU64,
     sizes: [AtomicU64; 7],
     good: [[AtomicU64; 2]; 2],
 }
 
-impl Tally {
+impl DirectionCounters {
     #[inline]
-    pub fn measure(&self, frame_len: usize) {
+    pub fn count_length(&self, frame_len: usize) {
         let len = frame_len.saturating_add(FCS_LEN);
         self.bytes.fetch_add(len as u64, Relaxed);
         self.sizes[BUCKET_ENDS.iter().filter(|&&end| len > end).count()].fetch_add(1, Relaxed);
     }
 
     #[inline]
-    pub fn classify(&self, frame: &[u8]) {
-        if let Some(Envelope { destination, priority }) = Envelope::of(frame) {
+    pub fn count_good(&self, frame: &[u8]) {
+        if let Some(Addressing { destination, priority }) = Addressing::of(frame) {
             let cast = &self.good[usize::from(destination.is_multicast())];
             cast[usize::from(priority.is_some())].fetch_add(1, Relaxed);
         }

@@ -1,14 +1,15 @@
-//! Which port a packet is for.
+//! Finds the port for each incoming packet.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::ethernet::FRAME_OVERHEAD;
 use super::{Fault, PortConfig, VirtualPort};
+use crate::error::{Error, Result};
 use crate::wire::vnic::{self, Malformed};
-use crate::{Error, Result};
 
-/// The ports that share a carrier, each on its own virtual switch. Clones have the same ports.
+/// The ports that share a carrier, each on its own virtual switch. Clones share the same ports. The
+/// [module's documentation](super) has an example.
 #[derive(Clone, Debug)]
 pub struct Switchboard(Arc<[VirtualPort]>);
 
@@ -16,7 +17,14 @@ impl Switchboard {
     /// The most ports on one carrier.
     pub const MAX_PORTS: usize = 32;
 
-    /// A port for each configuration, on a carrier whose packets have up to `max_packet_len` bytes.
+    /// Makes a port for each configuration, for a carrier whose packets have up to `max_packet_len`
+    /// bytes.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if there are no configurations
+    /// or more than [`MAX_PORTS`](Self::MAX_PORTS), if one is out of range, if two forward on the
+    /// same switch, or if the packets are too short for the smallest MTU.
     pub fn new(
         configs: impl IntoIterator<Item = PortConfig>,
         max_packet_len: usize,
@@ -38,9 +46,10 @@ impl Switchboard {
         &self.0
     }
 
-    /// The index of the port that a packet is for, and where in the packet its frame lies. A packet
-    /// that no port takes is counted here; [count](VirtualPort::count_received) a frame once it has
-    /// been delivered.
+    /// Returns the index of the port that a packet is for, and the range of its frame within it.
+    ///
+    /// A packet that no port accepts gives `None`, and is counted as a drop. An accepted frame is
+    /// not counted: call [`VirtualPort::count_received`] once it has been delivered.
     #[inline]
     pub fn decapsulate(&self, packet: &[u8]) -> Option<(usize, Range<usize>)> {
         let (port, fault, frame_len) = match vnic::decapsulate(packet) {
@@ -49,10 +58,11 @@ impl Switchboard {
             Ok((header, frame)) => {
                 let mut refusal = (&self.0[0], Fault::RxBadSwitchId, 0);
                 for (index, port) in self.0.iter().enumerate() {
-                    let Some(verdict) = port.judge(&header, frame.len()) else { continue };
+                    let Some(verdict) = port.check_received(&header, frame.len()) else { continue };
                     let Err(fault) = verdict else { return Some((index, frame)) };
                     refusal = (port, fault, frame.len());
-                    // An idle port may have the id of a switch that a later one forwards on.
+                    // A port that is not forwarding may have the same switch id as a later one that
+                    // is, so keep looking.
                     if fault != Fault::RxDropState {
                         break;
                     }
@@ -60,7 +70,7 @@ impl Switchboard {
                 refusal
             }
         };
-        port.refuse(fault, frame_len);
+        port.count_refused(fault, frame_len);
         None
     }
 }

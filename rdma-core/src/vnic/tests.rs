@@ -45,7 +45,7 @@ fn example() -> PortConfig {
     (0..8).fold(config, |config, p| config.with_class(Cast::Unicast, Some(p), class(8 + p)))
 }
 
-/// A dirty buffer with a frame's headers after the room for a packet's.
+/// A buffer of nonzero bytes, with a frame's headers after the space for the packet's header.
 fn buffer(to: &str, tcis: &[u16], ether_type: u16, protocol: u8) -> Vec<u8> {
     let mut bytes = vec![0xee; HEADER_LEN];
     bytes.extend(to.parse::<crate::Mac>().unwrap().octets());

@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use crate::vnic::ExtendedLid;
+use crate::address::ExtendedLid;
 
 /// The bytes before the frame.
 pub const HEADER_LEN: usize = 20;

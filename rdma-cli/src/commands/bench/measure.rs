@@ -11,7 +11,7 @@ use rdma_async::{BufferPool, RemoteRegion, Request, Work};
 use serde::Serialize;
 use tokio::task::JoinSet;
 
-use super::end::End;
+use super::peer::Peer;
 use super::plan::{Operation, Plan};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -19,14 +19,14 @@ type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 const GONE: &str = "the server disconnected during the run";
 
 struct Run {
-    end: End,
+    end: Peer,
     plan: Plan,
     is_over: AtomicBool,
-    /// In nanoseconds.
+    /// The latencies, in nanoseconds.
     times: Mutex<Histogram<u64>>,
 }
 
-pub async fn run(end: End, plan: Plan, duration: Duration) -> Result<Report> {
+pub async fn run(end: Peer, plan: Plan, duration: Duration) -> Result<Report> {
     let remote = RemoteRegion::from_bytes(&end.recv().await?.ok_or(GONE)?)?;
     let pool = BufferPool::new(end.pair().domain(), plan.size as usize, plan.in_flight())?;
     let times = Mutex::new(Histogram::new_with_max(3_600_000_000_000, 3)?);
@@ -55,7 +55,8 @@ impl Run {
         self.times.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// How many operations completed, and in what time. Those in flight at the end are waited for.
+    /// Runs for `duration`, and waits for the operations still in flight. Returns how many
+    /// operations completed, and how long that took.
     async fn phase(
         self: &Arc<Self>,
         pool: &BufferPool,
@@ -80,7 +81,8 @@ impl Run {
         let request = || {
             let mut buffer = pool.try_take()?;
             buffer.set_len(buffer.capacity())?;
-            // Untouched pages are all one page of zeros, which would always be in the cache.
+            // Write to the buffer. The kernel maps all untouched pages to one page of zeros, which
+            // would always be in the cache and flatter the result.
             buffer.fill(0x5a);
             Ok(match self.plan.operation {
                 Operation::Send => Request::send(buffer),

@@ -1,14 +1,14 @@
 //! `rdmactl bench`
 
-mod end;
 mod measure;
+mod peer;
 mod plan;
 
 use std::time::Duration;
 
 use rdma_async::{Device, DeviceChoice, Wait};
 
-use self::end::End;
+use self::peer::Peer;
 use self::plan::{Operation, Plan};
 use super::network::Network;
 use crate::Outcome;
@@ -79,16 +79,16 @@ pub async fn run(arguments: &Arguments) -> Outcome {
     };
     let options = arguments.network.options().device(choice).wait(wait);
     if let Some(address) = &arguments.listen {
-        let (end, plan) = End::accept(address, options, operation).await?;
-        // As a task, since waking the future of `block_on` costs system calls.
+        let (end, plan) = Peer::accept(address, options, operation).await?;
+        // Serve in a spawned task, because waking the future of `block_on` costs system calls.
         return Ok(tokio::spawn(end.serve(plan)).await??);
     }
     let end = match &arguments.server {
-        Some(address) => End::connect(address, options, plan).await?,
+        Some(address) => Peer::connect(address, options, plan).await?,
         None => {
             let device = device.map_or_else(Device::preferred, Ok)?;
-            let [near, far] = End::by_hand(&device, arguments.network.traffic_class, wait, plan)?;
-            // Its failures show at the other end.
+            let [near, far] = Peer::loopback(&device, arguments.network.traffic_class, wait, plan)?;
+            // The result can be ignored, because any failure also fails the client's operations.
             tokio::spawn(far.serve(plan));
             near
         }

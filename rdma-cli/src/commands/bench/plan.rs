@@ -1,11 +1,11 @@
-//! What a run does. The client sends it with its request to connect.
+//! The parameters of a run. The client sends them as the private data of its connection request.
 
 use std::fmt;
 
 /// Starts the private data, and carries the format's version.
 const MAGIC: [u8; 4] = *b"rdb1";
 const MAX_IN_FLIGHT: u64 = 16_384;
-/// A client decides how much memory its server takes.
+/// The client chooses the sizes, so this bounds the memory that it can make its server allocate.
 const MAX_BYTES_IN_FLIGHT: u64 = 1 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
@@ -69,12 +69,14 @@ impl Plan {
         self.operation == Operation::Send && self.latency
     }
 
-    /// Enough that a sender need not wait for the receiver to post them again.
+    /// How many receives to post. Twice the sends in flight means that the sender need not wait
+    /// while the receiver posts them again.
     pub fn receives(self) -> usize {
         if self.operation == Operation::Send { (2 * self.in_flight()).min(32_767) } else { 1 }
     }
 
-    /// The first message is a remote region.
+    /// The longest message of the run. It is at least 64 bytes, because the server's first message
+    /// holds a remote region.
     pub fn longest_message(self) -> usize {
         if self.operation == Operation::Send { (self.size as usize).max(64) } else { 64 }
     }

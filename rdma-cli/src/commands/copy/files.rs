@@ -25,7 +25,7 @@ pub struct Input {
 
 impl Input {
     pub fn open(path: &Path) -> Result<Self> {
-        // Checked first, since opening a pipe would block.
+        // Check the type before opening, because opening a named pipe would block.
         let opened = fs::metadata(path).map_err(|error| cannot("read", path, error))?;
         if !opened.is_file() {
             return Err(cannot("send", path, IRREGULAR).into());
@@ -47,7 +47,7 @@ impl Input {
         Ok(())
     }
 
-    /// The checksum, if what was read is the whole of one version of the file.
+    /// Returns the checksum, or an error if the file changed while it was being read.
     pub fn finish(mut self) -> Result<u32> {
         let mut has_changed = || {
             let is_longer = self.file.read(&mut [0])? > 0;
@@ -72,7 +72,8 @@ pub struct Output {
 
 impl Output {
     pub fn create(path: &Path) -> Result<Self> {
-        // Renaming must replace a link's target rather than the link, and never a device.
+        // The file is committed by a rename. Resolve symbolic links so that it replaces their
+        // target, and refuse to replace a device or a folder.
         let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
         let names_a_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
         if names_a_folder || fs::symlink_metadata(&target).is_ok_and(|found| !found.is_file()) {

@@ -47,7 +47,8 @@ pub struct Arguments {
 pub async fn run(
     Arguments { file, receiver, listen, output, format, network }: Arguments,
 ) -> Outcome {
-    // An end that only waits learns of its peer's death from the keep-alive.
+    // An end that is only waiting sends nothing, so it needs the keep-alive to notice that its peer
+    // has died.
     let options = network.options().keep_alive(Some(Duration::from_secs(1)));
     let copying = async {
         match (file.zip(receiver), listen.zip(output)) {
@@ -56,7 +57,8 @@ pub async fn run(
             _ => unreachable!("clap requires one pair of arguments"),
         }
     };
-    // Dropping the copy tells the peer at once, and removes an unfinished file that has a name.
+    // On Ctrl-C the future is dropped, which disconnects the peer at once and removes any
+    // unfinished file.
     let report = tokio::select! {
         biased;
         Ok(()) = tokio::signal::ctrl_c() => return Err("interrupted".into()),
@@ -66,9 +68,9 @@ pub async fn run(
 }
 
 /// Counts bytes, and shows them if standard error is a terminal.
-struct Meter(ProgressBar);
+struct Progress(ProgressBar);
 
-impl Meter {
+impl Progress {
     fn new(len: u64) -> Result<Self> {
         let style =
             ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;

@@ -8,11 +8,11 @@ use super::Result;
 const PREAMBLE: &[u8] = b"RDCP\0\0\0\x01";
 
 pub const CHUNK: usize = 1 << 20;
-/// Chunks in the window, which fits the usual `ulimit -l` of 8 MiB.
+/// How many chunks the receiver's window holds. Four fit in the usual `ulimit -l` of 8 MiB.
 pub const SLOTS: u64 = 4;
 pub const WINDOW: usize = SLOTS as usize * CHUNK;
 
-/// Longer reasons are cut.
+/// The longest reason for a failure that is sent. A longer one is truncated.
 const MAX_REASON: usize = 1024;
 
 /// Where chunk `index` of a file lies in the window, and its length: 0 past the end.
@@ -44,7 +44,7 @@ pub fn parse_answer(bytes: &[u8]) -> Option<RemoteRegion> {
 /// A message from the receiver.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Reply {
-    /// The oldest chunk has left the window.
+    /// The receiver has copied the oldest chunk out of the window, so its slot can be reused.
     Freed,
     Stored,
     Failed(String),

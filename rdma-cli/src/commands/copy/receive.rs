@@ -13,45 +13,46 @@ use tokio::time::timeout;
 
 use super::files::Output;
 use super::protocol::{self, CHUNK, Reply, WINDOW};
-use super::{Meter, Report, Result};
-use crate::output::remark;
+use super::{Progress, Report, Result};
+use crate::output::print_status;
 
-/// How long the last reply may take. The outcome no longer depends on it.
-const FAREWELL: Duration = Duration::from_secs(5);
+/// How long to try to deliver the last reply. The copy has succeeded or failed by then regardless.
+const LAST_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Kept until the last reply has gone, since a write to a revoked window ends the connection.
+/// The memory into which the sender writes. It stays exposed until the last reply has been sent,
+/// because a WRITE to revoked memory would end the connection before the sender hears the reason.
 type Window = Arc<ExposedMemory<Mapping>>;
 
 pub async fn run(address: &str, path: &Path, options: ConnectionOptions) -> Result<Report> {
     let output = Output::create(path)?;
     let (connection, window, file_len) = accept(address, options).await?;
-    let meter = Meter::new(file_len)?;
-    let (reply, outcome) = match receive(&connection, window.clone(), output, file_len, &meter)
+    let progress = Progress::new(file_len)?;
+    let (reply, outcome) = match receive(&connection, window.clone(), output, file_len, &progress)
         .await
     {
-        Ok(checksum) => (Reply::Stored, Ok(meter.report(&connection, checksum))),
+        Ok(checksum) => (Reply::Stored, Ok(progress.report(&connection, checksum))),
         Err(cause) => {
-            let text = meter.explain("receiving from", &connection, &cause);
+            let text = progress.explain("receiving from", &connection, &cause);
             (Reply::Failed(cause.to_string()), Err(format!("{text}; nothing was stored").into()))
         }
     };
-    let farewell = async {
+    let last_reply = async {
         connection.send_slice(&reply.encode()).await?;
         connection.close().await
     };
-    let _ = timeout(FAREWELL, farewell).await;
+    let _ = timeout(LAST_REPLY_TIMEOUT, last_reply).await;
     outcome
 }
 
-/// Waits for a sender, turning others away.
+/// Waits for a sender, and rejects clients that are not `rdmactl copy`.
 async fn accept(address: &str, options: ConnectionOptions) -> Result<(Connection, Window, u64)> {
     let listener = RequestListener::bind(address).await?;
-    remark(format_args!("listening on {}", listener.local_addr()));
+    print_status(format_args!("listening on {}", listener.local_addr()));
     loop {
         let request = listener.next().await?;
         let peer = request.peer_addr();
         let Some(file_len) = protocol::parse_offer(request.private_data()) else {
-            remark(format_args!("turned {peer} away: not this version of `rdmactl copy`"));
+            print_status(format_args!("turned {peer} away: not this version of `rdmactl copy`"));
             continue;
         };
         let domain = ProtectionDomain::new(request.device())?;
@@ -66,7 +67,7 @@ async fn receive(
     mut window: Window,
     mut output: Output,
     file_len: u64,
-    meter: &Meter,
+    progress: &Progress,
 ) -> Result<u32> {
     let mut copy = vec![0; CHUNK];
     for index in 0..protocol::chunk_count(file_len) {
@@ -81,7 +82,7 @@ async fn receive(
             Ok((window, output, copy))
         });
         (window, output, copy) = storing.await??;
-        meter.advance(len);
+        progress.advance(len);
         connection.send_slice(&Reply::Freed.encode()).await?;
     }
     let last = next(connection).await?.into_buffer();

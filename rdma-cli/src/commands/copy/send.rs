@@ -9,7 +9,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::files::Input;
 use super::protocol::{self, CHUNK, Reply, SLOTS};
-use super::{Error, Meter, Report, Result};
+use super::{Error, Progress, Report, Result};
 
 type Chunk = LocalMemory<Mapping>;
 
@@ -20,21 +20,21 @@ pub async fn run(path: &Path, address: &str, options: ConnectionOptions) -> Resu
     let window = protocol::parse_answer(connection.private_data()).ok_or_else(|| {
         format!("{address} is not `rdmactl copy --listen`, or is another version")
     })?;
-    let meter = Meter::new(input.len())?;
-    let sent = send(&connection, window, input, &meter).await;
-    let checksum = sent.map_err(|cause| meter.explain("sending to", &connection, cause))?;
-    let report = meter.report(&connection, checksum);
+    let progress = Progress::new(input.len())?;
+    let sent = send(&connection, window, input, &progress).await;
+    let checksum = sent.map_err(|cause| progress.explain("sending to", &connection, cause))?;
+    let report = progress.report(&connection, checksum);
     // The file is stored, so nothing that goes wrong now matters.
     let _ = connection.close().await;
     Ok(report)
 }
 
-/// Reads the next chunk while the last one travels.
+/// Sends the file, reading each chunk from disk while the previous one is on the network.
 async fn send(
     connection: &Connection,
     window: RemoteRegion,
     input: Input,
-    meter: &Meter,
+    progress: &Progress,
 ) -> Result<u32> {
     let (file_len, domain) = (input.len(), connection.domain());
     let count = protocol::chunk_count(file_len);
@@ -49,14 +49,14 @@ async fn send(
         let (offset, len) = protocol::chunk(file_len, index);
         let transfer = Transfer::write(&chunk, window).pages([Page::new(0, offset as u64, len)]);
         if let Err(failure) = transfer.with_immediate(index as u32).over([connection]).await {
-            return Err(last_word(connection, failure.into()).await);
+            return Err(receivers_reason(connection, failure.into()).await);
         }
-        meter.advance(len);
+        progress.advance(len);
         spare = chunk;
     }
     let checksum = reading.await??.0.finish()?;
     if let Err(error) = connection.send_slice(&checksum.to_be_bytes()).await {
-        return Err(last_word(connection, error).await);
+        return Err(receivers_reason(connection, error).await);
     }
     for _ in 0..count.min(SLOTS) {
         expect(connection, Reply::Freed).await?;
@@ -82,8 +82,8 @@ async fn expect(connection: &Connection, expected: Reply) -> Result<()> {
     }
 }
 
-/// A receiver that gives up says why before it disconnects.
-async fn last_word(connection: &Connection, error: rdma_async::Error) -> Error {
+/// Returns the reason that the receiver sent before it disconnected, or `error` if it sent none.
+async fn receivers_reason(connection: &Connection, error: rdma_async::Error) -> Error {
     connection.queue_pair().fail(error.clone());
     while let Ok(Some(message)) = connection.recv().await {
         if let Ok(Reply::Failed(why)) = Reply::parse(&message) {
@@ -93,7 +93,7 @@ async fn last_word(connection: &Connection, error: rdma_async::Error) -> Error {
     error.into()
 }
 
-/// The peer's text must not drive the terminal.
+/// Escapes the peer's text, so that it cannot send control sequences to the terminal.
 fn quote(why: &str) -> String {
     let escape =
         |c: char| if matches!(c, '"' | '\'') { c.into() } else { c.escape_debug().to_string() };

@@ -20,7 +20,7 @@ pub struct Arguments {
 
 pub async fn run(Arguments { graphviz, management }: &Arguments) -> Outcome {
     let discovery = management.with_client(async |client| {
-        // It draws only on a terminal.
+        // The spinner hides itself unless standard error is a terminal.
         let spinner = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
         let show = |found: Progress| {
             spinner.set_message(format!("nodes: {}, links: {}", found.nodes(), found.links()));
@@ -30,7 +30,7 @@ pub async fn run(Arguments { graphviz, management }: &Arguments) -> Outcome {
     let fabric = discovery.await?;
     let report = Report::new(&fabric);
     if *graphviz { output::line(Graph(&report)) } else { management.format.print(&report) }?;
-    fabric.failures().iter().for_each(output::remark);
+    fabric.failures().iter().for_each(output::print_status);
     match fabric.failures().len() {
         0 => Ok(()),
         count => Err(format!("the fabric may be incomplete: {count} of the SMPs failed").into()),

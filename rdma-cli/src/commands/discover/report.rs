@@ -51,7 +51,7 @@ fn as_text<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, 
     serializer.collect_str(value)
 }
 
-/// Escaped for a terminal.
+/// The node's description, escaped for a terminal.
 fn name(node: &Node) -> String {
     node.description().as_ref().map_or_else(|| "?".to_owned(), Text::to_string)
 }
@@ -104,7 +104,7 @@ impl Display for Report {
     }
 }
 
-/// Displays in Graphviz's language.
+/// Displays a report in Graphviz's DOT language.
 pub struct Graph<'a>(pub &'a Report);
 
 impl Display for Graph<'_> {
@@ -123,7 +123,7 @@ impl Display for Graph<'_> {
     }
 }
 
-/// A label has backslash escapes of its own, and HTML's entities.
+/// Escapes text for a Graphviz label, in which backslashes and HTML entities are both special.
 fn label(text: &str) -> String {
     text.replace('\\', r"\\").replace('"', "\\\"").replace('&', "&amp;")
 }

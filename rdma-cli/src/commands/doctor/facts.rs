@@ -17,13 +17,13 @@ pub struct Facts {
     pub missing_modules: Vec<&'static str>,
     /// The kernel's adapters, with their ports if they can be opened.
     pub adapters: Vec<(String, Result<Vec<PortFacts>>)>,
-    /// Of each adapter that can be opened.
+    /// One entry for each adapter that can be opened.
     pub drivers: Vec<DriverFacts>,
     /// The release of rdma-core that libibverbs is from, if its file's name tells.
     pub rdma_core: Option<u32>,
     /// The device files that the kernel offers, and why each cannot be used.
     pub files: Vec<(String, Option<Errno>)>,
-    /// In bytes; `None` if nothing limits it.
+    /// The limit on locked memory in bytes, or `None` if it is unlimited.
     pub locked_memory: Option<u64>,
     /// `net.core.rmem_max` and `wmem_max`, where this namespace shows them.
     pub socket_buffers: Option<(u64, u64)>,

@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use super::facts::{DriverFacts, Facts, PortFacts};
 
-/// Below this, little more than one connection fits.
+/// With less locked memory than this, little more than one connection fits.
 const LOCKED_MEMORY_NEEDED: u64 = 1 << 20;
-/// What the embedded provider asks for.
+/// The socket buffer size that the embedded provider asks for.
 const SOCKET_BUFFER_WANTED: u64 = 4 << 20;
 /// The vendor ids of the irdma and mana drivers.
 const INTEL: u32 = 0x8086;
@@ -45,7 +45,8 @@ fn problem(status: Status, detail: impl ToString, remedy: impl Into<String>) -> 
 }
 
 pub fn of(facts: &Facts) -> Vec<Finding> {
-    // What only adapters need fails nothing on a machine that has none.
+    // On a machine with no adapter, the lack of something that only adapters need is just a
+    // warning.
     let blocking = if facts.adapters.is_empty() { Status::Warning } else { Status::Failed };
     let mut verdicts = vec![("library", library(facts, blocking))];
     verdicts.push(("kernel", kernel(facts, blocking)));
@@ -102,7 +103,8 @@ fn adapters(facts: &Facts) -> Vec<(&'static str, Verdict)> {
         return vec![("adapter", problem(Status::Warning, "the kernel has none", remedy))];
     }
     let mut ports = facts.adapters.iter().flat_map(|(_, ports)| ports.iter().flatten());
-    // A spare port without a cable is no failure.
+    // A port that is down is not a failure as long as another works, since spare ports are often
+    // uncabled.
     let any_works = ports.any(|port| port_problem(port).is_none());
     let idle = if any_works { Status::Warning } else { Status::Failed };
     let mut verdicts = Vec::new();

@@ -39,7 +39,7 @@ impl fmt::Display for Report {
                 Status::Warning => "warning",
                 Status::Failed => "FAILED",
             };
-            // The text has the names of devices and files in it.
+            // The text includes names of devices and files, which could hold control characters.
             let plain = |text: &str| text.replace(char::is_control, "\u{fffd}");
             write!(f, "{gap}{status:8}{check:13}{}", plain(detail))?;
             if let Some(remedy) = remedy {

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::network::Network;
 use crate::Outcome;
-use crate::output::{Format, remark};
+use crate::output::{Format, print_status};
 use protocol::{Client, MAX_SIZE};
 
 #[derive(clap::Args)]
@@ -48,7 +48,7 @@ pub async fn run(arguments: &Arguments) -> Outcome {
 
 async fn serve(address: &str, arguments: &Arguments) -> Outcome {
     let listener = Listener::bind_with(address, &arguments.network.options()).await?;
-    remark(format_args!("listening on {}", listener.local_addr()));
+    print_status(format_args!("listening on {}", listener.local_addr()));
     let connection = listener.accept().await?;
     drop(listener);
     let count = protocol::serve(&connection).await?;

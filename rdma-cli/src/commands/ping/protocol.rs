@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use rdma_async::{Access, Connection, Error, ErrorKind, ExposedMemory, RemoteRegion, Result};
 
-/// The most that rping takes.
+/// The largest ping that rping accepts.
 pub const MAX_SIZE: u32 = 65_535;
-/// An address (8 bytes), a key (4) and a length (4), big-endian. A confirmation is as long.
+/// A message holds an address (8 bytes), a key (4) and a length (4), all big-endian. The server's
+/// confirmations have the same length.
 const MESSAGE_LEN: usize = 16;
-/// How long a server that is alive may take over one round.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a connected server may take over one round.
+const ROUND_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Client<'a> {
     connection: &'a Connection,
@@ -37,9 +38,9 @@ impl<'a> Client<'a> {
         self.sink.write_at(0, &returned)?;
 
         let start = Instant::now();
-        tokio::time::timeout(PATIENCE, self.round()).await.map_err(|_| {
+        tokio::time::timeout(ROUND_TIMEOUT, self.round()).await.map_err(|_| {
             let message =
-                format!("ping {sequence} got no answer in {PATIENCE:?}; is it a ping server?");
+                format!("ping {sequence} got no answer in {ROUND_TIMEOUT:?}; is it a ping server?");
             Error::new(ErrorKind::TimedOut, message)
         })??;
         let time = start.elapsed();
@@ -47,7 +48,9 @@ impl<'a> Client<'a> {
         self.sink.read_at(0, &mut returned)?;
         match sent.iter().zip(&returned).position(|(sent, returned)| sent != returned) {
             None => Ok(time),
-            Some(at) => Err(violation(format!("ping {sequence} came back changed at byte {at}"))),
+            Some(at) => {
+                Err(protocol_error(format!("ping {sequence} came back changed at byte {at}")))
+            }
         }
     }
 
@@ -72,7 +75,7 @@ pub async fn serve(connection: &Connection) -> Result<u64> {
     while let Some(source) = next_region(connection).await? {
         let len = source.len();
         if len > MAX_SIZE.into() {
-            return Err(violation(format!(
+            return Err(protocol_error(format!(
                 "a ping of {len} bytes is past the limit of {MAX_SIZE}"
             )));
         }
@@ -83,7 +86,7 @@ pub async fn serve(connection: &Connection) -> Result<u64> {
         buffer = pair.write(buffer, sink).await?;
         count += 1;
         match connection.send_slice(&[0; MESSAGE_LEN]).await {
-            // A client that has all it wants may leave before it has acknowledged.
+            // After its last ping, a client may disconnect before it has acknowledged this message.
             Err(error) if error.kind() == ErrorKind::Disconnected => break,
             sent => sent?,
         }
@@ -95,12 +98,14 @@ async fn next_region(connection: &Connection) -> Result<Option<RemoteRegion>> {
     let Some(message) = connection.recv().await? else { return Ok(None) };
     let fields = u128::from_be_bytes(message[..].try_into().map_err(|_| {
         let len = message.len();
-        violation(format!("the peer sent {len} bytes, where rping's messages have {MESSAGE_LEN}"))
+        protocol_error(format!(
+            "the peer sent {len} bytes, where rping's messages have {MESSAGE_LEN}"
+        ))
     })?);
     let (address, key, len) = ((fields >> 64) as u64, (fields >> 32) as u32, fields as u32);
     Ok(Some(RemoteRegion::new(address, len.into(), key)))
 }
 
-fn violation(message: String) -> Error {
+fn protocol_error(message: String) -> Error {
     Error::new(ErrorKind::Other, message)
 }

@@ -27,17 +27,18 @@ pub async fn run(arguments: &Arguments) -> Outcome {
 
 async fn watch(client: &Client, arguments: &Arguments) -> Outcome {
     let mut notices = client.subscribe(InformInfo::all()).await?;
-    output::remark("watching for notices");
+    output::print_status("watching for notices");
     let (format, mut remaining) =
         (arguments.management.format, arguments.count.unwrap_or(u64::MAX));
     while remaining > 0 {
         match notices.recv().await.ok_or("the subscription has ended")? {
             Ok(notice) => {
                 remaining -= 1;
-                // A full pipe must not keep further reports from being acknowledged.
+                // Print on another thread, so that a full pipe does not stop the client from
+                // acknowledging reports.
                 tokio::task::spawn_blocking(move || format.print(&Report::new(&notice))).await??;
             }
-            Err(error) if error.kind() == ErrorKind::Lagged => output::remark(error),
+            Err(error) if error.kind() == ErrorKind::Lagged => output::print_status(error),
             Err(error) => return Err(error.into()),
         }
     }

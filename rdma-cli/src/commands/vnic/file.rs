@@ -87,20 +87,22 @@ struct Row {
 
 pub fn plan(source: &Source) -> Result<Plan, String> {
     let file: File = source.parse()?;
-    let mut plan = Plan::new(source.given(&file.listen, file.listen.get_ref().0.0));
-    plan.device = file.device.as_ref().map(|name| source.given(name, name.get_ref().clone()));
+    let mut plan = Plan::new(source.locate(&file.listen, file.listen.get_ref().0.0));
+    plan.device = file.device.as_ref().map(|name| source.locate(name, name.get_ref().clone()));
     plan.manager = file.manager.map(|gid| gid.0);
     if let Some(at) = &file.path_mtu {
         let bytes = at.get_ref().0.0 as usize;
         let mtu = Mtu::at_most(bytes).filter(|mtu| mtu.bytes() == bytes);
         plan.path_mtu =
-            Some(mtu.ok_or_else(|| source.blame(at, "write 256, 512, 1024, 2048 or 4096"))?);
+            Some(mtu.ok_or_else(|| source.error_at(at, "write 256, 512, 1024, 2048 or 4096"))?);
     }
     add_peers(source, &file, &mut plan)?;
 
     let ports = file.port.get_ref();
     if !(1..=Switchboard::MAX_PORTS).contains(&ports.len()) {
-        return Err(source.blame(&file.port, format!("give 1 to {} ports", Switchboard::MAX_PORTS)));
+        return Err(
+            source.error_at(&file.port, format!("give 1 to {} ports", Switchboard::MAX_PORTS))
+        );
     }
     for port in ports {
         let (name, config) = (port.tap.get_ref(), config(source, port)?);
@@ -108,7 +110,7 @@ pub fn plan(source: &Source) -> Result<Plan, String> {
             let id = config.switch_id();
             if other.value == *name {
                 return Err(
-                    source.blame(&port.tap, format!("two ports have the interface {name:?}"))
+                    source.error_at(&port.tap, format!("two ports have the interface {name:?}"))
                 );
             } else if its.switch_id() == id && its.is_forwarding() && config.is_forwarding() {
                 let problem = format!(
@@ -116,12 +118,12 @@ pub fn plan(source: &Source) -> Result<Plan, String> {
                     other.value
                 );
                 return Err(match &port.switch {
-                    Some(switch) => source.blame(switch, problem),
-                    None => source.blame(&port.tap, problem),
+                    Some(switch) => source.error_at(switch, problem),
+                    None => source.error_at(&port.tap, problem),
                 });
             }
         }
-        plan.ports.push((source.given(&port.tap, name.clone()), config));
+        plan.ports.push((source.locate(&port.tap, name.clone()), config));
     }
     Ok(plan)
 }
@@ -129,24 +131,30 @@ pub fn plan(source: &Source) -> Result<Plan, String> {
 fn add_peers(source: &Source, file: &File, plan: &mut Plan) -> Result<(), String> {
     let too_many = format!("there can be at most {}", Peers::MAX);
     if let Some(peer) = file.peer.get(Peers::MAX) {
-        return Err(source.blame(peer, too_many));
+        return Err(source.error_at(peer, too_many));
     } else if let Some(group) = file.group.get(Peers::MAX) {
-        return Err(source.blame(&group.lid, too_many));
+        return Err(source.error_at(&group.lid, too_many));
     }
     for Peer { lid, address } in file.peer.iter().map(Spanned::get_ref) {
         let is_repeated = plan.has_peer(lid.get_ref().0.0);
         plan.add_peer(lid.get_ref().0.0, address.get_ref().0.0).map_err(|problem| {
-            if is_repeated { source.blame(lid, problem) } else { source.blame(address, problem) }
+            if is_repeated {
+                source.error_at(lid, problem)
+            } else {
+                source.error_at(address, problem)
+            }
         })?;
     }
     let mut groups = HashSet::new();
     for Group { lid, members } in &file.group {
         if !groups.insert(lid.get_ref().0.0) {
-            return Err(source.blame(lid, "two groups have this LID"));
+            return Err(source.error_at(lid, "two groups have this LID"));
         }
         let lid_of = |member: &At<PortLid>| member.get_ref().0.0;
-        if let Some(stranger) = members.iter().find(|member| !plan.has_peer(lid_of(member))) {
-            return Err(source.blame(stranger, format!("no peer has the LID {}", lid_of(stranger))));
+        if let Some(unknown) = members.iter().find(|member| !plan.has_peer(lid_of(member))) {
+            return Err(
+                source.error_at(unknown, format!("no peer has the LID {}", lid_of(unknown)))
+            );
         }
         plan.peers =
             std::mem::take(&mut plan.peers).group(lid.get_ref().0.0, members.iter().map(lid_of));
@@ -163,13 +171,15 @@ fn config(source: &Source, port: &Port) -> Result<PortConfig, String> {
     if let Some(key) = &port.p_key {
         config = config.with_p_key(key.get_ref().0.0 as u16);
         if config.p_key() & 0x7fff == 0 {
-            return Err(source.blame(key, "this names no partition; the default one is 0xffff"));
+            return Err(source.error_at(key, "this names no partition; the default one is 0xffff"));
         }
     }
     if let Some(mac) = &port.mac {
         config = config.with_mac(mac.get_ref().0);
         if config.mac().is_multicast() || config.mac() == Mac::default() {
-            return Err(source.blame(mac, format!("{} is not one station's address", config.mac())));
+            return Err(
+                source.error_at(mac, format!("{} is not one station's address", config.mac()))
+            );
         }
     }
     if let Some(Text(Number(mtu))) = port.mtu {
@@ -181,7 +191,7 @@ fn config(source: &Source, port: &Port) -> Result<PortConfig, String> {
     if let Some(at) = &port.default_lids {
         let lids = at.get_ref();
         if lids.len() > config.default_lids().len() {
-            return Err(source.blame(at, format!("give at most 16 LIDs, not {}", lids.len())));
+            return Err(source.error_at(at, format!("give at most 16 LIDs, not {}", lids.len())));
         }
         let all = std::array::from_fn(|index| lids.get(index).map(|lid| lid.0).unwrap_or_default());
         config = config.with_default_lids(all).with_default_mask(((1u32 << lids.len()) - 1) as u16);
@@ -199,7 +209,7 @@ fn with_classes(
         let Class { cast, priority, sc, vl } = at.get_ref();
         let priority = priority.map(|priority| priority.0.0 as u8);
         let class = ServiceClass::new(sc.0.0 as u8, vl.map_or(0, |vl| vl.0.0 as u8));
-        let class = class.map_err(|error| source.blame(at, error))?;
+        let class = class.map_err(|error| source.error_at(at, error))?;
         let casts: &[_] = match cast {
             Some(CastName::Unicast) => &[Cast::Unicast],
             Some(CastName::Multicast) => &[Cast::Multicast],
@@ -207,7 +217,7 @@ fn with_classes(
         };
         for &cast in casts {
             if !seen.insert((cast, priority)) {
-                return Err(source.blame(at, "an earlier class is for the same frames"));
+                return Err(source.error_at(at, "an earlier class is for the same frames"));
             }
             config = config.with_class(cast, priority, class);
         }
@@ -218,12 +228,12 @@ fn with_classes(
 fn mac_table(source: &Source, rows: &[Row]) -> Result<MacTable, String> {
     let mut seen = HashSet::new();
     if let Some(row) = rows.iter().find(|row| !seen.insert(row.mac.get_ref().0)) {
-        return Err(source.blame(&row.mac, "an earlier row has this address"));
+        return Err(source.error_at(&row.mac, "an earlier row has this address"));
     }
     let entries: Vec<_> =
         rows.iter().map(|row| MacEntry::new(row.mac.get_ref().0, row.lid.0)).collect();
     let mut table = MacTable::new();
-    table.set(0, &entries).map_err(|error| source.blame(&rows[MacTable::ROWS].mac, error))?;
+    table.set(0, &entries).map_err(|error| source.error_at(&rows[MacTable::ROWS].mac, error))?;
     Ok(table)
 }
 

@@ -19,12 +19,12 @@ use rdma_mad::vnic::{self, EthernetAgent};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
-use self::plan::{DEFAULT_SWITCH, Given, Plan};
+use self::plan::{DEFAULT_SWITCH, Located, Plan};
 use self::report::Report;
 use self::source::Source;
 use self::values::{EthernetMtu, Host, PeerAddress, PortLid, SwitchId};
 use crate::Outcome;
-use crate::output::{Format, remark};
+use crate::output::{Format, print_status};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -70,8 +70,8 @@ impl Arguments {
         let (Some(tap), Some(listen), Some(lid)) = (&self.tap, self.listen, self.lid) else {
             return file::plan(&Source::read(self.config.as_deref().unwrap_or(Path::new("")))?);
         };
-        let mut plan = Plan::new(Given { value: listen.0, place: "--listen".into() });
-        plan.device = self.device.clone().map(|value| Given { value, place: "--device".into() });
+        let mut plan = Plan::new(Located { value: listen.0, place: "--listen".into() });
+        plan.device = self.device.clone().map(|value| Located { value, place: "--device".into() });
         plan.manager = self.manager;
         for (lid, address) in &self.peer {
             plan.add_peer(lid.0, address.0).map_err(|problem| format!("--peer: {problem}"))?;
@@ -79,14 +79,15 @@ impl Arguments {
         let config = PortConfig::new(lid.0, self.switch.map_or(DEFAULT_SWITCH, |id| id.0 as u16));
         let mtu = self.mtu.map_or(config.mtu(), |mtu| mtu.0 as u16);
         plan.ports
-            .push((Given { value: tap.clone(), place: "--tap".into() }, config.with_mtu(mtu)));
+            .push((Located { value: tap.clone(), place: "--tap".into() }, config.with_mtu(mtu)));
         Ok(plan)
     }
 }
 
 pub async fn run(arguments: &Arguments) -> Outcome {
     let plan = arguments.plan()?;
-    // Before any interface appears, since that is what a script waits for.
+    // Install the signal handlers before creating any interface. A script that waits for the
+    // interface may send a signal as soon as it appears.
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut show = signal(SignalKind::user_defined1())?;
@@ -104,8 +105,8 @@ pub async fn run(arguments: &Arguments) -> Outcome {
             _ = terminate.recv() => break Ok(()),
             _ = show.recv() => print()?,
             Some(()) = async { reload.as_mut()?.recv().await } => match reload_peers(arguments, &vnic).await {
-                Ok(()) => remark("the peers have been read again"),
-                Err(error) => remark(format_args!("the peers stay as they were: {error}")),
+                Ok(()) => print_status("the peers have been read again"),
+                Err(error) => print_status(format_args!("the peers stay as they were: {error}")),
             },
             Some(ended) = tasks.join_next() => {
                 let Err(error) = ended?;
@@ -117,13 +118,13 @@ pub async fn run(arguments: &Arguments) -> Outcome {
     outcome.and(print())
 }
 
-/// Returns the interfaces' names too.
+/// Opens the carrier, the agent and the interfaces. Returns the VNIC and the interfaces' names.
 async fn start(
     plan: &Plan,
     tasks: &mut JoinSet<Result<Infallible>>,
 ) -> Result<(Vnic, Vec<String>), String> {
     let device = match &plan.device {
-        Some(name) => Device::open(&name.value).map_err(|error| name.blame(error))?,
+        Some(name) => Device::open(&name.value).map_err(|error| name.error_at(error))?,
         None => default_device().map_err(|error| error.to_string())?,
     };
     let listen = plan.listen.value;
@@ -133,24 +134,25 @@ async fn start(
     let configs = plan.ports.iter().map(|(_, config)| config.clone());
     let vnic = carrier.and_then(|carrier| Vnic::new(carrier, configs));
     let vnic = vnic.map_err(|error| match error.kind() {
-        ErrorKind::AddressInUse | ErrorKind::AddressUnavailable => plan.listen.blame(error),
+        ErrorKind::AddressInUse | ErrorKind::AddressUnavailable => plan.listen.error_at(error),
         _ => error.to_string(),
     })?;
-    remark(format_args!("the carrier is at {}", vnic.carrier().address()));
+    print_status(format_args!("the carrier is at {}", vnic.carrier().address()));
 
     if let Some(manager) = plan.manager {
-        let pair = agent_pair(&device, listen).map_err(|error| plan.listen.blame(error))?;
-        remark(format_args!("the agent is at {}", pair.address()));
+        let pair = agent_pair(&device, listen).map_err(|error| plan.listen.error_at(error))?;
+        print_status(format_args!("the agent is at {}", pair.address()));
         let agent = EthernetAgent::new(vnic.switchboard());
         tasks.spawn(async move { agent.serve(&pair, manager).await });
     }
 
     let mut names = Vec::new();
     for ((name, config), port) in plan.ports.iter().zip(vnic.ports()) {
-        let tap = Tap::open(&name.value, port.clone()).await.map_err(|error| name.blame(error))?;
+        let tap =
+            Tap::open(&name.value, port.clone()).await.map_err(|error| name.error_at(error))?;
         let (lid, switch, mac, mtu) = (config.lid(), config.switch_id(), config.mac(), port.mtu());
         let caveat = if mtu < 1280 { " (too small for IPv6)" } else { "" };
-        remark(format_args!(
+        print_status(format_args!(
             "{} is up: LID {lid}, switch {switch}, {mac}, MTU {mtu}{caveat}",
             tap.name()
         ));
@@ -160,7 +162,8 @@ async fn start(
     Ok((vnic, names))
 }
 
-/// Where the number can be chosen, it is the management class's.
+/// Opens the queue pair for the Ethernet Manager's requests. If the device lets us choose its
+/// number, that is the number of the management class, so a manager needs only the IP address.
 fn agent_pair(device: &Device, listen: SocketAddr) -> Result<DatagramPair> {
     let source = QueuePairOptions::new().gid(listen.ip().into());
     let mut options = DatagramOptions::new().queue_pair(source).udp_port(listen.port());
@@ -170,7 +173,8 @@ fn agent_pair(device: &Device, listen: SocketAddr) -> Result<DatagramPair> {
     DatagramPair::new(&ProtectionDomain::new(device)?, &options)
 }
 
-/// Only an embedded carrier can be found by its IP address alone, so an adapter must be asked for.
+/// Prefers the embedded provider even where there is an adapter, because peers can find only an
+/// embedded carrier by its IP address alone.
 fn default_device() -> Result<Device> {
     match std::env::var_os("RDMA_DEVICE") {
         Some(name) if !name.is_empty() => Device::preferred(),

@@ -1,4 +1,4 @@
-//! What to run, whether flags or a file said so.
+//! The validated configuration, whether it came from flags or from a file.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -12,31 +12,31 @@ pub const DEFAULT_SWITCH: u16 = 1;
 
 /// A value, and where the user wrote it.
 #[derive(Debug)]
-pub struct Given<T> {
+pub struct Located<T> {
     pub value: T,
     pub place: String,
 }
 
-impl<T> Given<T> {
-    pub fn blame(&self, problem: impl Display) -> String {
+impl<T> Located<T> {
+    pub fn error_at(&self, problem: impl Display) -> String {
         format!("{}: {problem}", self.place)
     }
 }
 
 #[derive(Debug)]
 pub struct Plan {
-    pub listen: Given<SocketAddr>,
-    pub device: Option<Given<String>>,
+    pub listen: Located<SocketAddr>,
+    pub device: Option<Located<String>>,
     pub path_mtu: Option<Mtu>,
     pub manager: Option<Gid>,
     pub peers: Peers,
-    /// Each with the name of its interface.
-    pub ports: Vec<(Given<String>, PortConfig)>,
+    /// Each port's interface name and configuration.
+    pub ports: Vec<(Located<String>, PortConfig)>,
     lids: BTreeSet<ExtendedLid>,
 }
 
 impl Plan {
-    pub fn new(listen: Given<SocketAddr>) -> Self {
+    pub fn new(listen: Located<SocketAddr>) -> Self {
         let (device, path_mtu, manager, peers, ports, lids) = Default::default();
         Self { listen, device, path_mtu, manager, peers, ports, lids }
     }

@@ -1,4 +1,4 @@
-//! A TOML file's text, and the line and key of any place in it.
+//! Reads a TOML file, and turns a position in it into a line and key for error messages.
 
 use std::fmt::{self, Display};
 use std::fs::File;
@@ -11,7 +11,7 @@ use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, Visitor};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::plan::Given;
+use super::plan::Located;
 
 const MAX_LEN: u64 = 1 << 20;
 
@@ -45,18 +45,19 @@ impl Source {
         })
     }
 
-    pub fn given<T, U>(&self, at: &Spanned<T>, value: U) -> Given<U> {
-        Given { value, place: self.place(at.span().start) }
+    pub fn locate<T, U>(&self, at: &Spanned<T>, value: U) -> Located<U> {
+        Located { value, place: self.place(at.span().start) }
     }
 
-    pub fn blame<T>(&self, at: &Spanned<T>, problem: impl Display) -> String {
-        self.given(at, ()).blame(problem)
+    pub fn error_at<T>(&self, at: &Spanned<T>, problem: impl Display) -> String {
+        self.locate(at, ()).error_at(problem)
     }
 
     fn place(&self, offset: usize) -> String {
         let before = &self.text[..self.text.floor_char_boundary(offset)];
         let line = before.matches('\n').count();
-        // What does not parse has no tree, but its line still starts with the key.
+        // A file that does not parse has no tree to search, so take the key from the start of the
+        // line.
         let key = match DeTable::parse(&self.text) {
             Ok(table) => key_in(table.get_ref(), offset),
             Err(_) => self
@@ -88,7 +89,7 @@ fn key_in(table: &DeTable<'_>, offset: usize) -> Option<String> {
     })
 }
 
-/// A string or an integer, read as the same text would be in a flag.
+/// A TOML string or integer, parsed in the same way as the value of a flag.
 #[derive(Clone, Copy)]
 pub struct Text<T>(pub T);
 

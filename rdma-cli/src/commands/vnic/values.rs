@@ -8,7 +8,7 @@ use rdma_async::{DatagramAddress, Gid};
 
 const ROCE_PORT: u16 = 4791;
 
-/// Decimal, or hex after `0x`.
+/// A number from `MIN` to `MAX`, written in decimal, or in hex after `0x`.
 #[derive(Clone, Copy)]
 pub struct Number<const MIN: u32, const MAX: u32>(pub u32);
 

@@ -1,19 +1,25 @@
-//! Omni-Path's addresses.
+//! Omni-Path's 24-bit local identifiers.
 
 use std::fmt;
 use std::str::FromStr;
 
-use crate::address::parse_number;
-use crate::{Error, Result};
+use super::parse_number;
+use crate::error::{Error, Result};
 
-/// The 24-bit address of a port or a multicast group. The default, zero, is nobody's.
+/// The 24-bit address of an Omni-Path port or multicast group. The default, zero, addresses
+/// nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ExtendedLid(u32);
 
 impl ExtendedLid {
     const MAX: u32 = 0xff_ffff;
 
-    /// The LID with this value, which is below 2²⁴.
+    /// The LID with this value.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if `value` does not fit in 24
+    /// bits.
     pub fn new(value: u32) -> Result<Self> {
         Self::checked(Some(value.into()), value)
     }
@@ -28,12 +34,12 @@ impl ExtendedLid {
         self.0
     }
 
-    /// Whether it names a group, as those from 0xf00000 do.
+    /// Whether this is a multicast LID. Those start at 0xf00000.
     pub const fn is_multicast(self) -> bool {
         self.0 >= 0xf0_0000
     }
 
-    /// Whether a port can have it.
+    /// Whether a port can have this LID: it is neither zero nor multicast.
     pub const fn is_unicast(self) -> bool {
         self.0 != 0 && !self.is_multicast()
     }
@@ -56,7 +62,7 @@ impl FromStr for ExtendedLid {
     }
 }
 
-/// Decimal, and a group's in hex.
+/// Prints a unicast LID in decimal, and a multicast LID in hex.
 impl fmt::Display for ExtendedLid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.is_multicast() { write!(f, "{:#x}", self.0) } else { self.0.fmt(f) }

@@ -1,4 +1,4 @@
-//! One end of a run, and the server's part in it.
+//! One end of a benchmark run, and what the server does during it.
 
 use std::error::Error;
 
@@ -9,24 +9,24 @@ use rdma_async::{
 };
 
 use super::plan::{Operation, Plan};
-use crate::output::remark;
+use crate::output::print_status;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-pub enum End {
+pub enum Peer {
     Connected(Box<Connection>),
-    ByHand(QueuePair, BufferPool),
+    Loopback(QueuePair, BufferPool),
 }
 
 fn sized(options: ConnectionOptions, plan: Plan) -> ConnectionOptions {
     options
         .max_message_size(plan.longest_message())
-        // One more, for the keep-alive.
+        // The keep-alive needs a slot in the send queue too.
         .send_depth(plan.in_flight() + 1)
         .receive_depth(plan.receives())
 }
 
-impl End {
+impl Peer {
     pub async fn connect(address: &str, options: ConnectionOptions, plan: Plan) -> Result<Self> {
         let options = sized(options, plan).private_data(plan.to_bytes());
         let connection = Connection::connect_with(address, &options).await.map_err(|error| {
@@ -46,7 +46,7 @@ impl End {
         operation: Operation,
     ) -> Result<(Self, Plan)> {
         let listener = RequestListener::bind_with(address, &options).await?;
-        remark(format_args!("listening on {}", listener.local_addr()));
+        print_status(format_args!("listening on {}", listener.local_addr()));
         loop {
             let request = listener.next().await?;
             let reason = match Plan::from_bytes(request.private_data()) {
@@ -57,12 +57,12 @@ impl End {
                 Ok(plan) => format!("it serves {operation}, not {}", plan.operation),
                 Err(reason) => reason,
             };
-            remark(format_args!("refused {}: {reason}", request.peer_addr()));
+            print_status(format_args!("refused {}: {reason}", request.peer_addr()));
             request.reject(reason.as_bytes())?;
         }
     }
 
-    pub fn by_hand(
+    pub fn loopback(
         device: &Device,
         traffic_class: Option<u8>,
         wait: Wait,
@@ -85,7 +85,7 @@ impl End {
             )?;
             (0..plan.receives())
                 .try_for_each(|_| Ok::<_, rdma_async::Error>(pair.post_recv(pool.try_take()?)?))?;
-            Ok::<_, rdma_async::Error>(Self::ByHand(pair, pool))
+            Ok::<_, rdma_async::Error>(Self::Loopback(pair, pool))
         };
         let (near, far) = (make()?, make()?);
         near.pair().connect(&far.pair().endpoint()?)?;
@@ -96,14 +96,14 @@ impl End {
     pub fn pair(&self) -> &QueuePair {
         match self {
             Self::Connected(connection) => connection.queue_pair(),
-            Self::ByHand(pair, _) => pair,
+            Self::Loopback(pair, _) => pair,
         }
     }
 
     pub async fn recv(&self) -> rdma_async::Result<Option<Buffer>> {
         match self {
             Self::Connected(connection) => connection.recv().await,
-            Self::ByHand(pair, pool) => {
+            Self::Loopback(pair, pool) => {
                 let message = pair.recv().await?.into_buffer();
                 pair.post_recv(pool.try_take()?)?;
                 Ok(message)
@@ -114,11 +114,12 @@ impl End {
     pub async fn close(&self) -> rdma_async::Result<()> {
         match self {
             Self::Connected(connection) => connection.close().await,
-            Self::ByHand(..) => Ok(()),
+            Self::Loopback(..) => Ok(()),
         }
     }
 
-    /// Offers memory, and takes or echoes messages until the client has gone.
+    /// Exposes memory and sends its region to the client. Then receives messages, and echoes them
+    /// if the plan says so, until the client disconnects.
     pub async fn serve(self, plan: Plan) -> rdma_async::Result<()> {
         let (pair, domain) = (self.pair(), self.pair().domain());
         let access = if plan.operation == Operation::Atomic {
