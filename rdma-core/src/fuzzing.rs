@@ -6,11 +6,12 @@ use std::fmt::{Debug, Display};
 use std::net::SocketAddr;
 use std::str::FromStr;
 
+use crate::address::{DatagramAddress, Endpoint, Gid, Guid, Lid, Mac};
+use crate::buffer::RemoteRegion;
 use crate::wire::cm::{Body, Message};
 use crate::wire::mad::MAD_LEN;
 use crate::wire::roce::{Header, padding};
 use crate::wire::{grh, icrc};
-use crate::{DatagramAddress, Endpoint, Gid, Guid, Lid, Mac, RemoteRegion};
 
 /// Transport headers, the ICRC and the route header.
 pub fn roce(input: &[u8]) {

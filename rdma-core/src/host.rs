@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use rustix::rand::{GetRandomFlags, getrandom};
 use socket2::{Domain, Socket, Type};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(crate) fn interfaces() -> Result<Vec<if_addrs::Interface>> {
     if_addrs::get_if_addrs().map_err(|error| Error::os("list the network interfaces", error))
@@ -77,7 +77,7 @@ pub(crate) fn random() -> Result<u64> {
 }
 
 /// The MAC address of this namespace's network interface with `index`.
-pub(crate) fn interface_mac(index: u32) -> Option<crate::Mac> {
+pub(crate) fn interface_mac(index: u32) -> Option<crate::address::Mac> {
     let socket = Socket::new(Domain::UNIX, Type::DGRAM, None).ok()?;
     let name = rustix::net::netdevice::index_to_name(socket, index).ok()?;
     std::fs::read_to_string(format!("/sys/class/net/{name}/address")).ok()?.trim().parse().ok()

@@ -32,10 +32,13 @@
 //! ```
 
 mod address;
+mod buffer;
 pub mod cm;
 mod datagram;
+mod description;
 mod device;
 mod error;
+mod event_fd;
 mod frames;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
@@ -43,6 +46,7 @@ pub mod fuzzing;
 mod host;
 mod log;
 mod memory;
+mod options;
 mod provider;
 mod queue;
 pub mod resolve;
@@ -55,20 +59,26 @@ pub mod wire;
 mod work;
 
 pub use address::{DatagramAddress, Endpoint, Gid, Guid, Lid, LinkLayer, Mac, Mtu, Path};
-pub use datagram::{AddressHandle, Datagram, DatagramOptions, DatagramPair};
-pub use device::{
-    Capabilities, Clock, Counters, Device, DeviceChoice, DeviceEvent, DeviceEvents, Drops,
-    GidEntry, GidKind, Limits, Port, PortState, Provider, Timestamp,
+pub use buffer::{Access, Buffer, Buffers, RemoteRegion};
+pub use datagram::{Datagram, DatagramPair};
+pub use description::{
+    Capabilities, Counters, DeviceEvent, Drops, GidEntry, GidKind, Limits, Port, PortState,
+    Provider,
 };
+pub use device::{Clock, Device, DeviceChoice, DeviceEvents};
 pub use error::{Error, ErrorKind, Result};
-pub use frames::{FrameOptions, HashingPair, RawPacketPair};
+pub use frames::{HashingPair, RawPacketPair};
 pub use memory::{
-    Access, Buffer, BufferPool, Buffers, ExposedMemory, ForeignMemory, HugePages, LocalMemory,
-    Mapping, ProtectionDomain, RemoteRegion, Storage, TakeBuffer,
+    BufferPool, ExposedMemory, ForeignMemory, HugePages, LocalMemory, Mapping, ProtectionDomain,
+    Storage, TakeBuffer,
 };
+pub use options::{DatagramOptions, FrameOptions, QueuePairOptions};
 pub use queue::{
-    CompletionChannel, CompletionQueue, CompletionQueueOptions, Operation, QueuePair,
-    QueuePairOptions, ReceiveQueue, SharedReceiveQueue, Tagged, Turn, Wait,
+    CompletionChannel, CompletionQueue, CompletionQueueOptions, Operation, QueuePair, ReceiveQueue,
+    SharedReceiveQueue, Tagged, Turn, Wait,
 };
 pub use transfer::{Page, Progress, RunningTransfer, Transfer};
-pub use work::{Completion, Failure, Fields, Request, RequestKind, Status, VlanTag, Work};
+pub use work::{
+    AddressHandle, Completion, Failure, Fields, Request, RequestKind, Status, Timestamp, VlanTag,
+    Work,
+};

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::line::{Line, serde_as_text};
 use super::{Gid, Lid, LinkLayer, Path};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const FORMAT: &str = "rdma-ud1";
 
@@ -61,7 +61,7 @@ impl DatagramAddress {
 
     /// This address on an embedded provider that has `port` instead of RoCE's 4791.
     pub fn with_udp_port(self, port: u16) -> Self {
-        Self { udp_port: Some(port).filter(|&port| port != crate::wire::roce::ROCE_PORT), ..self }
+        Self { udp_port: Some(port).filter(|&port| port != super::ROCE_PORT), ..self }
     }
 
     /// This address, reached along `path`. A path is one end's view, and is not serialised.

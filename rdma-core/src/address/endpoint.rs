@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::line::{Line, serde_as_text};
 use super::{Gid, Lid, LinkLayer, Mtu, Path};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const FORMAT: &str = "rdma1";
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::LinkLayer;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const MAX_LEN: usize = 1024;
 

@@ -19,3 +19,6 @@ pub use identifiers::{Gid, Guid, Lid};
 pub use link::{LinkLayer, Mtu};
 pub use mac::Mac;
 pub use path::Path;
+
+/// The UDP port of RoCE v2, which addresses leave unsaid.
+pub(crate) const ROCE_PORT: u16 = 4791;

@@ -7,9 +7,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{MAX_CONNECT_DATA, Route, check_private_data, claim};
+use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::provider::{self, LinkChange};
-use crate::{Error, ErrorKind, QueuePair, Result};
+use crate::provider::{self, CmEvent};
+use crate::queue::QueuePair;
 
 /// A change in a [`Link`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +26,7 @@ pub enum LinkEvent {
 
 /// The connection manager's side of a connected queue pair. Dropping it disconnects.
 pub struct Link {
-    provider: provider::Link,
+    provider: provider::CmId,
     pair: QueuePair,
     peer: SocketAddr,
     private_data: OnceLock<Vec<u8>>,
@@ -40,12 +41,13 @@ impl Link {
         check_private_data(private_data, MAX_CONNECT_DATA, "a request to connect")?;
         claim(pair, route.device())?;
         log::debug!(peer = %route.peer, device = route.device().name(), "connecting");
-        let link = provider::Link::connect(route.local, route.peer, pair.raw(), private_data);
+        let link =
+            provider::CmId::connect(route.local, route.peer, pair.raw().connected(), private_data);
         Self::new(link, pair, route.peer, Vec::new())
     }
 
     pub(super) fn new(
-        link: Result<provider::Link>,
+        link: Result<provider::CmId>,
         pair: &QueuePair,
         peer: SocketAddr,
         private_data: Vec<u8>,
@@ -74,15 +76,15 @@ impl Link {
     /// Advances the connection without blocking. An error ends it, and fails the queue pair.
     pub fn next_event(&self) -> Result<Option<LinkEvent>> {
         let peer = self.peer;
-        match self.provider.next_change(self.pair.raw()) {
+        match self.provider.next_event(self.pair.raw().connected()) {
             Ok(None) => Ok(None),
-            Ok(Some(LinkChange::Established { private_data })) => {
+            Ok(Some(CmEvent::Established { private_data })) => {
                 let _ = self.private_data.set(private_data);
                 self.pair.mark_connected();
                 log::debug!(%peer, number = self.pair.number(), "established");
                 Ok(Some(LinkEvent::Established))
             }
-            Ok(Some(LinkChange::Disconnected)) => {
+            Ok(Some(CmEvent::Disconnected)) => {
                 log::debug!(%peer, "disconnected");
                 self.peer_has_left.store(true, Ordering::Relaxed);
                 self.provider.disconnect();

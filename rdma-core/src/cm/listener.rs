@@ -7,10 +7,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::event::epoll;
 
 use super::{Link, MAX_ACCEPT_DATA, MAX_REJECT_DATA, check_private_data, claim};
-use crate::device::warn_of_fallback;
+use crate::description::Provider;
+use crate::device::{Device, DeviceChoice, warn_of_fallback};
+use crate::error::{Error, Result};
 use crate::host::canonical;
-use crate::log;
-use crate::{Device, DeviceChoice, Error, QueuePair, Result, provider};
+use crate::queue::QueuePair;
+use crate::{log, provider};
 
 /// Receives requests to connect to an address.
 pub struct Listener {
@@ -30,22 +32,22 @@ impl Listener {
             )));
         }
         let (address, choice) = (canonical(address), choice.or_environment()?);
-        let on_adapters = match &choice {
+        let first = match &choice {
             _ if !address.ip().is_unspecified() => {
                 let mut any_port = address;
                 any_port.set_port(0);
-                choice.serving(any_port)?.0.is_adapter()
+                choice.serving(any_port)?.0.provider()
             }
-            DeviceChoice::Automatic => false,
-            DeviceChoice::Adapter => true,
+            DeviceChoice::Automatic => Provider::Soft,
+            DeviceChoice::Adapter => Provider::Verbs,
             DeviceChoice::Device(device) => {
                 DeviceChoice::check_wildcard(device)?;
-                device.is_adapter()
+                device.provider()
             }
         };
-        let mut providers = vec![provider::Listener::bind(address, backlog, on_adapters)?];
+        let mut providers = vec![provider::Listener::bind(first, address, backlog)?];
         if address.ip().is_unspecified() && choice == DeviceChoice::Automatic {
-            match provider::Listener::bind(providers[0].local_addr(), backlog, true) {
+            match provider::Listener::bind(Provider::Verbs, providers[0].local_addr(), backlog) {
                 Ok(listener) => providers.push(listener),
                 Err(error) => warn_of_fallback(&error),
             }
@@ -110,7 +112,7 @@ impl fmt::Debug for Listener {
 
 /// A peer that wants to connect. Dropping it rejects the peer.
 pub struct ConnectRequest {
-    incoming: provider::Incoming,
+    incoming: provider::ConnectRequest,
     details: provider::RequestDetails,
     device: Device,
 }
@@ -146,7 +148,7 @@ impl ConnectRequest {
     pub fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
         check_private_data(private_data, MAX_ACCEPT_DATA, "an acceptance")?;
         claim(pair, &self.device)?;
-        let link = self.incoming.accept(pair.raw(), private_data);
+        let link = self.incoming.accept(pair.raw().connected(), private_data);
         Link::new(link, pair, self.details.peer, self.details.private_data)
     }
 

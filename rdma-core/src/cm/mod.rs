@@ -13,7 +13,9 @@ pub use link::{Link, LinkEvent};
 pub use listener::{ConnectRequest, Listener};
 pub use route::Route;
 
-use crate::{Device, Error, QueuePair, Result};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::queue::QueuePair;
 
 /// The most private data that a request to connect carries.
 pub const MAX_CONNECT_DATA: usize = 56;

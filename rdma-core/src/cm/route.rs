@@ -2,8 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use crate::device::{Device, DeviceChoice};
+use crate::error::{Error, Result};
 use crate::host::{RouteProbe, canonical};
-use crate::{Device, DeviceChoice, Error, Result};
 
 /// The device, port and local address from which a peer is reached.
 #[derive(Clone, Debug)]

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 
-use super::{AddressHandle, DatagramOptions};
-use crate::queue::QueuePairType;
+use crate::address::{DatagramAddress, Gid, Lid, LinkLayer, Mtu};
+use crate::buffer::Buffer;
+use crate::description::Capabilities;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{BufferPool, ProtectionDomain};
+use crate::options::DatagramOptions;
+use crate::queue::{CompletionQueue, Operation, QueuePair, QueuePairType};
 use crate::wire::grh::{self, GRH_LEN};
 use crate::wire::roce::MASK_24;
-use crate::{
-    Buffer, BufferPool, Capabilities, Completion, CompletionQueue, DatagramAddress, Error,
-    ErrorKind, Failure, Gid, Lid, LinkLayer, Mtu, Operation, ProtectionDomain, QueuePair, Request,
-    Result, Work,
-};
+use crate::work::{AddressHandle, Completion, Failure, Request, Work};
 
 /// An unreliable datagram (UD) queue pair: messages of one packet, to and from any number of
 /// peers. Clones are the same queue pair.
@@ -46,9 +47,9 @@ impl DatagramPair {
         options: &DatagramOptions,
     ) -> Result<Self> {
         let device = domain.device();
-        device.require(Capabilities::DATAGRAMS)?;
+        device.info().require(Capabilities::DATAGRAMS)?;
         if let Some(number) = options.number {
-            device.require(Capabilities::CHOSEN_NUMBERS)?;
+            device.info().require(Capabilities::CHOSEN_NUMBERS)?;
             check_number(number)?;
         }
         if options.q_key >> 31 != 0 {
@@ -57,7 +58,7 @@ impl DatagramPair {
         options.pair.check_unconnected()?;
         // A receive has one more, for the header.
         let sizes = options.pair.clone().max_segments(options.pair.max_segments.max(2));
-        sizes.check_for(device)?;
+        sizes.check_for(device.info())?;
         let options = options.clone().queue_pair(sizes);
 
         let depth = options.pair.receive_depth;
@@ -71,7 +72,11 @@ impl DatagramPair {
         let pair_type = (QueuePairType::Datagrams(mtu), &options.pair);
         let create = || domain.raw().create_datagram_pair(queue.raw(), &options);
         let pair = QueuePair::with_type(domain, queue, pair_type, create)?;
-        let address = pair.raw().complete_address(address.with_q_key(options.q_key));
+        let mut address =
+            DatagramAddress { number: pair.number(), ..address.with_q_key(options.q_key) };
+        if let Some(port) = pair.raw().datagrams().udp_port() {
+            address = address.with_udp_port(port);
+        }
         Ok(Self(Arc::new(Shared { pair, address, mtu, headers })))
     }
 
@@ -106,8 +111,8 @@ impl DatagramPair {
             let message = format!("cannot send to {address}: this port is on {ours}");
             return Err(Error::invalid(message));
         }
-        let handle = self.0.pair.raw().create_address_handle(address)?;
-        Ok(AddressHandle::new(handle, *address, self.domain().clone()))
+        let handle = self.0.pair.raw().datagrams().create_address_handle(address)?;
+        Ok(AddressHandle::new(handle, *address, self.domain().id()))
     }
 
     /// Sends a request that is addressed with [`Request::to`], or a batch of them. See
@@ -166,7 +171,7 @@ impl DatagramPair {
         if ours.link_layer == LinkLayer::InfiniBand {
             address.lid = Lid::new(sender.link);
             address.path = address.path.service_level(sender.service_level);
-        } else if !self.domain().device().is_adapter() {
+        } else if self.0.pair.raw().datagrams().udp_port().is_some() {
             address = address.with_udp_port(sender.link);
         }
         report.len = report.len.saturating_sub(GRH_LEN as u32);
@@ -212,7 +217,7 @@ impl Datagram {
     }
 
     /// See [`Completion::timestamp`].
-    pub fn timestamp(&self) -> Option<crate::Timestamp> {
+    pub fn timestamp(&self) -> Option<crate::work::Timestamp> {
         self.completion.timestamp()
     }
 

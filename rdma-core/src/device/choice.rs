@@ -3,8 +3,11 @@
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::log;
-use crate::{Device, Error, ErrorKind, LinkLayer, Result, provider};
+use crate::address::LinkLayer;
+use crate::description::Provider;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::{log, provider};
 
 const VARIABLE: &str = "RDMA_DEVICE";
 
@@ -48,7 +51,7 @@ impl DeviceChoice {
         if let Self::Device(device) = self {
             return device.raw().check_transport().map(|()| device);
         }
-        let adapters: Vec<_> = Device::list().into_iter().filter(Device::is_adapter).collect();
+        let adapters = adapters();
         let mut passed_over = Vec::new();
         let mut can_work = |adapter: &&Device| {
             adapter.check_connections().map_err(|error| passed_over.push(error)).is_ok()
@@ -63,7 +66,9 @@ impl DeviceChoice {
             }
         };
         // A spare adapter without a cable is no surprise while another one works.
-        passed_over.retain(|error| !chosen.is_adapter() || error.kind() == ErrorKind::Unsupported);
+        passed_over.retain(|error| {
+            chosen.provider() == Provider::Soft || error.kind() == ErrorKind::Unsupported
+        });
         if !passed_over.is_empty() {
             warn_once(chosen.name(), &joined(&passed_over));
         }
@@ -90,7 +95,7 @@ impl DeviceChoice {
             device.raw().check_transport().map(|()| (device, port))
         };
         match self {
-            Self::Device(device) if !device.is_adapter() => soft(),
+            Self::Device(device) if device.provider() == Provider::Soft => soft(),
             Self::Automatic if local.ip().is_loopback() => soft(),
             Self::Automatic => adapter().or_else(|error: Error| {
                 warn_of_fallback(&error);
@@ -110,7 +115,7 @@ impl DeviceChoice {
     fn unserved(&self, problem: &str) -> Error {
         let adapters = match self {
             Self::Device(device) => vec![device.clone()],
-            _ => Device::list().into_iter().filter(Device::is_adapter).collect(),
+            _ => adapters(),
         };
         let describe = |device: &Device| {
             device.raw().check_transport().ok()?;
@@ -128,6 +133,10 @@ impl DeviceChoice {
         );
         Error::new(ErrorKind::NoDevice, message)
     }
+}
+
+fn adapters() -> Vec<Device> {
+    Device::list().into_iter().filter(|device| device.provider() == Provider::Verbs).collect()
 }
 
 /// `problems` are the reasons why the adapters that there are cannot be used.

@@ -2,23 +2,9 @@
 
 use std::time::Duration;
 
-use crate::{Device, Result};
-
-/// A reading of a device's free-running [`Clock`]. Only differences mean anything.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Timestamp(u64);
-
-impl Timestamp {
-    /// The reading of `ticks`.
-    pub const fn from_ticks(ticks: u64) -> Self {
-        Self(ticks)
-    }
-
-    /// The device's own count.
-    pub const fn ticks(self) -> u64 {
-        self.0
-    }
-}
+use crate::device::Device;
+use crate::error::Result;
+use crate::work::Timestamp;
 
 /// The counter that stamps a device's completions. The embedded device's is the system's
 /// real-time clock, in nanoseconds, and moves when that is set.
@@ -46,12 +32,12 @@ impl Clock {
 
     /// Reads the clock. Some adapters stamp completions and cannot be read.
     pub fn now(&self) -> Result<Timestamp> {
-        self.device.raw().read_clock().map(Timestamp)
+        self.device.raw().read_clock().map(Timestamp::from_ticks)
     }
 
     /// The time from `earlier` to `later`, between which the counter may have wrapped once.
     pub fn between(&self, earlier: Timestamp, later: Timestamp) -> Duration {
-        let ticks = later.0.wrapping_sub(earlier.0) & self.mask;
+        let ticks = later.ticks().wrapping_sub(earlier.ticks()) & self.mask;
         Duration::from_nanos_u128(u128::from(ticks) * 1_000_000 / u128::from(self.kilohertz))
     }
 }
@@ -64,10 +50,14 @@ mod tests {
     fn durations_follow_the_rate_across_a_wrap() {
         let device = Device::open(Device::SOFT).unwrap();
         let clock = Clock::new(&device, (156_250, (1 << 48) - 1)).unwrap();
-        let (before, after) = (Timestamp((1 << 48) - 56_250), Timestamp(1 << 60 | 100_000));
+        let (before, after) =
+            (Timestamp::from_ticks((1 << 48) - 56_250), Timestamp::from_ticks(1 << 60 | 100_000));
         assert_eq!(clock.between(before, after), Duration::from_millis(1));
         let slowest = Clock::new(&device, (1, u64::MAX)).unwrap();
-        assert_eq!(slowest.between(Timestamp(1), Timestamp(0)), Duration::from_millis(u64::MAX));
+        assert_eq!(
+            slowest.between(Timestamp::from_ticks(1), Timestamp::from_ticks(0)),
+            Duration::from_millis(u64::MAX)
+        );
         assert!(Clock::new(&device, (0, u64::MAX)).is_none());
     }
 }

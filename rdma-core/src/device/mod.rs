@@ -2,11 +2,8 @@
 
 #![forbid(unsafe_code)]
 
-mod capabilities;
 mod choice;
 mod clock;
-mod counters;
-mod description;
 mod events;
 mod stats;
 
@@ -14,19 +11,17 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, Weak};
 
-pub use capabilities::Capabilities;
 pub use choice::DeviceChoice;
 pub(crate) use choice::warn_of_fallback;
-pub use clock::{Clock, Timestamp};
-pub use counters::{Counters, Drops};
-pub use description::{GidEntry, GidKind, Limits, Port, PortState, Provider};
-pub use events::{DeviceEvent, DeviceEvents};
+pub use clock::Clock;
+pub use events::DeviceEvents;
 pub(crate) use stats::{SlotUsage, Stats, StatsRegistry};
 
-use crate::log;
-use crate::memory::DomainShared;
+use crate::address::Guid;
+use crate::description::{Capabilities, Counters, DeviceInfo, Limits, Port, Provider};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sync::lock;
-use crate::{Error, ErrorKind, Guid, Result, provider};
+use crate::{log, provider};
 
 /// An open adapter, or the embedded provider. A process has one handle for each, which clones
 /// share.
@@ -34,15 +29,14 @@ use crate::{Error, ErrorKind, Guid, Result, provider};
 pub struct Device(Arc<DeviceShared>);
 
 struct DeviceShared {
-    name: String,
+    info: DeviceInfo,
     provider: provider::Device,
-    shared_domain: Mutex<Weak<DomainShared>>,
     stats: Arc<StatsRegistry>,
 }
 
 impl Device {
     /// The name of the embedded provider's device.
-    pub const SOFT: &str = "soft";
+    pub const SOFT: &str = provider::Device::SOFT_NAME;
 
     /// Every device: the adapters, then the embedded one. Without libibverbs or kernel support
     /// there are no adapters. One that cannot be opened is left out with a warning, and
@@ -73,12 +67,8 @@ impl Device {
         })?;
         log::debug!(name, "device opened");
         let name = name.to_owned();
-        let device = Arc::new(DeviceShared {
-            name: name.clone(),
-            provider,
-            shared_domain: Mutex::default(),
-            stats: Arc::default(),
-        });
+        let device =
+            Arc::new(DeviceShared { info: provider.info(), provider, stats: Arc::default() });
         open.push((name, Arc::downgrade(&device)));
         Ok(Self(device))
     }
@@ -104,10 +94,7 @@ impl Device {
     /// [`ErrorKind::NoDevice`] if no port is active, or librdmacm cannot be loaded.
     pub fn check_connections(&self) -> Result<()> {
         self.raw().check_queue_pairs()?;
-        if !self.is_adapter() {
-            return Ok(());
-        }
-        Provider::Verbs.load()?;
+        self.provider().load()?;
         if self.addresses()?.is_empty() {
             let message = format!(
                 "{} has no IP address in this network namespace, which connections need; give its \
@@ -125,47 +112,47 @@ impl Device {
 
     /// The name that [`open`](Self::open) and `RDMA_DEVICE` take.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.0.info.name
     }
 
     /// What implements the device.
     pub fn provider(&self) -> Provider {
-        self.0.provider.kind()
+        self.0.info.provider
     }
 
     /// The node GUID. The embedded device draws a new one in each process.
     pub fn guid(&self) -> Guid {
-        self.0.provider.guid()
+        self.0.info.guid
     }
 
     /// The maker's id as the driver reports it, such as 0x8086 for Intel. The embedded device has
     /// none.
     pub fn vendor_id(&self) -> Option<u32> {
-        self.0.provider.vendor_id()
+        self.0.info.vendor_id
     }
 
     /// The largest queues and requests that the device takes.
     pub fn limits(&self) -> Limits {
-        self.0.provider.limits()
+        self.0.info.limits
     }
 
     /// The optional features that the device has.
     pub fn capabilities(&self) -> Capabilities {
-        self.0.provider.capabilities()
+        self.0.info.capabilities
     }
 
     /// The clock that stamps completions, if the device has one.
     pub fn clock(&self) -> Option<Clock> {
-        Clock::new(self, self.0.provider.clock())
+        Clock::new(self, self.0.info.clock)
     }
 
     /// What this process's queue pairs have done since the device was opened, dropped ones
     /// included. An adapter's retransmissions and receiver-not-ready waits are its driver's, for
     /// all processes; only Soft-RoCE's are known.
     pub fn counters(&self) -> Counters {
-        let (retransmissions, rnr_waits) = self.0.provider.setbacks().unzip();
-        let drops = self.0.provider.drops();
-        Counters { retransmissions, rnr_waits, drops, ..self.0.stats.sum() }
+        let mut counters = self.0.stats.sum();
+        self.0.provider.add_counters(&mut counters);
+        counters
     }
 
     /// The ports, as they are now.
@@ -180,27 +167,14 @@ impl Device {
         let mut addresses: Vec<_> = interfaces
             .filter(|interface| !interface.is_link_local())
             .map(|interface| interface.ip())
-            .filter(|&address| {
-                let serves = |(name, _): (String, u8)| name == self.name();
-                !self.is_adapter() || provider::adapter_at((address, 0).into()).is_ok_and(serves)
-            })
+            .filter(|&address| self.raw().has_address(address))
             .collect();
         addresses.sort_by_key(|address| (!address.is_loopback(), address.is_ipv6()));
         Ok(addresses)
     }
 
-    pub(crate) fn require(&self, capability: Capabilities) -> Result<()> {
-        let Some((lacking, _)) = capability.difference(self.capabilities()).iter_names().next()
-        else {
-            return Ok(());
-        };
-        let message =
-            format!("{} lacks the capability {lacking}; see `rdmactl devices`", self.name());
-        Err(Error::new(ErrorKind::Unsupported, message))
-    }
-
-    pub(crate) fn is_adapter(&self) -> bool {
-        self.provider() != Provider::Soft
+    pub(crate) fn info(&self) -> &DeviceInfo {
+        &self.0.info
     }
 
     pub(crate) fn raw(&self) -> &provider::Device {
@@ -210,9 +184,20 @@ impl Device {
     pub(crate) fn stats(&self) -> &Arc<StatsRegistry> {
         &self.0.stats
     }
+}
 
-    pub(crate) fn shared_domain(&self) -> &Mutex<Weak<DomainShared>> {
-        &self.0.shared_domain
+impl Provider {
+    /// Loads the libraries that the provider needs, or says which is missing. Using a device does
+    /// this by itself.
+    ///
+    /// # Errors
+    ///
+    /// `NoDevice` if libibverbs or librdmacm is missing or too old.
+    pub fn load(self) -> Result<()> {
+        match self {
+            Self::Verbs => provider::load_libraries(),
+            Self::Soft => Ok(()),
+        }
     }
 }
 

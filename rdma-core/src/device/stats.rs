@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::counters::Counters;
+use crate::description::Counters;
 use crate::sync::lock;
 
 /// Only a completion queue's drainer adds to a total, so adding needs no read-modify-write.

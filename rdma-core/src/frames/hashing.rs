@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use super::FrameOptions;
-use crate::queue::QueuePairType;
-use crate::{
-    Capabilities, CompletionQueue, Error, ErrorKind, ProtectionDomain, QueuePair, ReceiveQueue,
-    Result, provider,
-};
+use crate::description::Capabilities;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::ProtectionDomain;
+use crate::options::FrameOptions;
+use crate::provider;
+use crate::queue::{CompletionQueue, QueuePair, QueuePairType, ReceiveQueue};
 
 /// Spreads received frames over several work queues, so that each can have its own thread. One
 /// flow's frames stay in one queue: an adapter hashes the IPv4 addresses, and the embedded provider
@@ -16,7 +16,7 @@ use crate::{
 /// Dropping it stops the queues.
 pub struct HashingPair {
     /// `None` only while dropping.
-    spreader: Option<provider::Spreader>,
+    group: Option<provider::RssGroup>,
     queues: Vec<ReceiveQueue>,
 }
 
@@ -30,8 +30,8 @@ impl HashingPair {
         queues: &[CompletionQueue],
         options: &FrameOptions,
     ) -> Result<Self> {
-        domain.device().require(Capabilities::HASHING)?;
-        options.check_for(domain.device())?;
+        domain.device().info().require(Capabilities::HASHING)?;
+        options.check_for(domain.device().info())?;
         let (count, limit) = (queues.len(), Self::MAX_QUEUES);
         if !count.is_power_of_two() || count > limit {
             return Err(Error::invalid(format!(
@@ -40,14 +40,14 @@ impl HashingPair {
         }
         let sizes = options.pair.clone().send_depth(0);
         let work_queue = |queue: &CompletionQueue| {
-            let create = || domain.raw().create_work_queue(queue.raw(), options);
+            let create = || domain.raw().create_rss_queue(queue.raw(), options);
             QueuePair::with_type(domain, queue, (QueuePairType::Frames, &sizes), create)
                 .map(ReceiveQueue)
         };
         let queues = queues.iter().map(work_queue).collect::<Result<Vec<_>>>()?;
         let members: Vec<_> = queues.iter().map(|queue| queue.0.raw()).collect();
-        let spreader = Some(domain.raw().spread(&members, options)?);
-        Ok(Self { spreader, queues })
+        let group = Some(domain.raw().create_rss_group(&members, options)?);
+        Ok(Self { group, queues })
     }
 
     /// The work queues, in the order of their completion queues.
@@ -58,7 +58,7 @@ impl HashingPair {
 
 impl Drop for HashingPair {
     fn drop(&mut self) {
-        drop(self.spreader.take());
+        drop(self.group.take());
         for queue in &self.queues {
             queue.0.fail(Error::new(ErrorKind::Disconnected, "the hashing queue pair was dropped"));
         }

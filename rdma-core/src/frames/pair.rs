@@ -2,11 +2,11 @@
 
 use std::ops::Deref;
 
-use super::FrameOptions;
-use crate::queue::QueuePairType;
-use crate::{
-    CompletionQueue, Failure, Operation, ProtectionDomain, QueuePair, ReceiveQueue, Result, Work,
-};
+use crate::error::Result;
+use crate::memory::ProtectionDomain;
+use crate::options::FrameOptions;
+use crate::queue::{CompletionQueue, Operation, QueuePair, QueuePairType, ReceiveQueue};
+use crate::work::{Failure, Work};
 
 /// A queue pair that sends and receives Ethernet frames, from the destination address up to but
 /// without the checksum. Clones are the same queue pair. It needs `CAP_NET_RAW`.
@@ -20,7 +20,7 @@ impl RawPacketPair {
         queue: &CompletionQueue,
         options: &FrameOptions,
     ) -> Result<Self> {
-        options.check_for(domain.device())?;
+        options.check_for(domain.device().info())?;
         let create = || domain.raw().create_raw_packet_pair(queue.raw(), options);
         QueuePair::with_type(domain, queue, (QueuePairType::Frames, &options.pair), create)
             .map(|pair| Self(ReceiveQueue(pair)))

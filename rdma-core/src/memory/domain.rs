@@ -1,12 +1,16 @@
 //! Protection domains.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
-use super::{Access, Buffer, BufferPool, ExposedMemory, LocalMemory, Storage};
+use super::{BufferPool, ExposedMemory, LocalMemory, Storage};
+use crate::buffer::{Access, Buffer};
+use crate::device::Device;
+use crate::error::Result;
+use crate::provider;
 use crate::sync::lock;
-use crate::{Device, Failure, Result, provider};
+use crate::work::Failure;
 
 /// A set of memory and queue pairs that may be used together. Clones are the same domain.
 ///
@@ -15,7 +19,7 @@ use crate::{Device, Failure, Result, provider};
 #[derive(Clone)]
 pub struct ProtectionDomain(Arc<DomainShared>);
 
-pub(crate) struct DomainShared {
+struct DomainShared {
     id: u32,
     provider: provider::Domain,
     device: Device,
@@ -34,12 +38,16 @@ impl ProtectionDomain {
 
     /// The domain that this process's connections on `device` share unless given another.
     pub fn shared(device: &Device) -> Result<Self> {
-        let mut shared = lock(device.shared_domain());
-        if let Some(domain) = shared.upgrade() {
+        static SHARED: Mutex<Vec<Weak<DomainShared>>> = Mutex::new(Vec::new());
+        let mut shared = lock(&SHARED);
+        shared.retain(|domain| domain.strong_count() > 0);
+        if let Some(domain) =
+            shared.iter().filter_map(Weak::upgrade).find(|it| it.device == *device)
+        {
             return Ok(Self(domain));
         }
         let domain = Self::new(device)?;
-        *shared = Arc::downgrade(&domain.0);
+        shared.push(Arc::downgrade(&domain.0));
         Ok(domain)
     }
 

@@ -4,30 +4,10 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::storage::Pinned;
-use super::{Buffer, ProtectionDomain, RemoteRegion, Span, Storage};
-use crate::{Error, Failure, Result};
-
-bitflags::bitflags! {
-    /// What peers may do to [`ExposedMemory`].
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    pub struct Access: u32 {
-        /// RDMA READ.
-        const READ = 1;
-        /// RDMA WRITE.
-        const WRITE = 1 << 1;
-        /// Fetch-and-add and compare-and-swap.
-        const ATOMIC = 1 << 2;
-        /// Lets an adapter that offers it place writes in any order, which on some hosts is
-        /// faster. They have still all landed before a later message or immediate value arrives.
-        const RELAXED_ORDERING = 1 << 16;
-    }
-}
-
-impl Access {
-    pub(crate) fn admits_peers(self) -> bool {
-        !self.difference(Self::RELAXED_ORDERING).is_empty()
-    }
-}
+use super::{ProtectionDomain, Storage};
+use crate::buffer::{Access, Buffer, RemoteRegion, Span};
+use crate::error::{Error, Result};
+use crate::work::Failure;
 
 /// Copies hold a software device off for at most this many bytes at a time.
 const COPY_STEP: usize = 64 * 1024;

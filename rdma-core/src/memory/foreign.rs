@@ -7,8 +7,8 @@ use std::num::NonZeroUsize;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::NonNull;
 
-use super::Span;
-use super::storage::{Locate, Location, Medium, Storage};
+use super::storage::{Locate, Storage};
+use crate::buffer::{Location, Medium, Span};
 
 /// A dma-buf has no address, so requests use one that is made up. It must share its offset within
 /// a page, of any size, with the real offset.

@@ -13,12 +13,13 @@ use std::task::Poll;
 use futures::FutureExt;
 use futures::future::{select, select_all};
 
+use super::ProtectionDomain;
 use super::claims::{Claim, Claims, Purpose};
 use super::reclaim::drop_in_background;
-use super::storage::{Location, Medium, Pinned};
-use super::{Buffer, ProtectionDomain};
+use super::storage::Pinned;
+use crate::buffer::{Buffer, Location, Medium, ViewOwner};
+use crate::error::{Error, Result};
 use crate::sync::{Latch, Notify, lock};
-use crate::{Error, Result};
 
 /// What a [`LocalMemory`](super::LocalMemory) shares with the requests that name it.
 pub(crate) struct Lender {
@@ -126,7 +127,9 @@ impl Lender {
 impl Drop for Lender {
     fn drop(&mut self) {
         // The memory's owner takes the storage if it can, so here a request was the last to hold it.
-        lock(&self.state).pinned.take().map(drop_in_background);
+        if let Some(storage) = lock(&self.state).pinned.take() {
+            drop_in_background(storage);
+        }
     }
 }
 
@@ -136,33 +139,6 @@ pub(crate) struct Lease {
     lender: Arc<Lender>,
 }
 
-impl Lease {
-    /// A buffer that keeps the lease for as long as a request has it.
-    ///
-    /// # Safety
-    ///
-    /// The range must be claimed by this lease. The buffer must never be dereferenced, and so
-    /// never reach a user. It may be written only if it is a destination that no other view has.
-    pub unsafe fn view(self: &Arc<Self>, offset: usize, len: u32) -> Buffer {
-        let Lender { location, key, domain, .. } = &*self.lender;
-        let span = location.span.get(offset, len as usize).expect("the range was claimed");
-        // SAFETY: the lease keeps the range registered, and the caller promises the rest.
-        unsafe { Buffer::leased(self.clone(), span, *key, domain) }
-    }
-
-    pub(super) fn is_on_host(&self) -> bool {
-        self.lender.location.medium == Medium::Host
-    }
-
-    /// Leaves the lease to any views that are still posted on `pairs`, of which there is one or
-    /// more.
-    pub fn abandon(self: Arc<Self>, pairs: impl Iterator<Item = Arc<Latch<Error>>>) {
-        if Arc::strong_count(&self) > 1 {
-            lock(&self.lender.state).abandoned.insert(self.id, pairs.collect());
-        }
-    }
-}
-
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut state = lock(&self.lender.state);
@@ -170,6 +146,41 @@ impl Drop for Lease {
         if state.abandoned.remove(&self.id).is_some() {
             drop(state);
             self.lender.returned.notify_all();
+        }
+    }
+}
+
+/// A lease that a transfer shares with its posted requests. It lasts until the last has let go.
+pub(crate) struct SharedLease {
+    id: u64,
+    lender: Arc<Lender>,
+    owner: Arc<ViewOwner>,
+}
+
+impl SharedLease {
+    pub fn new(lease: Lease) -> Self {
+        let (id, lender) = (lease.id, lease.lender.clone());
+        Self { owner: ViewOwner::new(lease, lender.location.medium == Medium::Host), id, lender }
+    }
+
+    /// A buffer that keeps the lease for as long as a request has it.
+    ///
+    /// # Safety
+    ///
+    /// The range must be claimed by this lease. The buffer must never be dereferenced, and so
+    /// never reach a user. It may be written only if it is a destination that no other view has.
+    pub unsafe fn view(&self, offset: usize, len: u32) -> Buffer {
+        let Lender { location, key, domain, .. } = &*self.lender;
+        let span = location.span.get(offset, len as usize).expect("the range was claimed");
+        // SAFETY: the lease keeps the range registered, and the caller promises the rest.
+        unsafe { Buffer::view(self.owner.clone(), span, *key, domain.id()) }
+    }
+
+    /// Leaves the lease to any views that are still posted. `pairs` has one or more latches, each
+    /// of which is set if one of their queue pairs may never give them back.
+    pub fn abandon(self, pairs: impl Iterator<Item = Arc<Latch<Error>>>) {
+        if Arc::strong_count(&self.owner) > 1 {
+            lock(&self.lender.state).abandoned.insert(self.id, pairs.collect());
         }
     }
 }

@@ -6,8 +6,10 @@ use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use super::storage::Pinned;
-use super::{Access, Lender, ProtectionDomain, Storage};
-use crate::{Error, ErrorKind, Failure, Result};
+use super::{Lender, ProtectionDomain, Storage};
+use crate::buffer::Access;
+use crate::error::{Error, ErrorKind, Result};
+use crate::work::Failure;
 
 /// [`Storage`] of any size that [transfers](crate::Transfer) read and write, and peers cannot.
 ///

@@ -9,7 +9,7 @@ use std::{fmt, slice};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 

@@ -5,15 +5,17 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use super::{Buffer, ProtectionDomain, Store};
+use super::ProtectionDomain;
+use super::storage::Pinned;
+use crate::buffer::{Buffer, BufferStore};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sync::Acquire;
-use crate::{Error, ErrorKind, Result};
 
 /// Equal registered buffers, which come back when dropped. Clones share the buffers.
 ///
 /// Taking and returning one allocates nothing, and takes a lock only while somebody waits.
 #[derive(Clone)]
-pub struct BufferPool(Arc<Store>);
+pub struct BufferPool(Arc<BufferStore>);
 
 impl BufferPool {
     /// Registers `count` buffers of `capacity` bytes each.
@@ -29,7 +31,9 @@ impl BufferPool {
         initial: usize,
         limit: usize,
     ) -> Result<Self> {
-        Store::new(domain, capacity, initial, limit).map(Self)
+        let owned = domain.clone();
+        let register = Box::new(move |len| Pinned::new_block(&owned, len));
+        BufferStore::new(domain.id(), capacity, (initial, limit), register).map(Self)
     }
 
     /// The capacity of each buffer.
@@ -43,7 +47,7 @@ impl BufferPool {
         if !self.0.semaphore.try_acquire(1) {
             return Err(Error::new(ErrorKind::WouldBlock, "every buffer of the pool is in use"));
         }
-        self.0.redeem()
+        self.0.take()
     }
 
     /// An empty buffer, waiting in turn if all are out. Fails only if the pool cannot grow.
@@ -67,7 +71,7 @@ impl fmt::Debug for BufferPool {
 /// The future of [`BufferPool::take`]. Polled again after finishing, it takes another buffer.
 #[must_use = "futures do nothing unless polled"]
 pub struct TakeBuffer<'a> {
-    store: &'a Arc<Store>,
+    store: &'a Arc<BufferStore>,
     acquire: Acquire<'a>,
 }
 
@@ -76,7 +80,7 @@ impl Future for TakeBuffer<'_> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.acquire.poll(cx.waker()).map(|()| self.store.redeem())
+        self.acquire.poll(cx.waker()).map(|()| self.store.take())
     }
 }
 

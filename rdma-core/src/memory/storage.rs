@@ -3,13 +3,14 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::os::fd::RawFd;
 use std::ptr::NonNull;
 
-use super::{Access, ProtectionDomain, Span};
+use super::{Mapping, ProtectionDomain};
+use crate::buffer::{Access, Block, Location, Span};
+use crate::error::{Error, Result};
 use crate::log;
 use crate::provider::Registration;
-use crate::{Error, ErrorKind, Failure, Result};
+use crate::work::Failure;
 
 /// Memory that can be [registered](ProtectionDomain::register) or
 /// [exposed](ProtectionDomain::expose), and later taken back.
@@ -32,40 +33,6 @@ impl<T: AsMut<[u8]>> Locate for T {
         let bytes = NonNull::from(self.as_mut());
         // SAFETY: the span continues an exclusive borrow, which lasts while `self` is left alone.
         Location::host(unsafe { Span::new(bytes.cast(), bytes.len()) })
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Location {
-    pub(crate) span: Span,
-    pub(crate) medium: Medium,
-}
-
-/// Outside the host's memory, a span is only a range of addresses for an adapter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Medium {
-    Host,
-    Device,
-    DmaBuf { descriptor: RawFd, offset: u64 },
-}
-
-impl Location {
-    pub(super) fn host(span: Span) -> Self {
-        Self { span, medium: Medium::Host }
-    }
-
-    /// A range for the CPU to access.
-    pub(super) fn part(self, offset: usize, len: usize) -> Result<Span> {
-        if self.medium != Medium::Host {
-            let message = "the CPU cannot reach a device's memory; copy with that device's own API";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        self.span.get(offset, len).ok_or_else(|| self.outside(offset, len))
-    }
-
-    pub(super) fn outside(self, offset: usize, len: usize) -> Error {
-        let size = self.span.len();
-        Error::invalid(format!("{len} bytes at offset {offset} lie outside a memory of {size}"))
     }
 }
 
@@ -100,6 +67,14 @@ impl Pinned {
             // SAFETY: the box was leaked above, and no device has its bytes.
             Err(error) => Err(Failure::new(error, *unsafe { Box::from_raw(owner.as_ptr()) })),
         }
+    }
+
+    /// Maps and registers `len` bytes for a pool.
+    pub fn new_block(domain: &ProtectionDomain, len: usize) -> Result<Block> {
+        let pinned = Self::new(domain, Mapping::new(len)?, Access::empty())?;
+        let (span, key) = (pinned.location.span, pinned.registration().local_key());
+        // SAFETY: the mapping is new and zeroed, peers have no access, and the block owns it.
+        Ok(unsafe { Block::new(span, key, pinned) })
     }
 
     pub fn registration(&self) -> &Registration {

@@ -1,11 +1,12 @@
 //! Refuses what the device would, so that the error can name the limit and the queue pair survives.
 
-use super::options::QueuePairOptions;
 use super::pair_type::QueuePairType;
 use super::slot::Summary;
-use crate::device::Capabilities;
+use crate::buffer::Buffers;
+use crate::description::Capabilities;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Buffers, ProtectionDomain};
+use crate::memory::ProtectionDomain;
+use crate::options::QueuePairOptions;
 use crate::work::{Request, RequestKind, Work, WorkKind};
 
 const ETHERNET_HEADER_LEN: usize = 14;
@@ -122,7 +123,7 @@ impl Rules {
                 return Err(Error::new(ErrorKind::MessageTooLarge, message));
             }
             (QueuePairType::Datagrams(_), RequestKind::Send, Some(handle))
-                if handle.domain() == domain =>
+                if handle.domain_id() == domain.id() =>
             {
                 return Ok(());
             }
@@ -148,7 +149,7 @@ impl Rules {
 }
 
 fn check_atomic(request: &Request, domain: &ProtectionDomain) -> Result<()> {
-    domain.device().require(Capabilities::ATOMICS)?;
+    domain.device().info().require(Capabilities::ATOMICS)?;
     let (len, address) = (request.buffers.total_len(), request.remote_address);
     if len != 8 {
         return Err(Error::invalid(format!("an atomic operation's result is 8 bytes, not {len}")));

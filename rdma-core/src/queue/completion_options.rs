@@ -1,7 +1,7 @@
 //! The size and settings of a completion queue.
 
 use super::Wait;
-use crate::Fields;
+use crate::work::Fields;
 
 /// How to make a [`CompletionQueue`](crate::CompletionQueue).
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -15,10 +15,10 @@ use super::slot::{Claim, Recipient};
 use super::state::{QueuePairState, Tagged};
 use crate::error::{Error, ErrorKind};
 use crate::log;
-use crate::provider::{self, POLL_BATCH, RawCompletion};
+use crate::provider::{self, POLL_BATCH};
 use crate::sync::primitive::{ArrayQueue, AtomicBool, AtomicU64, OnceLock, Ordering, SegQueue};
 use crate::sync::{DrainLock, DriverState, Notify, Permit, lock, wake};
-use crate::work::{Report, Status, WorkId};
+use crate::work::{RawCompletion, Report, Status, WorkId};
 
 /// How many times one call polls the device before the caller's own task gets to run.
 const ROUNDS: usize = if cfg!(rdma_loom) { 2 } else { 8 };

@@ -11,9 +11,9 @@ use super::slot::{Claim, Summary};
 use super::waiter::Waiter;
 use super::work_queues::WorkQueues;
 use crate::error::{Error, Result};
-use crate::provider::{PostError, Posted};
+use crate::provider::PostError;
 use crate::sync::{Acquire, Permit};
-use crate::work::{Completion, Failure, Report, Status, Work};
+use crate::work::{Completion, Failure, Posted, Report, Status, Work};
 
 /// The future of [`QueuePair::execute`](crate::QueuePair::execute).
 ///

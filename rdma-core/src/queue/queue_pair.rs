@@ -7,15 +7,17 @@ use std::task::{Poll, ready};
 
 use super::completion_queue::CompletionQueue;
 use super::operation::Operation;
-use super::options::QueuePairOptions;
 use super::pair_type::QueuePairType;
 use super::slot::{Entry, Recipient};
 use super::waiter::Waiter;
 use super::work_queues::WorkQueues;
 use crate::address::Endpoint;
-use crate::device::{Counters, SlotUsage};
+use crate::buffer::Buffers;
+use crate::description::Counters;
+use crate::device::SlotUsage;
 use crate::error::{Error, Result};
-use crate::memory::{Buffers, ProtectionDomain};
+use crate::memory::ProtectionDomain;
+use crate::options::QueuePairOptions;
 use crate::sync::Latch;
 use crate::sync::primitive::{AtomicU32, Ordering};
 use crate::work::{Completion, Failure, Request, Work};
@@ -78,9 +80,9 @@ impl QueuePair {
         queue: &CompletionQueue,
         options: &QueuePairOptions,
     ) -> Result<Self> {
-        options.check_for(domain.device())?;
+        options.check_for(domain.device().info())?;
         Self::with_type(domain, queue, (QueuePairType::Connected, options), || {
-            domain.raw().create_queue_pair(queue.raw(), options, None)
+            domain.raw().create_connected_pair(queue.raw(), options, None)
         })
     }
 
@@ -90,7 +92,7 @@ impl QueuePair {
         domain: &ProtectionDomain,
         queue: &CompletionQueue,
         type_and_options: (QueuePairType, &QueuePairOptions),
-        create: impl FnOnce() -> Result<provider::QueuePair>,
+        create: impl FnOnce() -> Result<provider::WorkQueue>,
     ) -> Result<Self> {
         WorkQueues::new(domain, queue, type_and_options, None, create).map(Self)
     }
@@ -112,7 +114,7 @@ impl QueuePair {
     ///
     /// Fails if the port has no usable GID, or lacks the [one asked for](QueuePairOptions::gid).
     pub fn endpoint(&self) -> Result<Endpoint> {
-        self.0.provider.endpoint()
+        self.0.provider.connected().endpoint()
     }
 
     /// Connects to the peer's [`endpoint`](Self::endpoint), with the smaller of the two MTUs.
@@ -128,7 +130,11 @@ impl QueuePair {
         let local = self.endpoint()?;
         local.check_peer(peer)?;
         self.claim()?;
-        self.0.provider.connect(&local, peer).inspect_err(|error| self.fail(error.clone()))?;
+        self.0
+            .provider
+            .connected()
+            .connect(&local, peer)
+            .inspect_err(|error| self.fail(error.clone()))?;
         self.mark_connected();
         log::debug!(number = self.number(), %peer, "queue pair connected");
         Ok(())
@@ -287,9 +293,8 @@ impl QueuePair {
     /// What the queue pair has done so far. Only the embedded provider tells its retransmissions,
     /// receiver-not-ready waits and drops.
     pub fn counters(&self) -> Counters {
-        let (retransmissions, rnr_waits) = self.0.provider.setbacks().unzip();
-        let drops = self.0.provider.drops();
-        let mut counters = Counters { retransmissions, rnr_waits, drops, ..Counters::default() };
+        let mut counters = Counters::default();
+        self.0.provider.connected().add_counters(&mut counters);
         self.0.state.stats.add_to(&mut counters);
         self.0.state.add_slots_in_use(&mut counters);
         counters
@@ -321,7 +326,7 @@ impl QueuePair {
         self.0.rules.send_depth
     }
 
-    pub(crate) fn raw(&self) -> &provider::QueuePair {
+    pub(crate) fn raw(&self) -> &provider::WorkQueue {
         &self.0.provider
     }
 }

@@ -3,8 +3,13 @@
 use std::ops::Deref;
 
 use super::work_queues::WorkQueues;
-use super::{CompletionQueue, QueuePair, QueuePairOptions, QueuePairType};
-use crate::{Buffers, Capabilities, Completion, Error, Failure, ProtectionDomain, Result, Work};
+use super::{CompletionQueue, QueuePair, QueuePairType};
+use crate::buffer::Buffers;
+use crate::description::Capabilities;
+use crate::error::{Error, Result};
+use crate::memory::ProtectionDomain;
+use crate::options::QueuePairOptions;
+use crate::work::{Completion, Failure, Work};
 
 /// Posted receives that belong to no single connection. Clones are the same queue.
 ///
@@ -64,10 +69,10 @@ impl SharedReceiveQueue {
         queue: &CompletionQueue,
         options: &QueuePairOptions,
     ) -> Result<Self> {
-        domain.device().require(Capabilities::SHARED_RECEIVES)?;
-        options.check_for(domain.device())?;
+        domain.device().info().require(Capabilities::SHARED_RECEIVES)?;
+        options.check_for(domain.device().info())?;
         let options = options.clone().send_depth(0);
-        let create = || domain.raw().create_shared_receives(queue.raw(), &options);
+        let create = || domain.raw().create_shared_receive_queue(queue.raw(), &options);
         QueuePair::with_type(domain, queue, (QueuePairType::SharedReceives, &options), create)
             .map(|pair| Self(ReceiveQueue(pair)))
     }
@@ -76,10 +81,10 @@ impl SharedReceiveQueue {
     pub fn queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
         let receives = &self.0.0.0;
         let (domain, queue) = (self.domain(), &receives.queue);
-        options.check_for(domain.device())?;
+        options.check_for(domain.device().info())?;
         let options = options.clone().receive_depth(0);
         let create =
-            || domain.raw().create_queue_pair(queue.raw(), &options, Some(&receives.provider));
+            || domain.raw().create_connected_pair(queue.raw(), &options, Some(&receives.provider));
         let pair_type = (QueuePairType::Connected, &options);
         WorkQueues::new(domain, queue, pair_type, Some(receives.clone()), create).map(QueuePair)
     }

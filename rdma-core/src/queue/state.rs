@@ -3,12 +3,13 @@
 
 use std::sync::Arc;
 
-use super::options::QueuePairOptions;
 use super::pair_type::QueuePairType;
 use super::slot::{Entry, SlotTable, Summary};
-use crate::device::{Counters, SlotUsage, Stats, StatsRegistry};
+use crate::description::Counters;
+use crate::device::{SlotUsage, Stats, StatsRegistry};
 use crate::error::{Error, ErrorKind};
 use crate::log;
+use crate::options::QueuePairOptions;
 use crate::sync::primitive::{ArrayQueue, AtomicBool, AtomicU32, OnceLock, Ordering};
 use crate::sync::{Latch, Notify, Semaphore, SlotPool};
 use crate::work::{Completion, Failure, Reason, Report, Status, Work, WorkKind};

@@ -12,21 +12,22 @@ use std::task::{Poll, Waker};
 use super::check::Rules;
 use super::completion_queue::CompletionQueue;
 use super::drain::{Command, CompletionQueueState};
-use super::options::QueuePairOptions;
 use super::pair_type::QueuePairType;
 use super::slot::{Entry, Recipient, Summary};
 use super::state::QueuePairState;
+use crate::buffer::Buffers;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::memory::{Buffers, ProtectionDomain};
-use crate::provider::{self, PostError, Posted};
+use crate::memory::ProtectionDomain;
+use crate::options::QueuePairOptions;
+use crate::provider::{self, PostError};
 use crate::sync::{Acquire, Permit};
-use crate::work::{Failure, Request, SlotKey, Work, WorkId, WorkKind};
+use crate::work::{Failure, Posted, Request, SlotKey, Work, WorkId, WorkKind};
 
 /// What all clones of one queue pair share.
 pub(super) struct WorkQueues {
     /// This is taken only by `drop`.
-    pub provider: ManuallyDrop<provider::QueuePair>,
+    pub provider: ManuallyDrop<provider::WorkQueue>,
     pub state: Arc<QueuePairState>,
     pub queue: CompletionQueue,
     pub rules: Rules,
@@ -44,7 +45,7 @@ impl WorkQueues {
         queue: &CompletionQueue,
         (pair_type, options): (QueuePairType, &QueuePairOptions),
         shared_receives: Option<Arc<Self>>,
-        create: impl FnOnce() -> Result<provider::QueuePair>,
+        create: impl FnOnce() -> Result<provider::WorkQueue>,
     ) -> Result<Arc<Self>> {
         let device = domain.device();
         if device != queue.device() {
@@ -280,7 +281,8 @@ impl Drop for WorkQueues {
         // Adapters discard a queue pair's completions when it is destroyed. If anybody can still
         // take them, it is flushed first, and destroyed once they have been delivered.
         let has_takers = self.shared_receives.is_some() || self.state.slots.has_tagged_in_flight();
-        let flush = (has_takers && provider.fail().is_ok()).then(|| provider.flush_event());
+        let is_flushing = has_takers && provider.fail().is_ok();
+        let flush_event = provider.flush_event();
 
         // These own memory that the device may use, so they leak unless it lets go.
         let owners = ManuallyDrop::new((self.state.clone(), self.shared_receives.take()));
@@ -295,12 +297,14 @@ impl Drop for WorkQueues {
             let (state, _shared_receives) = ManuallyDrop::into_inner(owners);
             queue.state().command(Command::Retire(state));
         };
+        if !is_flushing {
+            return destroy();
+        }
         let queue = self.queue.clone();
-        match flush {
-            Some(flush) => {
-                flush.then(move || queue.state().command(Command::Destroy(Box::new(destroy))))
-            }
-            None => destroy(),
+        let after_flush = move || queue.state().command(Command::Destroy(Box::new(destroy)));
+        match flush_event {
+            Some(event) => event(Box::new(after_flush)),
+            None => after_flush(),
         }
     }
 }

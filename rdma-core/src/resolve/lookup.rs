@@ -12,7 +12,7 @@ use super::netlink::Netlink;
 use super::tables::{Interface, Neighbour, Route, Tables};
 use super::{NextHop, derived};
 use crate::address::{Gid, LinkLayer, Mac};
-use crate::device::{GidEntry, GidKind, Port};
+use crate::description::{GidEntry, GidKind, Port};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host;
 use crate::sync::lock;
@@ -240,7 +240,7 @@ fn probe(source: IpAddr, interface: u32, neighbour: IpAddr) -> io::Result<()> {
 mod tests {
     use super::*;
     use crate::address::{Lid, Mtu};
-    use crate::device::PortState;
+    use crate::description::PortState;
 
     /// Resolves from a port whose one GID belongs to no interface.
     fn resolve(link_layer: LinkLayer, kind: GidKind, from: &str, to: &str) -> Result<NextHop> {

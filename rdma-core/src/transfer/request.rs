@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::plan::{PIECE, Plan};
 use super::{Page, RunningTransfer};
-use crate::memory::{Lease, Lender, Purpose};
-use crate::{Error, LocalMemory, QueuePair, RemoteRegion, Result, Storage};
+use crate::buffer::RemoteRegion;
+use crate::error::{Error, Result};
+use crate::memory::{Lease, Lender, LocalMemory, Purpose, Storage};
+use crate::queue::QueuePair;
 
 /// A page with an immediate value of its own must be one write, and every device takes this much.
 const MAX_NOTIFYING_PAGE: usize = 8 << 20;

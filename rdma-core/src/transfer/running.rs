@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
@@ -11,8 +10,11 @@ use futures::FutureExt;
 use super::plan::{Cursor, Plan};
 use super::request::{Job, Notice};
 use super::{Page, Progress};
-use crate::memory::{Lease, Purpose};
-use crate::{Buffers, Error, Failure, Operation, QueuePair, RemoteRegion, Request, Work};
+use crate::buffer::{Buffers, RemoteRegion};
+use crate::error::Error;
+use crate::memory::{Purpose, SharedLease};
+use crate::queue::{Operation, QueuePair};
+use crate::work::{Failure, Request, Work};
 
 /// Batches in flight on each queue pair. Together they take at most its send queue.
 const WINDOW: usize = 4;
@@ -35,7 +37,7 @@ pub struct RunningTransfer<'a> {
 
 enum Phase {
     New,
-    Running(Arc<Lease>),
+    Running(SharedLease),
     Ended,
 }
 
@@ -96,7 +98,7 @@ impl Future for RunningTransfer<'_> {
         if is_new {
             let pairs = this.lanes.iter().map(|lane| lane.pair);
             match this.work.job.admit(this.work.plan.pages(), pairs) {
-                Ok(lease) => this.phase = Phase::Running(Arc::new(lease)),
+                Ok(lease) => this.phase = Phase::Running(SharedLease::new(lease)),
                 Err(error) => return this.fail(error),
             }
         }
@@ -129,7 +131,7 @@ impl Lane<'_> {
     fn step(
         &mut self,
         work: &mut Dispatcher<'_>,
-        lease: &Arc<Lease>,
+        lease: &SharedLease,
         cx: &mut Context<'_>,
     ) -> bool {
         while let Some((batch, oldest)) = self.in_flight.front_mut()
@@ -152,7 +154,7 @@ impl Lane<'_> {
     fn next(
         &mut self,
         work: &mut Dispatcher<'_>,
-        lease: &Arc<Lease>,
+        lease: &SharedLease,
     ) -> Option<(Option<Cursor>, Work)> {
         let Dispatcher { job, plan, failure, spare } = work;
         if failure.is_some() || self.in_flight.len() == WINDOW {
@@ -169,7 +171,7 @@ impl Lane<'_> {
     }
 }
 
-fn request(job: &Job<'_>, lease: &Arc<Lease>, piece: Page) -> Request {
+fn request(job: &Job<'_>, lease: &SharedLease, piece: Page) -> Request {
     // SAFETY: the piece is from the pages that the lease claims, and the plan yields each piece
     // once. The request only goes to a queue pair, and is dropped unseen when it comes back. It
     // writes the buffer only if the claim is a destination, whose pages do not overlap.

@@ -12,14 +12,13 @@ use super::{
     Arrival, DatagramSettings, Engine, Fault, Flow, GSI, Outbox, PairSettings, SendWork, Sink,
 };
 use crate::address::{Guid, Mtu};
-use crate::memory::{Access, Span};
-use crate::provider::RawCompletion;
+use crate::buffer::{Access, Span};
 use crate::transport::{KeyTable, Registration};
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
 use crate::wire::icrc;
 use crate::wire::mad::GSI_Q_KEY;
 use crate::wire::roce::{Header, MASK_24, Operation, Reth, padding};
-use crate::work::{Reason, RequestKind, WorkId};
+use crate::work::{RawCompletion, Reason, RequestKind, WorkId};
 
 const MTU: usize = 256;
 const CONNECTED: u32 = 2;
@@ -131,7 +130,7 @@ impl Bench {
             mtu: MTU,
             reads_issued: 2,
             patience: Duration::from_secs(3),
-            retries: super::Retries::of(&crate::queue::QueuePairOptions::new()),
+            retries: super::Retries::of(&crate::options::QueuePairOptions::new()),
             send_depth: DEPTH,
             receive_depth: DEPTH,
             max_segments: 2,

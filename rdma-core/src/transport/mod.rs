@@ -32,12 +32,11 @@ pub(crate) use ud::{DatagramSettings, DatagramWork, Datagrams};
 
 use self::stats::Setback;
 use crate::log;
-use crate::provider::RawCompletion;
 use crate::wire::cm::Message;
 use crate::wire::icrc;
 use crate::wire::mad::GSI_Q_KEY;
 use crate::wire::roce::{Header, Operation};
-use crate::work::Reason;
+use crate::work::{RawCompletion, Reason};
 
 /// The queue pair that management datagrams go to.
 const GSI: u32 = 1;

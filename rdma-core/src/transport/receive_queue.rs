@@ -5,10 +5,9 @@ use std::sync::Mutex;
 
 use super::Sink;
 use super::scatter_gather::{Extent, SpanQueue};
-use crate::memory::Span;
-use crate::provider::RawCompletion;
+use crate::buffer::Span;
 use crate::sync::lock;
-use crate::work::{Reason, Status, WorkId};
+use crate::work::{RawCompletion, Reason, Status, WorkId};
 
 pub(crate) struct Receives {
     posted: VecDeque<(WorkId, Extent)>,

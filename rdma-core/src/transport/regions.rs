@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use rustc_hash::FxHashMap;
 
+use crate::buffer::{Access, Location, Medium, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host;
-use crate::memory::{Access, Location, Medium, Span};
 use crate::sync::lock;
 
 struct Region {

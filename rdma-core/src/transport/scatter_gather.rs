@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::memory::Span;
+use crate::buffer::Span;
 
 /// One request's list.
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Flow;
 use crate::address::Mtu;
-use crate::memory::Span;
+use crate::buffer::Span;
 use crate::wire::icrc::{self, ICRC_LEN};
 use crate::wire::roce::{Header, MAX_OVERHEAD, padding};
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::device::Drops;
+use crate::description::Drops;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Setback {

@@ -7,11 +7,10 @@ use rustc_hash::FxHashMap;
 
 use super::scatter_gather::{Extent, SpanQueue};
 use super::{Arrival, Flow, Outbox, Receives, Setback, Sink, Stamped};
-use crate::memory::Span;
-use crate::provider::RawCompletion;
+use crate::buffer::Span;
 use crate::wire::grh::{self, GRH_LEN};
 use crate::wire::roce::{Header, Operation, ROCE_PORT};
-use crate::work::{Reason, Report, Sender, Status, WorkId};
+use crate::work::{RawCompletion, Reason, Report, Sender, Status, WorkId};
 
 /// Standard peers send from any port and listen on 4791. An embedded one listens where it sends
 /// from, and says so in the sequence number, which receivers of datagrams ignore.

@@ -48,7 +48,7 @@ fn example() -> PortConfig {
 /// A buffer of nonzero bytes, with a frame's headers after the space for the packet's header.
 fn buffer(to: &str, tcis: &[u16], ether_type: u16, protocol: u8) -> Vec<u8> {
     let mut bytes = vec![0xee; HEADER_LEN];
-    bytes.extend(to.parse::<crate::Mac>().unwrap().octets());
+    bytes.extend(to.parse::<crate::address::Mac>().unwrap().octets());
     bytes.extend([2; 6]);
     bytes.extend(tcis.iter().flat_map(|tci| [[0x81, 0], tci.to_be_bytes()]).flatten());
     bytes.extend(ether_type.to_be_bytes());
@@ -241,7 +241,7 @@ fn a_bad_configuration_changes_nothing_and_a_good_one_wakes_the_watcher() {
         (other().with_mtu(67), "67"),
         (other().with_lid(lid(0xf0_0000)), "0xf00000"),
         (other().with_p_key(0x8000), "0x8000"),
-        (other().with_mac(crate::Mac::BROADCAST), ALL),
+        (other().with_mac(crate::address::Mac::BROADCAST), ALL),
     ] {
         let error = port.configure(|_| Ok(config)).unwrap_err();
         assert!(error.to_string().contains(words), "{error}");

@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::mad::{MAD_LEN, MadHeader};
-use crate::{Gid, Guid, Mtu, QueuePairOptions};
+use crate::address::{Gid, Guid, Mtu};
+use crate::options::QueuePairOptions;
 
 const CLASS: u8 = 7;
 const CLASS_VERSION: u8 = 2;

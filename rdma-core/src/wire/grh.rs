@@ -3,7 +3,7 @@
 
 use std::net::Ipv4Addr;
 
-use crate::Gid;
+use crate::address::Gid;
 
 pub const GRH_LEN: usize = 40;
 

@@ -44,8 +44,8 @@ pub fn compute(source: SocketAddr, destination: SocketAddr, ipv4_id: u16, packet
             ip[0] = 0x6f;
             ip[4..6].copy_from_slice(&udp_len.to_be_bytes());
             ip[6] = libc::IPPROTO_UDP as u8;
-            ip[8..24].copy_from_slice(&crate::Gid::from(source).octets());
-            ip[24..40].copy_from_slice(&crate::Gid::from(destination).octets());
+            ip[8..24].copy_from_slice(&crate::address::Gid::from(source).octets());
+            ip[24..40].copy_from_slice(&crate::address::Gid::from(destination).octets());
             8 + 40
         }
     };

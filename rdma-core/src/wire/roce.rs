@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::icrc::ICRC_LEN;
 
 /// The UDP port that standard peers send to.
-pub const ROCE_PORT: u16 = 4791;
+pub const ROCE_PORT: u16 = crate::address::ROCE_PORT;
 /// Sequence and queue pair numbers have 24 bits.
 pub const MASK_24: u32 = 0xff_ffff;
 pub const BTH_LEN: usize = 12;

@@ -4,7 +4,9 @@ use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
 use super::{Report, Request, RequestKind, Status, VlanTag, Work};
-use crate::{Buffer, Error, ErrorKind, Timestamp};
+use crate::buffer::Buffer;
+use crate::error::{Error, ErrorKind};
+use crate::work::Timestamp;
 
 /// An operation that succeeded.
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 bitflags::bitflags! {
     /// What a completion queue can be asked to report beyond the usual.
@@ -71,6 +71,22 @@ impl fmt::Display for VlanTag {
 impl fmt::Debug for VlanTag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "VlanTag({self})")
+    }
+}
+
+/// A reading of a device's free-running [`Clock`](crate::Clock). Only differences mean anything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Timestamp(u64);
+
+impl Timestamp {
+    /// The reading of `ticks`.
+    pub const fn from_ticks(ticks: u64) -> Self {
+        Self(ticks)
+    }
+
+    /// The device's own count.
+    pub const fn ticks(self) -> u64 {
+        self.0
     }
 }
 

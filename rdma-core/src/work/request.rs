@@ -3,7 +3,8 @@
 use std::slice;
 
 use super::WorkKind;
-use crate::{AddressHandle, Buffer, Buffers, RemoteRegion};
+use crate::buffer::{Buffer, Buffers, RemoteRegion};
+use crate::work::AddressHandle;
 
 /// What a [`Request`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

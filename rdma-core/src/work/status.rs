@@ -1,6 +1,6 @@
 //! Completion statuses, and what they mean for the user.
 
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// A work completion's status, numbered as in verbs. Devices may report values not named here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

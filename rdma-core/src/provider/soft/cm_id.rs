@@ -16,8 +16,10 @@ use crate::address::Mtu;
 use crate::error::{Error, Result};
 use crate::host::RouteProbe;
 use crate::log;
-use crate::provider::LinkChange;
-use crate::provider::cm::{is_about_mtu, no_answer, nobody_listens, rejection, unreachable_host};
+use crate::provider::api::CmEvent;
+use crate::provider::api::cm::{
+    is_about_mtu, no_answer, nobody_listens, rejection, unreachable_host,
+};
 use crate::sync::lock;
 use crate::transport::{Flow, LinkNews, trim};
 use crate::wire::cm::{Offer, RejectReason, Request};
@@ -58,7 +60,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn connect(
+    pub(super) fn connect(
         local: SocketAddr,
         peer: SocketAddr,
         pair: &QueuePair,
@@ -129,21 +131,21 @@ impl Link {
         Ok(())
     }
 
-    pub fn local_addr(&self) -> SocketAddr {
+    pub(super) fn local_addr(&self) -> SocketAddr {
         self.local
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
         self.mailbox.bell.as_fd()
     }
 
-    pub fn disconnect(&self) {
+    pub(super) fn disconnect(&self) {
         for Session { adapter, id, .. } in &lock(&self.state).sessions {
             adapter.with(|station, now| station.engine.handshakes.disconnect(*id, now));
         }
     }
 
-    pub fn next_change(&self, pair: &QueuePair) -> Result<Option<LinkChange>> {
+    pub(super) fn next_change(&self, pair: &QueuePair) -> Result<Option<CmEvent>> {
         let state = &mut *lock(&self.state);
         while let Some((id, news)) = self.mailbox.next() {
             let Some(index) = state.sessions.iter().position(|session| session.id == id) else {
@@ -154,9 +156,9 @@ impl Link {
                     return self.finish(state, index, pair, offer).map(Some);
                 }
                 LinkNews::Established => {
-                    return Ok(Some(LinkChange::Established { private_data: Vec::new() }));
+                    return Ok(Some(CmEvent::Established { private_data: Vec::new() }));
                 }
-                LinkNews::Disconnected => return Ok(Some(LinkChange::Disconnected)),
+                LinkNews::Disconnected => return Ok(Some(CmEvent::Disconnected)),
                 LinkNews::Silent => {
                     if let Err(error) = self.ask_standard_port(state) {
                         log::warn!(peer = %self.peer, %error, "only an embedded peer can answer");
@@ -212,7 +214,7 @@ impl Link {
         index: usize,
         pair: &QueuePair,
         theirs: Offer,
-    ) -> Result<LinkChange> {
+    ) -> Result<CmEvent> {
         state.sessions.swap(0, index);
         state.sessions.truncate(1);
         let Session { adapter, id, flow } = &state.sessions[0];
@@ -226,6 +228,6 @@ impl Link {
         };
         pair.join(adapter, agreement)?;
         adapter.with(|station, _| station.engine.handshakes.confirm(*id));
-        Ok(LinkChange::Established { private_data: theirs.private_data })
+        Ok(CmEvent::Established { private_data: theirs.private_data })
     }
 }

@@ -12,14 +12,14 @@ use crossbeam_queue::ArrayQueue;
 use rustix::event::epoll;
 
 use super::device::{EVENTS, read_clock};
-use super::udp::{Adapter, Bell};
-use crate::device::DeviceEvent;
+use super::udp::{Adapter, EventFd};
+use crate::description::DeviceEvent;
 use crate::error::{Error, Result};
-use crate::provider::bell::watch;
-use crate::provider::{POLL_BATCH, RawCompletion};
+use crate::event_fd::watch;
+use crate::provider::api::POLL_BATCH;
 use crate::sync::lock;
 use crate::transport::Sink;
-use crate::work::Fields;
+use crate::work::{Fields, RawCompletion};
 
 const TIMES: Fields = Fields::TIMESTAMP.union(Fields::WALL_CLOCK);
 
@@ -72,13 +72,13 @@ pub(crate) struct Entries {
     /// The queue's own poll is running, and will find what is added without being told.
     is_polling: AtomicBool,
     has_rung: AtomicBool,
-    bell: Bell,
+    bell: EventFd,
 }
 
 impl Entries {
     fn ring_if_armed(&self) {
         if self.is_armed.load(Ordering::Relaxed) && self.is_armed.swap(false, Ordering::Relaxed) {
-            self.bell.ring();
+            self.bell.signal();
             self.has_rung.store(true, Ordering::Release);
         }
     }
@@ -121,8 +121,8 @@ pub(crate) struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    pub fn new(capacity: usize, fields: Fields) -> Result<Arc<Self>> {
-        let bell = Bell::new()?;
+    pub(super) fn new(capacity: usize, fields: Fields) -> Result<Arc<Self>> {
+        let bell = EventFd::new()?;
         let channel = epoll::create(epoll::CreateFlags::CLOEXEC)
             .and_then(|channel| watch(&channel, bell.as_fd()).map(|()| channel))
             .map_err(channel_error)?;
@@ -146,16 +146,16 @@ impl CompletionQueue {
         }))
     }
 
-    pub fn fields(&self) -> Fields {
+    pub(super) fn fields(&self) -> Fields {
         self.entries.fields
     }
 
-    pub fn arrivals(&self) -> u64 {
+    pub(super) fn arrivals(&self) -> u64 {
         self.arrivals.load(Ordering::Relaxed)
     }
 
     #[inline(never)]
-    pub fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
+    pub(super) fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
         let entries = &*self.entries;
         if entries.queue.len() < POLL_BATCH {
             self.poll_feeds();
@@ -180,7 +180,7 @@ impl CompletionQueue {
         }
     }
 
-    pub fn arm(&self) -> Result<()> {
+    pub(super) fn arm(&self) -> Result<()> {
         if self.entries.has_rung.swap(false, Ordering::Acquire) {
             self.entries.bell.clear();
         }
@@ -189,13 +189,13 @@ impl CompletionQueue {
         self.set_watching(true).map_err(channel_error)
     }
 
-    pub fn wake(&self) {
-        self.entries.bell.ring();
+    pub(super) fn wake(&self) {
+        self.entries.bell.signal();
         self.entries.has_rung.store(true, Ordering::Release);
     }
 
     /// Stops watching, or every packet would wake a runtime's idle thread for nothing.
-    pub fn rest(&self) {
+    pub(super) fn rest(&self) {
         self.entries.is_armed.store(false, Ordering::Relaxed);
         let _ = self.set_watching(false);
     }
@@ -216,7 +216,7 @@ impl CompletionQueue {
         })
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
     }
 

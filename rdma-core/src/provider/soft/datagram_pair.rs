@@ -13,13 +13,13 @@ use super::queue_pair::standard_adapter;
 use super::udp::Adapter;
 use super::{CompletionQueue, device};
 use crate::address::DatagramAddress;
-use crate::datagram::DatagramOptions;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host;
-use crate::provider::{AddressHandle, PostError, Posted, RawCompletion};
+use crate::options::DatagramOptions;
+use crate::provider::api::PostError;
 use crate::transport::{DatagramSettings, DatagramWork, Datagrams, Sink};
 use crate::wire::roce::{MASK_24, ROCE_PORT};
-use crate::work::{Request, Status, WorkId};
+use crate::work::{Posted, RawCompletion, Request, Status, WorkId};
 
 pub(crate) struct DatagramPair {
     number: u32,
@@ -33,7 +33,7 @@ pub(crate) struct DatagramPair {
 }
 
 impl DatagramPair {
-    pub fn new(queue: &Arc<CompletionQueue>, options: &DatagramOptions) -> Result<Self> {
+    pub(super) fn new(queue: &Arc<CompletionQueue>, options: &DatagramOptions) -> Result<Self> {
         let (mut local, mtu) = device::source(&options.pair)?;
         local.set_port(options.udp_port.unwrap_or(0));
         let home = match local.port() {
@@ -78,15 +78,15 @@ impl DatagramPair {
         })
     }
 
-    pub fn number(&self) -> u32 {
+    pub(super) fn number(&self) -> u32 {
         self.number
     }
 
-    pub fn udp_port(&self) -> u16 {
+    pub(super) fn udp_port(&self) -> u16 {
         self.local.port()
     }
 
-    pub fn address_handle(&self, address: &DatagramAddress) -> Result<AddressHandle> {
+    pub(super) fn address_handle(&self, address: &DatagramAddress) -> Result<(SocketAddr, u8)> {
         device::check_partition(address.path.p_key)?;
         let (from, to) = (self.local.ip(), address.gid.to_ip());
         if to.is_unspecified() || to.is_multicast() || address.udp_port == Some(0) {
@@ -99,20 +99,19 @@ impl DatagramPair {
             return Err(Error::new(ErrorKind::Unreachable, message));
         }
         let traffic_class = address.path.or_traffic_class(self.traffic_class).traffic_class;
-        Ok(AddressHandle::Soft(device::peer_of(self.local, to, address.udp_port), traffic_class))
+        Ok((device::peer_of(self.local, to, address.udp_port), traffic_class))
     }
 
     /// # Safety
     ///
-    /// See [`crate::provider::QueuePair::post_send`].
+    /// See [`crate::provider::api::QueuePair::post_send`].
     #[inline(never)]
-    pub unsafe fn post_send(&self, requests: NonNull<[Request]>, id: WorkId) -> Posted {
+    pub(super) unsafe fn post_send(&self, requests: NonNull<[Request]>, id: WorkId) -> Posted {
         // SAFETY: the caller lends the requests, and the last completes after it has been read.
         let works = unsafe { each_of(requests, id) }.map(|(request, id, signalled, spans)| {
-            let handle = request.destination.as_ref().map(|to| (to.raw(), to.address()));
-            let Some((&AddressHandle::Soft(remote, traffic_class), to)) = handle else {
-                unreachable!("each datagram was checked to have a handle of this domain");
-            };
+            let handle = request.destination.as_ref().expect("a datagram was checked to have one");
+            let (&(remote, traffic_class), to) =
+                (handle.raw::<(SocketAddr, u8)>(), handle.address());
             let (remote_number, q_key, immediate) = (to.number, to.q_key, request.immediate);
             (
                 DatagramWork {
@@ -133,9 +132,9 @@ impl DatagramPair {
 
     /// # Safety
     ///
-    /// See [`crate::provider::QueuePair::post_send`].
+    /// See [`crate::provider::api::QueuePair::post_send`].
     #[inline(never)]
-    pub unsafe fn post_receive(
+    pub(super) unsafe fn post_receive(
         &self,
         request: NonNull<Request>,
         id: WorkId,
@@ -154,7 +153,7 @@ impl DatagramPair {
         });
     }
 
-    pub fn fail(&self) -> Result<()> {
+    pub(super) fn fail(&self) -> Result<()> {
         self.home.with(|station, _| {
             if !self.has_failed.swap(true, Ordering::Relaxed) {
                 station.engine.datagrams.remove(self.number);
@@ -163,7 +162,7 @@ impl DatagramPair {
         Ok(())
     }
 
-    pub fn destroy(&mut self) {
+    pub(super) fn destroy(&mut self) {
         let _ = self.fail();
         self.queue.detach(&self.home);
     }

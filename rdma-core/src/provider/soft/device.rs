@@ -7,13 +7,11 @@ use std::time::SystemTime;
 
 use super::udp::interface_mtu;
 use crate::address::{DatagramAddress, Guid, Lid, LinkLayer, Mtu};
-use crate::datagram::DatagramOptions;
-use crate::device::{Capabilities, GidEntry, GidKind, Limits, Port, PortState};
+use crate::description::{Capabilities, GidEntry, GidKind, Limits, Port, PortState};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host;
-use crate::provider::MAX_SEGMENTS;
-use crate::provider::events::Subscribers;
-use crate::queue::QueuePairOptions;
+use crate::options::{DatagramOptions, MAX_SEGMENTS, QueuePairOptions};
+use crate::provider::api::Subscribers;
 use crate::transport::{EMBEDDED_GUID_PREFIX, Setbacks};
 use crate::wire::{icrc, roce};
 
@@ -34,47 +32,50 @@ pub(super) fn read_clock() -> u64 {
 pub(crate) struct Device;
 
 impl Device {
-    pub fn guid(&self) -> Guid {
+    pub(super) fn guid(&self) -> Guid {
         *GUID
     }
 
-    pub fn limits(&self) -> Limits {
+    pub(super) fn limits(&self) -> Limits {
         Limits {
             queue_capacity: 1 << 20,
             queue_depth: (1 << 15) - 1,
             segments: MAX_SEGMENTS,
-            request_len: crate::memory::MAX_LEN,
+            request_len: crate::buffer::MAX_LEN,
             read_depth: QueuePairOptions::MAX_READS,
         }
     }
 
-    pub fn capabilities(&self) -> Capabilities {
+    pub(super) fn capabilities(&self) -> Capabilities {
         Capabilities::all() - Capabilities::NATIVE_VNIC
     }
 
-    pub fn clock(&self) -> (u64, u64) {
+    pub(super) fn clock(&self) -> (u64, u64) {
         (1_000_000, u64::MAX)
     }
 
-    pub fn read_clock(&self) -> Result<u64> {
+    pub(super) fn read_clock(&self) -> Result<u64> {
         Ok(read_clock())
     }
 
-    pub fn datagram_port(&self, options: &DatagramOptions) -> Result<(DatagramAddress, Mtu)> {
+    pub(super) fn datagram_port(
+        &self,
+        options: &DatagramOptions,
+    ) -> Result<(DatagramAddress, Mtu)> {
         check_partition(options.p_key)?;
         let (local, mtu) = source(&options.pair)?;
         Ok((DatagramAddress::roce(local.ip().into(), 0), mtu))
     }
 
-    pub fn setbacks(&self) -> Option<(u64, u64)> {
+    pub(super) fn setbacks(&self) -> Option<(u64, u64)> {
         Some(SETBACKS.get())
     }
 
-    pub fn drops(&self) -> crate::device::Drops {
+    pub(super) fn drops(&self) -> crate::description::Drops {
         SETBACKS.drops()
     }
 
-    pub fn ports(&self) -> Result<Vec<Port>> {
+    pub(super) fn ports(&self) -> Result<Vec<Port>> {
         let entry = |(index, interface): (u32, if_addrs::Interface)| GidEntry {
             index,
             gid: interface.ip().into(),

@@ -14,12 +14,12 @@ use super::packet::{Frame, PacketSocket};
 use super::posting::{each_of, spans_of};
 use super::{CompletionQueue, device};
 use crate::error::{Error, ErrorKind, Result};
-use crate::frames::FrameOptions;
 use crate::host;
-use crate::provider::{POLL_BATCH, PostError, Posted, RawCompletion};
+use crate::options::FrameOptions;
+use crate::provider::api::{POLL_BATCH, PostError};
 use crate::sync::lock;
 use crate::transport::{Receives, Sink};
-use crate::work::{Reason, Report, Request, Status, VlanTag, WorkId};
+use crate::work::{Posted, RawCompletion, Reason, Report, Request, Status, VlanTag, WorkId};
 
 /// Offloads merge frames up to 64 KiB of IP packet.
 const LONGEST_FRAME: usize = 64 * 1024 + 64;
@@ -64,13 +64,13 @@ fn socket_error(interface: &str, error: io::Error) -> Error {
 }
 
 impl FrameQueue {
-    pub fn raw_packet(queue: &Arc<CompletionQueue>, options: &FrameOptions) -> Result<Self> {
+    pub(super) fn raw_packet(queue: &Arc<CompletionQueue>, options: &FrameOptions) -> Result<Self> {
         let mut pair = Self::work(queue, options)?;
         pair.accept(options).inspect_err(|_| pair.destroy())?;
         Ok(pair)
     }
 
-    pub fn work(queue: &Arc<CompletionQueue>, options: &FrameOptions) -> Result<Self> {
+    pub(super) fn work(queue: &Arc<CompletionQueue>, options: &FrameOptions) -> Result<Self> {
         device::check_port(&options.pair)?;
         let interface = interface_of(options)?;
         let socket = PacketSocket::bind(host::interface_index(interface)?)
@@ -88,7 +88,7 @@ impl FrameQueue {
     }
 
     /// All join before any takes a frame, or each would get its own copy.
-    pub fn spread(queues: &[&Self], options: &FrameOptions) -> Result<()> {
+    pub(super) fn spread(queues: &[&Self], options: &FrameOptions) -> Result<()> {
         let interface = interface_of(options)?;
         let join = |group, queue: &&Self| queue.tap.socket.share(group).map(Some);
         queues.iter().try_fold(None, join).map_err(|error| socket_error(interface, error))?;
@@ -103,8 +103,8 @@ impl FrameQueue {
 
     /// # Safety
     ///
-    /// See [`crate::provider::QueuePair::post_send`].
-    pub unsafe fn post_send(&self, requests: NonNull<[Request]>, id: WorkId) -> Posted {
+    /// See [`crate::provider::api::QueuePair::post_send`].
+    pub(super) unsafe fn post_send(&self, requests: NonNull<[Request]>, id: WorkId) -> Posted {
         let tap = &*self.tap;
         let state = &mut *lock(&tap.state);
         let mut status = state.failure.map_or(Status::SUCCESS, |_| Status::FLUSHED);
@@ -129,8 +129,8 @@ impl FrameQueue {
 
     /// # Safety
     ///
-    /// See [`crate::provider::QueuePair::post_send`].
-    pub unsafe fn post_receive(
+    /// See [`crate::provider::api::QueuePair::post_send`].
+    pub(super) unsafe fn post_receive(
         &self,
         request: NonNull<Request>,
         id: WorkId,
@@ -149,12 +149,12 @@ impl FrameQueue {
         Ok(())
     }
 
-    pub fn fail(&self) -> Result<()> {
+    pub(super) fn fail(&self) -> Result<()> {
         self.tap.fail(&mut lock(&self.tap.state), Reason::Unstated);
         Ok(())
     }
 
-    pub fn destroy(&mut self) {
+    pub(super) fn destroy(&mut self) {
         let _ = self.fail();
         self.queue.detach(&self.tap);
     }

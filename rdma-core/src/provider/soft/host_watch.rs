@@ -9,9 +9,9 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::Device;
 use super::device::EVENTS;
-use crate::device::{DeviceEvent, Port, PortState};
+use crate::description::{DeviceEvent, Port, PortState};
 use crate::error::{Error, Result};
-use crate::provider::events::Subscribers;
+use crate::provider::api::Subscribers;
 use crate::sync::lock;
 
 pub(crate) struct HostWatch {
@@ -24,7 +24,7 @@ fn port() -> Result<Port> {
 }
 
 impl HostWatch {
-    pub fn new() -> Result<Self> {
+    pub(super) fn new() -> Result<Self> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         let subscribe = || {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -37,16 +37,16 @@ impl HostWatch {
         Ok(Self { netlink, port: Mutex::new(port()?) })
     }
 
-    pub fn event_descriptor(&self) -> BorrowedFd<'_> {
+    pub(super) fn event_descriptor(&self) -> BorrowedFd<'_> {
         self.netlink.as_fd()
     }
 
-    pub(in crate::provider) fn subscribers(&self) -> &Subscribers {
+    pub(super) fn subscribers(&self) -> &Subscribers {
         &EVENTS
     }
 
     /// How the port differs from when it was last looked at. The messages only say when to look.
-    pub fn changes(&self) -> impl Iterator<Item = DeviceEvent> {
+    pub(super) fn changes(&self) -> impl Iterator<Item = DeviceEvent> {
         let mut known = lock(&self.port);
         let told =
             || matches!(rustix::io::read(&self.netlink, &mut [0; 1]), Ok(_) | Err(Errno::NOBUFS));

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use super::cm_id::Session;
 use super::device::{GUID, path_mtu};
 use super::queue_pair::{Agreement, standard_adapter};
-use super::udp::{Adapter, Bell, Mailbox};
+use super::udp::{Adapter, EventFd, Mailbox};
 use super::{Link, QueuePair};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::RouteProbe;
 use crate::log;
-use crate::provider::RequestDetails;
+use crate::provider::api::RequestDetails;
 use crate::transport::Flow;
 use crate::wire::cm::{Offer, RejectReason, Request};
 use crate::wire::roce::ROCE_PORT;
@@ -25,15 +25,15 @@ const MAX_REFUSALS: usize = 16;
 pub(crate) struct Listener {
     address: SocketAddr,
     adapters: Vec<Arc<Adapter>>,
-    bell: Arc<Bell>,
+    bell: Arc<EventFd>,
 }
 
 impl Listener {
-    pub fn bind(address: SocketAddr, backlog: usize) -> Result<Self> {
+    pub(super) fn bind(address: SocketAddr, backlog: usize) -> Result<Self> {
         let failed = |error| Error::os(format_args!("listen on {address}"), error);
         let own = Adapter::at(address).map_err(failed)?;
         let mut listener =
-            Self { address: own.address(), adapters: Vec::new(), bell: Arc::new(Bell::new()?) };
+            Self { address: own.address(), adapters: Vec::new(), bell: Arc::new(EventFd::new()?) };
         if !listener.serve_on(own, backlog) {
             return Err(failed(std::io::Error::from_raw_os_error(libc::EADDRINUSE)));
         }
@@ -63,19 +63,19 @@ impl Listener {
         SocketAddr::new(self.address.ip(), self.address.port())
     }
 
-    pub fn local_addr(&self) -> SocketAddr {
+    pub(super) fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
         self.bell.as_fd()
     }
 
-    pub fn next_request(&self) -> Option<(Incoming, RequestDetails)> {
+    pub(super) fn next_request(&self) -> Option<(Incoming, RequestDetails)> {
         // Cleared only when there seems to be nothing, and then looked at again.
         self.next_usable().or_else(|| {
             self.bell.clear();
-            self.next_usable().inspect(|_| self.bell.ring())
+            self.next_usable().inspect(|_| self.bell.signal())
         })
     }
 
@@ -112,7 +112,7 @@ impl Listener {
                 Err(error) => log::warn!(%peer, %error, "request rejected"),
             }
         }
-        self.bell.ring();
+        self.bell.signal();
         None
     }
 }
@@ -134,7 +134,7 @@ pub(crate) struct Incoming {
 }
 
 impl Incoming {
-    pub fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
+    pub(super) fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
         let Self { session, request: Request { offer: theirs, mtu, source, destination, .. } } =
             self;
         let mailbox = Mailbox::new()?;
@@ -167,7 +167,7 @@ impl Incoming {
         Ok(Link::accepted(session, mailbox, destination.port(), source))
     }
 
-    pub fn reject(self, private_data: &[u8]) -> Result<()> {
+    pub(super) fn reject(self, private_data: &[u8]) -> Result<()> {
         self.refuse(RejectReason::CONSUMER, private_data);
         Ok(())
     }

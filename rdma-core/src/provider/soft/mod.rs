@@ -3,6 +3,7 @@
 //! `crate::transport` is the protocol, and does no I/O. `udp` gives an engine a socket, a timer and a
 //! standby thread, which together are an adapter. The files beside them fit adapters to the seam.
 
+mod backend;
 mod cm_id;
 mod completion_queue;
 mod datagram_pair;
@@ -18,6 +19,7 @@ mod shared_receives;
 mod udp;
 
 pub(super) use crate::transport::{KeyTable, Registration};
+pub(super) use backend::Soft;
 pub(super) use cm_id::Link;
 pub(super) use completion_queue::CompletionQueue;
 pub(super) use datagram_pair::DatagramPair;
@@ -28,3 +30,5 @@ pub(super) use host_watch::HostWatch;
 pub(super) use listener::{Incoming, Listener};
 pub(super) use queue_pair::QueuePair;
 pub(super) use shared_receives::SharedReceiveQueue;
+
+pub(super) const DEVICE_NAME: &str = "soft";

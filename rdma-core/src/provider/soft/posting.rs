@@ -4,12 +4,12 @@
 
 use std::ptr::NonNull;
 
-use crate::memory::Span;
+use crate::buffer::Span;
 use crate::work::{Request, RequestKind, WorkId};
 
 /// # Safety
 ///
-/// The request's buffers must be lent as [`crate::provider::QueuePair::post_send`] says. The spans
+/// The request's buffers must be lent as [`crate::provider::api::QueuePair::post_send`] says. The spans
 /// must be used under one lock, and forgotten before the request completes or its queue is gone.
 #[inline]
 pub(super) unsafe fn spans_of(request: &Request) -> impl Iterator<Item = Span> {

@@ -12,17 +12,17 @@ use super::posting::{each_of, spans_of};
 use super::udp::Adapter;
 use super::{CompletionQueue, KeyTable, SharedReceiveQueue, device};
 use crate::address::{Endpoint, Lid, LinkLayer, Mtu, Path};
+use crate::buffer::Span;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host;
-use crate::memory::Span;
-use crate::provider::{PostError, Posted, RawCompletion};
-use crate::queue::QueuePairOptions;
+use crate::options::QueuePairOptions;
+use crate::provider::api::PostError;
 use crate::sync::lock;
 use crate::transport::{
     Fault, Flow, PairSettings, Retries, SendWork, Setbacks, SharedReceives, Sink,
 };
 use crate::wire::roce::{MASK_24, ROCE_PORT};
-use crate::work::{Reason, Request, Status, WorkId};
+use crate::work::{Posted, RawCompletion, Reason, Request, Status, WorkId};
 
 /// The numbers in use in this process.
 static NUMBERS: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
@@ -60,7 +60,7 @@ pub(crate) struct QueuePair {
 }
 
 impl QueuePair {
-    pub fn new(
+    pub(super) fn new(
         keys: &Arc<KeyTable>,
         queue: &Arc<CompletionQueue>,
         options: &QueuePairOptions,
@@ -89,7 +89,7 @@ impl QueuePair {
         })
     }
 
-    pub fn number(&self) -> u32 {
+    pub(super) fn number(&self) -> u32 {
         self.number
     }
 
@@ -97,7 +97,7 @@ impl QueuePair {
         self.options.read_depth.unwrap_or(QueuePairOptions::MAX_READS)
     }
 
-    pub fn endpoint(&self) -> Result<Endpoint> {
+    pub(super) fn endpoint(&self) -> Result<Endpoint> {
         let (local, mtu) = device::source(&self.options)?;
         let adapter = self.queue.own_adapter(local)?;
         let udp_port = Some(adapter.address().port());
@@ -116,7 +116,7 @@ impl QueuePair {
     }
 
     /// `local` is this queue pair's [`endpoint`](Self::endpoint).
-    pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
+    pub(super) fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
         device::check_partition(peer.path.p_key)?;
         let advertised = lock(&self.unconnected).advertised.clone();
         let own = advertised.ok_or_else(|| Error::invalid("the queue pair has no endpoint"))?;
@@ -176,9 +176,9 @@ impl QueuePair {
 
     /// # Safety
     ///
-    /// See [`crate::provider::QueuePair::post_send`].
+    /// See [`crate::provider::api::QueuePair::post_send`].
     #[inline(never)]
-    pub unsafe fn post_send(
+    pub(super) unsafe fn post_send(
         &self,
         requests: NonNull<[Request]>,
         id: WorkId,
@@ -210,9 +210,9 @@ impl QueuePair {
 
     /// # Safety
     ///
-    /// See [`crate::provider::QueuePair::post_send`].
+    /// See [`crate::provider::api::QueuePair::post_send`].
     #[inline(never)]
-    pub unsafe fn post_receive(
+    pub(super) unsafe fn post_receive(
         &self,
         request: NonNull<Request>,
         id: WorkId,
@@ -227,7 +227,7 @@ impl QueuePair {
         Ok(())
     }
 
-    pub fn fail(&self) -> Result<()> {
+    pub(super) fn fail(&self) -> Result<()> {
         match self.home_or_lock() {
             Ok(home) => home.with(|station, _| {
                 station.engine.transport.fail(self.number, Fault::flush(Reason::Unstated));
@@ -240,7 +240,7 @@ impl QueuePair {
         Ok(())
     }
 
-    pub fn destroy(&mut self) {
+    pub(super) fn destroy(&mut self) {
         // Failing sends the acknowledgement that may be owed.
         let _ = self.fail();
         if let Some(home) = self.home.take() {

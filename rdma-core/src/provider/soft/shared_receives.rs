@@ -9,8 +9,8 @@ use super::CompletionQueue;
 use super::completion_queue::Entries;
 use super::posting::spans_of;
 use crate::error::Result;
-use crate::provider::PostError;
-use crate::queue::QueuePairOptions;
+use crate::options::QueuePairOptions;
+use crate::provider::api::PostError;
 use crate::transport::{Receives, SharedReceives};
 use crate::work::{Request, WorkId};
 
@@ -20,15 +20,15 @@ pub(crate) struct SharedReceiveQueue {
 }
 
 impl SharedReceiveQueue {
-    pub fn new(queue: &CompletionQueue, options: &QueuePairOptions) -> Self {
+    pub(super) fn new(queue: &CompletionQueue, options: &QueuePairOptions) -> Self {
         let receives = Receives::new(options.receive_depth, options.max_segments);
         Self { receives: Arc::new(SharedReceives::new(receives)), entries: queue.entries.clone() }
     }
 
     /// # Safety
     ///
-    /// See [`crate::provider::QueuePair::post_send`].
-    pub unsafe fn post_receive(
+    /// See [`crate::provider::api::QueuePair::post_send`].
+    pub(super) unsafe fn post_receive(
         &self,
         request: NonNull<Request>,
         id: WorkId,
@@ -39,7 +39,7 @@ impl SharedReceiveQueue {
         Ok(())
     }
 
-    pub fn fail(&self) -> Result<()> {
+    pub(super) fn fail(&self) -> Result<()> {
         self.receives.flush(&self.entries);
         Ok(())
     }

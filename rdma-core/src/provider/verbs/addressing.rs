@@ -6,10 +6,10 @@ use libc::c_int;
 use zerocopy::FromZeros;
 
 use super::abi::*;
-use crate::{
-    DatagramAddress, Endpoint, Error, ErrorKind, Gid, GidEntry, GidKind, Lid, LinkLayer, Mac, Path,
-    Port, Result, host,
-};
+use crate::address::{DatagramAddress, Endpoint, Gid, Lid, LinkLayer, Mac, Path};
+use crate::description::{GidEntry, GidKind, Port};
+use crate::error::{Error, ErrorKind, Result};
+use crate::host;
 
 /// The hop limit of routed packets, as for IP.
 const DEFAULT_HOP_LIMIT: u8 = 64;
@@ -148,7 +148,8 @@ pub(super) fn address_vector(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Mtu, PortState};
+    use crate::address::Mtu;
+    use crate::description::PortState;
 
     fn port(link_layer: LinkLayer, gids: &[(&str, GidKind)]) -> Port {
         let entry = |(index, &(gid, kind)): (u32, &(&str, GidKind))| GidEntry {

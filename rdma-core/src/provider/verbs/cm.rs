@@ -8,14 +8,15 @@ use std::sync::Mutex;
 use super::QueuePair;
 use super::abi::*;
 use super::cm_id::{Event, Id};
+use crate::address::Mtu;
+use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::provider::cm::{
+use crate::provider::api::cm::{
     MTU_TOO_LARGE, is_about_mtu, no_answer, nobody_listens, rejection, unreachable_host,
 };
-use crate::provider::{LinkChange, RequestDetails};
+use crate::provider::api::{self, CmEvent, CmId as _, RequestDetails};
 use crate::sync::lock;
 use crate::wire::cm::RejectReason;
-use crate::{Error, ErrorKind, Mtu, Result};
 
 /// The adapter and port that serve one of this host's addresses.
 pub(crate) fn adapter_at(local: SocketAddr) -> Result<(String, u8)> {
@@ -45,16 +46,20 @@ impl Listener {
             .map_err(|error| Error::os(format_args!("listen on {address}"), error))?;
         Ok(Self { address: id.addresses()[0].unwrap_or(address), id })
     }
+}
 
-    pub fn local_addr(&self) -> SocketAddr {
+impl api::Listener for Listener {
+    type Request = ConnectRequest;
+
+    fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    fn descriptor(&self) -> BorrowedFd<'_> {
         self.id.descriptor()
     }
 
-    pub fn next_request(&self) -> Result<Option<(Incoming, RequestDetails)>> {
+    fn next_request(&self) -> Result<Option<(ConnectRequest, RequestDetails)>> {
         let failed = |error| Error::os(format_args!("take requests on {}", self.address), error);
         while let Some(Event { kind, private_data, reads, child, .. }) =
             self.id.next_event().map_err(failed)?
@@ -69,7 +74,7 @@ impl Listener {
                         (id.device(), id.addresses())
                     {
                         let details = RequestDetails { device, port, local, peer, private_data };
-                        return Ok(Some((Incoming { id, reads, peer }, details)));
+                        return Ok(Some((ConnectRequest { id, reads, peer }, details)));
                     }
                 }
                 Some(Err(error)) => log::warn!(%error, "request rejected"),
@@ -81,27 +86,29 @@ impl Listener {
     }
 }
 
-pub(crate) struct Incoming {
+pub(crate) struct ConnectRequest {
     id: Id,
     reads: (u8, u8),
     peer: SocketAddr,
 }
 
-impl Incoming {
-    pub fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
-        let link = Link { id: self.id, peer: self.peer, request: None };
-        let reads = link.bring_up(pair, self.reads)?;
-        link.step("accept", link.id.propose(true, pair, reads, private_data))?;
-        Ok(link)
+impl api::ConnectRequest for ConnectRequest {
+    type Id = CmId;
+
+    fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<CmId> {
+        let this = CmId { id: self.id, peer: self.peer, request: None };
+        let reads = this.bring_up(pair, self.reads)?;
+        this.step("accept", this.id.propose(true, pair, reads, private_data))?;
+        Ok(this)
     }
 
-    pub fn reject(self, private_data: &[u8]) -> Result<()> {
+    fn reject(self, private_data: &[u8]) -> Result<()> {
         (self.id.reject(private_data))
             .map_err(|error| Error::os(format_args!("reject {}", self.peer), error))
     }
 }
 
-pub(crate) struct Link {
+pub(crate) struct CmId {
     id: Id,
     peer: SocketAddr,
     /// Only the connecting side has one.
@@ -115,7 +122,7 @@ struct Request {
     path: Mutex<Option<ibv_path_data>>,
 }
 
-impl Link {
+impl CmId {
     pub fn connect(
         local: SocketAddr,
         peer: SocketAddr,
@@ -123,9 +130,9 @@ impl Link {
         data: &[u8],
     ) -> Result<Self> {
         let request = Some(Request { private_data: data.to_vec(), path: Mutex::default() });
-        let link = Self { id: Id::new()?, peer, request };
-        link.begin(local, pair)?;
-        Ok(link)
+        let this = Self { id: Id::new()?, peer, request };
+        this.begin(local, pair)?;
+        Ok(this)
     }
 
     fn begin(&self, local: SocketAddr, pair: &QueuePair) -> Result<()> {
@@ -151,54 +158,6 @@ impl Link {
         local.set_port(0);
         self.step("connect to", self.id.renew())?;
         self.begin(local, pair)
-    }
-
-    pub fn local_addr(&self) -> SocketAddr {
-        self.id.addresses()[0].unwrap_or(([0; 4], 0).into())
-    }
-
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.id.descriptor()
-    }
-
-    pub fn disconnect(&self) {
-        // It fails when there is no connection yet, or none any more.
-        let _ = self.id.disconnect();
-    }
-
-    pub fn next_change(&self, pair: &QueuePair) -> Result<Option<LinkChange>> {
-        while let Some(event) = self.step("follow the connection to", self.id.next_event())? {
-            match (event.kind, &self.request) {
-                (RDMA_CM_EVENT_ADDR_RESOLVED, Some(request)) => {
-                    let found = match *lock(&request.path) {
-                        Some(path) => self.id.set_path(path),
-                        None => self.id.resolve_route(),
-                    };
-                    self.step("find a route to", found)?
-                }
-                (RDMA_CM_EVENT_ROUTE_RESOLVED, Some(request)) => {
-                    let reads = (pair.read_depth(), pair.read_depth());
-                    let sent = self.id.propose(false, pair, reads, &request.private_data);
-                    self.step("connect to", sent)?;
-                }
-                (RDMA_CM_EVENT_CONNECT_RESPONSE, _) => {
-                    self.bring_up(pair, event.reads)?;
-                    self.step("confirm the connection to", self.id.establish())?;
-                    return Ok(Some(LinkChange::Established { private_data: event.private_data }));
-                }
-                (RDMA_CM_EVENT_ESTABLISHED, _) => {
-                    return Ok(Some(LinkChange::Established { private_data: event.private_data }));
-                }
-                (RDMA_CM_EVENT_DISCONNECTED, _) => return Ok(Some(LinkChange::Disconnected)),
-                (RDMA_CM_EVENT_REJECTED, Some(request))
-                    if is_about_mtu(RejectReason(event.status as u16), &event.private_data) =>
-                {
-                    self.lower_mtu(request, pair)?
-                }
-                _ => self.check(&event)?,
-            }
-        }
-        Ok(None)
     }
 
     fn check(&self, event: &Event) -> Result<()> {
@@ -247,5 +206,57 @@ impl Link {
 
     fn step<T>(&self, action: &str, result: io::Result<T>) -> Result<T> {
         result.map_err(|error| Error::os(format_args!("{action} {}", self.peer), error))
+    }
+}
+
+impl api::CmId for CmId {
+    type Pair = QueuePair;
+
+    fn local_addr(&self) -> SocketAddr {
+        self.id.addresses()[0].unwrap_or(([0; 4], 0).into())
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.id.descriptor()
+    }
+
+    fn disconnect(&self) {
+        // It fails when there is no connection yet, or none any more.
+        let _ = self.id.disconnect();
+    }
+
+    fn next_event(&self, pair: &QueuePair) -> Result<Option<CmEvent>> {
+        while let Some(event) = self.step("follow the connection to", self.id.next_event())? {
+            match (event.kind, &self.request) {
+                (RDMA_CM_EVENT_ADDR_RESOLVED, Some(request)) => {
+                    let found = match *lock(&request.path) {
+                        Some(path) => self.id.set_path(path),
+                        None => self.id.resolve_route(),
+                    };
+                    self.step("find a route to", found)?
+                }
+                (RDMA_CM_EVENT_ROUTE_RESOLVED, Some(request)) => {
+                    let reads = (pair.read_depth(), pair.read_depth());
+                    let sent = self.id.propose(false, pair, reads, &request.private_data);
+                    self.step("connect to", sent)?;
+                }
+                (RDMA_CM_EVENT_CONNECT_RESPONSE, _) => {
+                    self.bring_up(pair, event.reads)?;
+                    self.step("confirm the connection to", self.id.establish())?;
+                    return Ok(Some(CmEvent::Established { private_data: event.private_data }));
+                }
+                (RDMA_CM_EVENT_ESTABLISHED, _) => {
+                    return Ok(Some(CmEvent::Established { private_data: event.private_data }));
+                }
+                (RDMA_CM_EVENT_DISCONNECTED, _) => return Ok(Some(CmEvent::Disconnected)),
+                (RDMA_CM_EVENT_REJECTED, Some(request))
+                    if is_about_mtu(RejectReason(event.status as u16), &event.private_data) =>
+                {
+                    self.lower_mtu(request, pair)?
+                }
+                _ => self.check(&event)?,
+            }
+        }
+        Ok(None)
     }
 }

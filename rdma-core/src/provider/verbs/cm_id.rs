@@ -17,10 +17,11 @@ use zerocopy::FromZeros;
 
 use super::abi::*;
 use super::device::{name_of, query_port};
-use super::library::{Rdmacm, Verbs};
+use super::library::{Ibverbs, Rdmacm};
 use super::{created, set_nonblocking, status, warn_if_leaked};
+use crate::error::{Error, ErrorKind, Result};
+use crate::options::QueuePairOptions;
 use crate::sync::lock;
-use crate::{Error, ErrorKind, QueuePairOptions, Result};
 
 const RESOLVE_TIMEOUT_MS: c_int = 5000;
 
@@ -218,7 +219,7 @@ impl Id {
 
     /// Whether the path's MTU is above the port's, which the kernel does not check in a request.
     pub fn exceeds_port_mtu(&self) -> bool {
-        let (Some(path), Ok(verbs)) = (self.path(), Verbs::get()) else { return false };
+        let (Some(path), Ok(verbs)) = (self.path(), Ibverbs::get()) else { return false };
         let raw = lock(&self.raw);
         // SAFETY: the identifier is live, and keeps its context open if it has one.
         unsafe {
@@ -258,7 +259,7 @@ impl Id {
             // This count is for the peer's queue pair, which should wait for this end's receives.
             rnr_retry_count: QueuePairOptions::RNR_RETRIES,
             srq: 0,
-            qp_num: pair.number(),
+            qp_num: pair.number,
         };
         // SAFETY: the parameters and the data that they point to outlive the call.
         self.call(|library, id| unsafe {

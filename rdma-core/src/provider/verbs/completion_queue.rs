@@ -15,9 +15,11 @@ use super::abi::*;
 use super::{
     Device, created, entries, locking_error, offered, set_nonblocking, status, warn_if_leaked,
 };
-use crate::provider::bell::WakeUp;
-use crate::provider::{FatalErrorHandler, RawCompletion};
-use crate::{Error, ErrorKind, Fields, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::event_fd::WakeUp;
+use crate::provider::api;
+use crate::provider::api::FatalErrorHandler;
+use crate::work::{Fields, RawCompletion};
 
 struct Channel {
     raw: NonNull<ibv_comp_channel>,
@@ -153,12 +155,50 @@ impl CompletionQueue {
         Ok(Arc::new(Self { raw, fields, names_lids, poll, request_event, armed, wake_up, channel }))
     }
 
-    pub fn fields(&self) -> Fields {
+    /// Acknowledges at once: destroying the queue waits for ever for an unacknowledged event.
+    fn take_event(&self) -> Result<bool> {
+        let verbs = self.channel.device.verbs;
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live, and both places are valid.
+        match status(unsafe {
+            (verbs.ibv_get_cq_event)(self.channel.raw.as_ptr(), &mut queue, &mut context)
+        }) {
+            Ok(()) => {
+                // SAFETY: this is the channel's only queue, and one event was taken for it.
+                unsafe { (verbs.ibv_ack_cq_events)(self.raw.as_ptr(), 1) };
+                Ok(true)
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+            Err(error) => Err(self.lost("read the channel of", error)),
+        }
+    }
+
+    #[cold]
+    fn lost(&self, action: &str, error: io::Error) -> Error {
+        let name = &self.channel.device.name;
+        let message = format!(
+            "cannot {action} a completion queue: {error}; {name} has failed or was removed"
+        );
+        Error::with_source(ErrorKind::DeviceLost, message, error)
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.channel.device.events.forget(self.raw.addr().get());
+        // SAFETY: the queue is live and is not used again. Its queue pairs held it, and are gone.
+        let destroyed = unsafe { (self.channel.device.verbs.ibv_destroy_cq)(self.raw.as_ptr()) };
+        warn_if_leaked("a completion queue", destroyed);
+    }
+}
+
+impl api::CompletionQueue for CompletionQueue {
+    fn fields(&self) -> Fields {
         self.fields.unwrap_or_default()
     }
 
     #[inline(always)]
-    pub fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
+    fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
         // SAFETY: the queue is live and of the kind that `fields` says, and the drainer is alone.
         let polled = unsafe {
             match self.fields {
@@ -179,7 +219,7 @@ impl CompletionQueue {
         polled.map_err(|error| self.lost("poll", error))
     }
 
-    pub fn arm(&self) -> Result<()> {
+    fn arm(&self) -> Result<()> {
         self.wake_up.reset();
         // With no event to take, the last request still stands.
         if self.armed.load(Ordering::Relaxed) && !self.take_event()? {
@@ -191,52 +231,16 @@ impl CompletionQueue {
             .map_err(|error| self.lost("arm", error))
     }
 
-    /// Acknowledges at once: destroying the queue waits for ever for an unacknowledged event.
-    fn take_event(&self) -> Result<bool> {
-        let verbs = self.channel.device.verbs;
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel is live, and both places are valid.
-        match status(unsafe {
-            (verbs.ibv_get_cq_event)(self.channel.raw.as_ptr(), &mut queue, &mut context)
-        }) {
-            Ok(()) => {
-                // SAFETY: this is the channel's only queue, and one event was taken for it.
-                unsafe { (verbs.ibv_ack_cq_events)(self.raw.as_ptr(), 1) };
-                Ok(true)
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
-            Err(error) => Err(self.lost("read the channel of", error)),
-        }
-    }
-
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    fn descriptor(&self) -> BorrowedFd<'_> {
         self.wake_up.as_fd()
     }
 
-    pub fn wake(&self) {
+    fn wake(&self) {
         self.wake_up.signal();
     }
 
-    pub fn on_fatal_error(&self, handler: FatalErrorHandler) -> Result<()> {
+    fn on_fatal_error(&self, handler: FatalErrorHandler) -> Result<()> {
         let (device, address) = (&self.channel.device, self.raw.addr().get());
         device.events.watch_completion_queue(address, handler, device.event_descriptor())
-    }
-
-    #[cold]
-    fn lost(&self, action: &str, error: io::Error) -> Error {
-        let name = &self.channel.device.name;
-        let message = format!(
-            "cannot {action} a completion queue: {error}; {name} has failed or was removed"
-        );
-        Error::with_source(ErrorKind::DeviceLost, message, error)
-    }
-}
-
-impl Drop for CompletionQueue {
-    fn drop(&mut self) {
-        self.channel.device.events.forget(self.raw.addr().get());
-        // SAFETY: the queue is live and is not used again. Its queue pairs held it, and are gone.
-        let destroyed = unsafe { (self.channel.device.verbs.ibv_destroy_cq)(self.raw.as_ptr()) };
-        warn_if_leaked("a completion queue", destroyed);
     }
 }

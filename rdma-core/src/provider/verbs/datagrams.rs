@@ -9,8 +9,12 @@ use zerocopy::FromZeros;
 
 use super::abi::*;
 use super::{CompletionQueue, Device, Domain, QueuePair, addressing, created, warn_if_leaked};
+use crate::address::{DatagramAddress, LinkLayer};
+use crate::error::{Error, ErrorKind, Result};
+use crate::options::DatagramOptions;
+use crate::provider::api::{self, ConnectedPair as _};
 use crate::wire::roce::ROCE_PORT;
-use crate::{DatagramAddress, DatagramOptions, Error, ErrorKind, LinkLayer, Mtu, Result};
+use crate::work::RawAddressHandle;
 
 pub(crate) struct AddressHandle {
     pub(super) raw: NonNull<ibv_ah>,
@@ -31,15 +35,7 @@ impl Drop for AddressHandle {
 }
 
 impl Device {
-    pub fn datagram_port(&self, options: &DatagramOptions) -> Result<(DatagramAddress, Mtu)> {
-        self.check_udp_port(options.udp_port)?;
-        let port = self.port(self.choose_port(options.pair.port)?)?;
-        let source = addressing::source_gid(&port, options.pair.gid, None)?;
-        let (lid, link_layer) = (port.lid, port.link_layer);
-        Ok((DatagramAddress { lid, link_layer, ..DatagramAddress::roce(source.gid, 0) }, port.mtu))
-    }
-
-    fn check_udp_port(&self, port: Option<u16>) -> Result<()> {
+    pub(super) fn check_udp_port(&self, port: Option<u16>) -> Result<()> {
         let Some(port) = port.filter(|&port| port != ROCE_PORT) else { return Ok(()) };
         let message = format!(
             "{} uses UDP port {ROCE_PORT} alone, not {port}; give an embedded peer that `udp_port`",
@@ -79,8 +75,10 @@ impl QueuePair {
             pair.start(initial, IBV_QP_PKEY_INDEX | IBV_QP_QKEY, IBV_QP_SQ_PSN)
         })
     }
+}
 
-    pub fn address_handle(&self, address: &DatagramAddress) -> Result<AddressHandle> {
+impl api::DatagramPair for QueuePair {
+    fn create_address_handle(&self, address: &DatagramAddress) -> Result<RawAddressHandle> {
         let device = self.device();
         device.check_udp_port(address.udp_port)?;
         if let Some(key) = address.path.p_key
@@ -115,6 +113,6 @@ impl QueuePair {
                 .map_err(|error| {
                     Error::os(format_args!("find {address} from {}", device.name), error)
                 })?;
-        Ok(AddressHandle { raw, domain: self.domain.clone() })
+        Ok(Box::new(AddressHandle { raw, domain: self.domain.clone() }))
     }
 }

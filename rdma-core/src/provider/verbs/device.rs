@@ -12,23 +12,23 @@ use zerocopy::FromZeros;
 
 use super::abi::*;
 use super::events::AsyncEvents;
-use super::library::{Mlx5, Verbs};
+use super::library::{Ibverbs, Mlx5};
 use super::{addressing, created, set_nonblocking, status, warn_if_leaked};
-use crate::provider::MAX_SEGMENTS;
-use crate::{
-    Capabilities, Error, ErrorKind, Gid, GidEntry, GidKind, Guid, Lid, Limits, Mtu, Port,
-    PortState, Result,
-};
+use crate::address::{Gid, Lid, Mtu};
+use crate::description::{Capabilities, GidEntry, GidKind, Limits, Port, PortState};
+use crate::error::{Error, ErrorKind, Result};
+use crate::options::MAX_SEGMENTS;
+use crate::provider::api::Device as _;
 
 struct DeviceList {
-    verbs: &'static Verbs,
+    verbs: &'static Ibverbs,
     list: NonNull<*mut ibv_device>,
     len: usize,
 }
 
 impl DeviceList {
     fn get() -> Result<Self> {
-        let (verbs, mut len) = (Verbs::get()?, 0);
+        let (verbs, mut len) = (Ibverbs::get()?, 0);
         // SAFETY: `len` is a valid place for the count.
         let list = created(unsafe { (verbs.ibv_get_device_list)(&mut len) }).map_err(|error| {
             Error::new(ErrorKind::NoDevice, format!("the kernel has no RDMA support ({error})"))
@@ -64,7 +64,7 @@ pub(super) unsafe fn name_of(device: *mut ibv_device) -> String {
 ///
 /// The context must be open.
 pub(super) unsafe fn query_port(
-    verbs: &Verbs,
+    verbs: &Ibverbs,
     context: NonNull<ibv_context>,
     number: u8,
 ) -> io::Result<ibv_port_attr> {
@@ -99,7 +99,7 @@ pub(crate) fn kernel_has_adapters() -> bool {
 }
 
 pub(crate) struct Device {
-    pub(super) verbs: &'static Verbs,
+    pub(super) verbs: &'static Ibverbs,
     pub(super) context: NonNull<ibv_context>,
     pub(super) name: String,
     pub(super) transport: c_int,
@@ -110,7 +110,7 @@ pub(crate) struct Device {
     pub(super) capabilities: Capabilities,
     pub(super) request_len: usize,
     pub(super) tick_converter: Option<&'static Mlx5>,
-    pub(in crate::provider) events: Arc<AsyncEvents>,
+    pub(super) events: Arc<AsyncEvents>,
 }
 
 // SAFETY: libibverbs' calls are thread-safe, and this type only reads the context.
@@ -161,10 +161,6 @@ impl Device {
         })
     }
 
-    pub fn guid(&self) -> Guid {
-        Guid::new(u64::from_be(self.attributes.node_guid))
-    }
-
     pub fn limits(&self) -> Limits {
         let size = |value: c_int| usize::try_from(value).unwrap_or(0);
         let reads = self.attributes.max_qp_rd_atom.min(self.attributes.max_qp_init_rd_atom);
@@ -175,27 +171,6 @@ impl Device {
             request_len: self.request_len,
             read_depth: size(reads).try_into().unwrap_or(u8::MAX),
         }
-    }
-
-    pub fn setbacks(&self) -> Option<(u64, u64)> {
-        super::setbacks::setbacks_of(&self.name)
-    }
-
-    pub fn ports(&self) -> Result<Vec<Port>> {
-        let query = || {
-            let numbers = 1..=self.attributes.phys_port_cnt;
-            let ports = numbers.clone().map(|number| self.query_port(number));
-            let ports = ports.collect::<io::Result<Vec<_>>>()?;
-            let gids =
-                self.gid_table(ports.iter().map(|port| port.gid_tbl_len.max(0) as usize).sum())?;
-            Ok(numbers
-                .zip(ports)
-                .map(|(number, port)| self.describe(number, &port, &gids))
-                .collect())
-        };
-        query().map_err(|error: io::Error| {
-            Error::os(format_args!("query {}'s ports", self.name), error)
-        })
     }
 
     /// `number` must be one of the device's.
@@ -228,18 +203,6 @@ impl Device {
         }
     }
 
-    /// Checks that queue pairs can be connected by hand on one of the active ports.
-    pub fn check_queue_pairs(&self) -> Result<()> {
-        self.check_transport()?;
-        let source = |port: &Port| addressing::source_gid(port, None, None);
-        let Err(error) = source(&self.port(self.choose_port(None)?)?) else { return Ok(()) };
-        if self.ports()?.iter().any(|port| port.state == PortState::ACTIVE && source(port).is_ok())
-        {
-            return Ok(());
-        }
-        Err(Error::new(error.kind(), format!("{} {error}", self.name)))
-    }
-
     pub(super) fn query_port(&self, number: u8) -> io::Result<ibv_port_attr> {
         // SAFETY: the context is open.
         unsafe { query_port(self.verbs, self.context, number) }
@@ -264,7 +227,7 @@ impl Device {
         })
     }
 
-    fn gid_table(&self, capacity: usize) -> io::Result<Vec<ibv_gid_entry>> {
+    pub(super) fn gid_table(&self, capacity: usize) -> io::Result<Vec<ibv_gid_entry>> {
         let mut entries = vec![ibv_gid_entry::new_zeroed(); capacity.max(1)];
         let (context, size) = (self.context.as_ptr(), size_of::<ibv_gid_entry>());
         // SAFETY: the context is open, and there is room for as many entries as it is told.
@@ -277,7 +240,12 @@ impl Device {
         Ok(entries)
     }
 
-    fn describe(&self, number: u8, port: &ibv_port_attr, gids: &[ibv_gid_entry]) -> Port {
+    pub(super) fn describe(
+        &self,
+        number: u8,
+        port: &ibv_port_attr,
+        gids: &[ibv_gid_entry],
+    ) -> Port {
         let entry = |entry: &ibv_gid_entry| GidEntry {
             index: entry.gid_index,
             gid: Gid::new(entry.gid),

@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Device;
-use super::abi::*;
+use crate::buffer::MAX_LEN;
+use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::memory::MAX_LEN;
-use crate::{Error, ErrorKind, QueuePairOptions, Result};
+use crate::options::QueuePairOptions;
 
 // These are the vendor ids that the kernel's drivers report.
 const INTEL: u32 = 0x8086;
@@ -17,19 +17,6 @@ const SOFT_ROCE: u32 = 0xff_ffff;
 impl Device {
     pub fn vendor_id(&self) -> u32 {
         self.attributes.vendor_id
-    }
-
-    /// Refuses a device that lacks the reliable connections of InfiniBand and RoCE.
-    pub fn check_transport(&self) -> Result<()> {
-        let reason = match self.transport {
-            IBV_TRANSPORT_IB => return Ok(()),
-            IBV_TRANSPORT_IWARP => {
-                "is an iWARP device, and only InfiniBand and RoCE are supported; switch it to RoCE \
-                 if it has that mode"
-            }
-            _ => "has no reliable connections: like EFA, it is neither InfiniBand nor RoCE",
-        };
-        Err(Error::new(ErrorKind::Unsupported, format!("{} {reason}", self.name)))
     }
 
     /// Checks that the driver will retry as `options` say.

@@ -6,10 +6,8 @@ use std::io;
 use std::mem::MaybeUninit;
 
 use super::abi::*;
-use crate::provider::{POLL_BATCH, RawCompletion};
-use crate::work::WorkId;
-use crate::work::{Report, Sender};
-use crate::{Fields, Status, VlanTag};
+use crate::provider::api::POLL_BATCH;
+use crate::work::{Fields, RawCompletion, Report, Sender, Status, VlanTag, WorkId};
 
 /// Marks the id of a datagram's receive, the only kind whose entry names a sender. No batch is long
 /// enough to use the bit.

@@ -18,14 +18,13 @@ use rustix::event::{PollFd, PollFlags, poll};
 use zerocopy::FromZeros;
 
 use super::abi::*;
-use super::library::Verbs;
+use super::library::Ibverbs;
 use super::{Device, status};
-use crate::device::DeviceEvent;
+use crate::description::DeviceEvent;
 use crate::error::{Error, ErrorKind, Result};
+use crate::event_fd::EventFd;
 use crate::log;
-use crate::provider::FatalErrorHandler;
-use crate::provider::bell::Bell;
-use crate::provider::events::Subscribers;
+use crate::provider::api::{EventSource, FatalErrorHandler, Subscriber, Subscribers};
 use crate::sync::{contain_panic, lock};
 
 /// How long to wait for `LAST_WQE_REACHED`, which some drivers never raise.
@@ -34,7 +33,7 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 type Callback = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct AsyncEvents {
-    verbs: &'static Verbs,
+    verbs: &'static Ibverbs,
     device_name: String,
     subscribers: Subscribers,
     state: Mutex<State>,
@@ -45,7 +44,7 @@ struct State {
     /// `None` once the device is being closed.
     context: Option<Context>,
     /// Wakes the thread, if that has been started.
-    thread: Option<Arc<Bell>>,
+    thread: Option<Arc<EventFd>>,
     is_lost: bool,
     /// By the address of the queue, which is how events name it.
     queues: FxHashMap<usize, Queue>,
@@ -69,7 +68,7 @@ impl AsyncEvents {
     ///
     /// The context must stay open until [`stop`](Self::stop) has returned.
     pub(super) unsafe fn new(
-        verbs: &'static Verbs,
+        verbs: &'static Ibverbs,
         context: NonNull<ibv_context>,
         device_name: &str,
     ) -> Arc<Self> {
@@ -87,7 +86,7 @@ impl AsyncEvents {
     pub(super) fn stop(&self) {
         let mut state = lock(&self.state);
         state.context = None;
-        state.thread.as_deref().map(Bell::ring);
+        state.thread.as_deref().map(EventFd::signal);
     }
 
     /// Calls `handler` if the queue at `address` fails, until it is [forgotten](Self::forget).
@@ -109,14 +108,15 @@ impl AsyncEvents {
             return Err(self.device_lost());
         }
         if state.thread.is_none() {
-            let (this, bell) = (self.clone(), Arc::new(Bell::new()?));
-            let start = |bell: Arc<Bell>| {
+            let (this, event_fd) = (self.clone(), Arc::new(EventFd::new()?));
+            let start = |event_fd: Arc<EventFd>| {
                 let events = events.try_clone_to_owned()?;
                 let thread = std::thread::Builder::new().name("rdma-events".into());
-                thread.spawn(move || this.run(&events, &bell))
+                thread.spawn(move || this.run(&events, &event_fd))
             };
-            start(bell.clone()).map_err(|error| Error::os("watch the device's events", error))?;
-            state.thread = Some(bell);
+            start(event_fd.clone())
+                .map_err(|error| Error::os("watch the device's events", error))?;
+            state.thread = Some(event_fd);
         }
         let queue =
             Queue { on_fatal_error, is_completion_queue: true, has_reached_last_wqe: false };
@@ -138,12 +138,12 @@ impl AsyncEvents {
             return callback();
         }
         state.flushes.push_back((Instant::now() + FLUSH_TIMEOUT, address, callback));
-        state.thread.as_deref().map(Bell::ring);
+        state.thread.as_deref().map(EventFd::signal);
     }
 
-    fn run(&self, events: &OwnedFd, bell: &Bell) {
+    fn run(&self, events: &OwnedFd, event_fd: &EventFd) {
         loop {
-            bell.clear();
+            event_fd.clear();
             self.dispatch();
             let mut state = lock(&self.state);
             let (now, has_ended) = (Instant::now(), state.is_lost || state.context.is_none());
@@ -157,7 +157,7 @@ impl AsyncEvents {
             }
             let timeout = state.flushes.front().and_then(|flush| (flush.0 - now).try_into().ok());
             drop(state);
-            let sources = [events.as_fd(), bell.as_fd()];
+            let sources = [events.as_fd(), event_fd.as_fd()];
             let _ = poll(
                 &mut sources.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)),
                 timeout.as_ref(),
@@ -214,7 +214,7 @@ impl AsyncEvents {
         };
         if event == Some(DeviceEvent::DeviceLost) {
             state.is_lost = true;
-            state.thread.as_deref().map(Bell::ring);
+            state.thread.as_deref().map(EventFd::signal);
             let queues = state.queues.values().filter(|queue| queue.is_completion_queue);
             return queues.for_each(|queue| fail(queue, self.device_lost()));
         }
@@ -250,9 +250,19 @@ impl Device {
         // SAFETY: the context is open, and keeps its descriptor so.
         unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) }
     }
+}
 
-    pub(in crate::provider) fn subscribers(&self) -> &Subscribers {
+impl EventSource for Arc<Device> {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.event_descriptor()
+    }
+
+    fn subscribers(&self) -> &Subscribers {
         &self.events.subscribers
+    }
+
+    fn read(&self, _: &Subscriber) {
+        self.events.dispatch();
     }
 }
 

@@ -6,9 +6,11 @@ use std::ptr;
 
 use zerocopy::FromZeros;
 
+use super::Device;
 use super::abi::*;
-use super::{Device, offered, status};
-use crate::{Capabilities, Error, LinkLayer, Result};
+use crate::address::LinkLayer;
+use crate::description::Capabilities;
+use crate::provider::api::Device as _;
 
 impl Device {
     pub(super) fn learn_features(&mut self) {
@@ -61,10 +63,6 @@ impl Device {
         .collect()
     }
 
-    pub fn capabilities(&self) -> Capabilities {
-        self.capabilities
-    }
-
     /// What a connected queue pair allows. Each region decides for itself.
     pub(super) fn remote_access(&self) -> u32 {
         let atomics = self.capabilities.contains(Capabilities::ATOMICS);
@@ -75,17 +73,5 @@ impl Device {
     pub fn clock(&self) -> (u64, u64) {
         let attributes = &self.extended_attributes;
         (attributes.hca_core_clock, attributes.completion_timestamp_mask)
-    }
-
-    pub fn read_clock(&self) -> Result<u64> {
-        let mut values =
-            ibv_values_ex { comp_mask: IBV_VALUES_MASK_RAW_CLOCK, ..FromZeros::new_zeroed() };
-        offered(self.extensions.query_rt_values)
-            // SAFETY: the context is open, and the values are a whole struct.
-            .and_then(|query| status(unsafe { query(self.context.as_ptr(), &mut values) }))
-            .and_then(|()| {
-                offered((values.comp_mask & IBV_VALUES_MASK_RAW_CLOCK != 0).then_some(values.ticks))
-            })
-            .map_err(|error| Error::os(format_args!("read the clock of {}", self.name), error))
     }
 }

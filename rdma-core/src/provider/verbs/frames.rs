@@ -11,7 +11,12 @@ use zerocopy::FromZeros;
 use super::abi::*;
 use super::{CompletionQueue, Device, Domain, QueuePair, ReceiveQueue};
 use super::{created, locking_error, offered, warn_if_leaked};
-use crate::{Error, ErrorKind, FrameOptions, LinkLayer, Mac, Port, Result, host};
+use crate::address::{LinkLayer, Mac};
+use crate::description::Port;
+use crate::error::{Error, ErrorKind, Result};
+use crate::host;
+use crate::options::FrameOptions;
+use crate::provider::api::Device as _;
 
 /// An object of the extended verbs, which is destroyed when dropped.
 pub(super) struct Owned<T> {
@@ -124,14 +129,14 @@ impl QueuePair {
 }
 
 /// In the order of destruction.
-pub(crate) struct Spreader {
+pub(crate) struct RssGroup {
     _flows: Vec<Flow>,
     _pair: Owned<ibv_qp>,
     _table: Owned<ibv_rwq_ind_table>,
     _domain: Arc<Domain>,
 }
 
-impl Spreader {
+impl RssGroup {
     /// The number of `queues` is a power of two.
     pub fn new(
         domain: &Arc<Domain>,

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use libc::{c_int, c_uint, c_void, sockaddr};
 
 use super::abi::*;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 macro_rules! library {
     ($name:ident, $file:literal, $package:literal, $($symbol:ident: fn($($argument:ty),*) $(-> $result:ty)?;)* $(? $optional:ident: $type:ty;)*) => {
@@ -40,7 +40,7 @@ macro_rules! library {
 }
 
 pub(crate) fn load_libraries() -> Result<()> {
-    Verbs::get().and(Rdmacm::get()).map(drop)
+    Ibverbs::get().and(Rdmacm::get()).map(drop)
 }
 
 fn not_loaded(file: &str, package: &str, error: &libloading::Error) -> Error {
@@ -49,7 +49,7 @@ fn not_loaded(file: &str, package: &str, error: &libloading::Error) -> Error {
 }
 
 library! {
-    Verbs, "libibverbs.so.1", "libibverbs and its providers, version 32 or later",
+    Ibverbs, "libibverbs.so.1", "libibverbs and its providers, version 32 or later",
     ibv_get_device_list: fn(*mut c_int) -> *mut *mut ibv_device;
     ibv_free_device_list: fn(*mut *mut ibv_device);
     ibv_open_device: fn(*mut ibv_device) -> *mut ibv_context;

@@ -8,9 +8,10 @@ use std::sync::{Arc, Mutex};
 
 use super::abi::*;
 use super::{Device, created, locking_error, status, warn_if_leaked};
-use crate::memory::{Location, Medium};
+use crate::buffer::{Access, Location, Medium};
+use crate::error::{Error, ErrorKind, Result};
+use crate::provider::api;
 use crate::sync::lock;
-use crate::{Access, Error, ErrorKind, Result};
 
 pub(crate) struct Domain {
     pub(super) raw: NonNull<ibv_pd>,
@@ -86,26 +87,6 @@ impl Registration {
         let keys = unsafe { (raw.as_ref().lkey, raw.as_ref().rkey) };
         Ok(Self { raw, keys, copying: Mutex::new(()), domain: domain.clone() })
     }
-
-    pub fn local_key(&self) -> u32 {
-        self.keys.0
-    }
-
-    pub fn remote_key(&self) -> u32 {
-        self.keys.1
-    }
-
-    pub fn exclusively(&self, access: impl FnOnce()) {
-        let _copying = lock(&self.copying);
-        access();
-    }
-
-    pub fn deregister(self) -> Result<()> {
-        let device = &self.domain.device;
-        // SAFETY: the region is live, and `self` is consumed.
-        status(unsafe { (device.verbs.ibv_dereg_mr)(self.raw.as_ptr()) })
-            .map_err(|error| Error::os(format_args!("deregister memory on {}", device.name), error))
-    }
 }
 
 fn refusal(memory: Location, device: &str, error: io::Error) -> Error {
@@ -123,4 +104,26 @@ fn refusal(memory: Location, device: &str, error: io::Error) -> Error {
         _ => return locking_error(format_args!("{action}"), error),
     };
     Error::with_source(ErrorKind::Unsupported, format!("cannot {action}: {error}; {remedy}"), error)
+}
+
+impl api::Registration for Registration {
+    fn local_key(&self) -> u32 {
+        self.keys.0
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.keys.1
+    }
+
+    fn exclusively(&self, access: impl FnOnce()) {
+        let _copying = lock(&self.copying);
+        access();
+    }
+
+    fn deregister(self) -> Result<()> {
+        let device = &self.domain.device;
+        // SAFETY: the region is live, and `self` is consumed.
+        status(unsafe { (device.verbs.ibv_dereg_mr)(self.raw.as_ptr()) })
+            .map_err(|error| Error::os(format_args!("deregister memory on {}", device.name), error))
+    }
 }

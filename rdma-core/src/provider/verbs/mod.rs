@@ -4,11 +4,14 @@
 
 mod abi;
 mod addressing;
+mod backend;
 mod cm;
 mod cm_id;
 mod completion_queue;
+mod counters;
 mod datagrams;
 mod device;
+mod device_api;
 mod drivers;
 mod entries;
 mod events;
@@ -19,21 +22,17 @@ mod memory;
 mod post;
 mod queue_pair;
 mod receive_queue;
-mod setbacks;
 mod wall_clock;
 
+pub(super) use backend::Verbs;
 pub(crate) use cm::adapter_at;
-pub(super) use cm::{Incoming, Link, Listener};
-pub(super) use completion_queue::CompletionQueue;
-pub(super) use datagrams::AddressHandle;
+use completion_queue::CompletionQueue;
 pub(super) use device::Device;
 pub(crate) use device::{adapter_names, kernel_has_adapters, why_no_adapters};
-pub(super) use events::AsyncEvents;
-pub(super) use frames::Spreader;
 pub(crate) use library::load_libraries;
-pub(super) use memory::{Domain, Registration};
-pub(super) use queue_pair::QueuePair;
-pub(super) use receive_queue::ReceiveQueue;
+use memory::Domain;
+use queue_pair::QueuePair;
+use receive_queue::ReceiveQueue;
 
 use std::fmt::Display;
 use std::io;
@@ -41,8 +40,8 @@ use std::ptr::NonNull;
 
 use rustix::process::{Resource, getrlimit};
 
+use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::{Error, ErrorKind, Result};
 
 /// The result of a call that returns zero or an error number. librdmacm returns -1 and sets `errno`,
 /// and the posts of siw, erdma and cxgb4 return the number negated.

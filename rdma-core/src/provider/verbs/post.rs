@@ -10,10 +10,13 @@ use libc::c_int;
 use zerocopy::FromZeros;
 
 use super::abi::*;
+use super::datagrams::AddressHandle;
 use super::{QueuePair, status};
-use crate::provider::{AddressHandle, MAX_SEGMENTS, PostError, Posted};
-use crate::work::WorkId;
-use crate::{Buffer, Error, Request, RequestKind};
+use crate::buffer::Buffer;
+use crate::error::Error;
+use crate::options::MAX_SEGMENTS;
+use crate::provider::api::{self, PostError, QueuePair as _};
+use crate::work::{Posted, Request, RequestKind, WorkId};
 
 type Segments = ArrayVec<ibv_sge, MAX_SEGMENTS>;
 
@@ -68,8 +71,9 @@ fn target_of(request: &Request) -> Target {
         ..
     } = *request;
     let mut target = Target::new_zeroed();
-    match request.destination.as_ref().map(|to| (to.raw(), to.address())) {
-        Some((AddressHandle::Verbs(handle), to)) => {
+    match &request.destination {
+        Some(handle) => {
+            let (to, handle) = (handle.address(), handle.raw::<AddressHandle>());
             target.ud = DatagramTarget {
                 ah: handle.raw.as_ptr(),
                 remote_qpn: to.number,
@@ -112,30 +116,6 @@ fn describe(request: &Request, id: WorkId, followers: usize, inline: bool) -> ib
 }
 
 impl QueuePair {
-    /// # Safety
-    ///
-    /// See [`crate::provider::QueuePair::post_send`].
-    #[inline(always)]
-    pub unsafe fn post_send(
-        &self,
-        requests: NonNull<[Request]>,
-        id: WorkId,
-    ) -> Result<Posted, PostError> {
-        // SAFETY: the requests are valid, and this reference is last used before they are posted.
-        if let [request] = unsafe { requests.as_ref() }
-            && let Some(buffer) = request.buffers.single()
-            && let Some(mut segment) = segment_of(buffer, false)
-        {
-            let inline = self.takes_inline(request, buffer.len(), buffer.is_on_host());
-            let mut work = describe(request, id, 0, inline);
-            (work.sg_list, work.num_sge) = (&mut segment, 1);
-            // SAFETY: the chain is one request on this stack, and the caller answers for its memory.
-            return unsafe { self.post_chain(&mut work) };
-        }
-        // SAFETY: the caller's promise is passed on.
-        unsafe { self.post_batch(requests, id) }
-    }
-
     #[inline(always)]
     fn takes_inline(&self, request: &Request, len: usize, is_on_host: bool) -> bool {
         !request.kind.fetches() && (1..=self.max_inline).contains(&len) && is_on_host
@@ -143,7 +123,7 @@ impl QueuePair {
 
     /// # Safety
     ///
-    /// As for [`post_send`](Self::post_send).
+    /// As for [`post_send`](api::QueuePair::post_send).
     #[inline(never)]
     unsafe fn post_batch(
         &self,
@@ -188,7 +168,7 @@ impl QueuePair {
     /// # Safety
     ///
     /// The chain must be valid for the call, and its memory lent as for
-    /// [`post_send`](Self::post_send).
+    /// [`post_send`](api::QueuePair::post_send).
     #[inline(always)]
     unsafe fn post_chain(&self, first: *mut ibv_send_wr) -> Result<Posted, PostError> {
         let mut next = first;
@@ -207,32 +187,38 @@ impl QueuePair {
         }
     }
 
-    /// # Safety
-    ///
-    /// See [`crate::provider::QueuePair::post_send`].
-    #[inline]
-    pub unsafe fn post_receive(
-        &self,
-        request: NonNull<Request>,
-        id: WorkId,
-    ) -> Result<(), PostError> {
-        // SAFETY: the queue pair is live, and the caller answers for the request and its memory.
-        let code = unsafe {
-            receive(request, id.0 | self.receive_mark, |work, refused| {
-                (self.post_receive)(self.raw.as_ptr(), work, refused)
-            })
-        };
-        match code {
-            0 => Ok(()),
-            code => Err(self.refusal("a receive", code, false)),
-        }
-    }
-
     #[cold]
-    fn refusal(&self, what: &str, code: c_int, partly: bool) -> PostError {
+    pub(super) fn refusal(&self, what: &str, code: c_int, partly: bool) -> PostError {
         let (number, name) = (self.number(), &self.device().name);
         let cause = status(code).expect_err("the code is not zero");
         let error = Error::os(format_args!("post {what} on queue pair {number} of {name}"), cause);
         PostError { error, partly }
+    }
+}
+
+impl api::QueuePair for QueuePair {
+    #[inline(always)]
+    unsafe fn post_send(
+        &self,
+        requests: NonNull<[Request]>,
+        id: WorkId,
+    ) -> Result<Posted, PostError> {
+        // SAFETY: the requests are valid, and this reference is last used before they are posted.
+        if let [request] = unsafe { requests.as_ref() }
+            && let Some(buffer) = request.buffers.single()
+            && let Some(mut segment) = segment_of(buffer, false)
+        {
+            let inline = self.takes_inline(request, buffer.len(), buffer.is_on_host());
+            let mut work = describe(request, id, 0, inline);
+            (work.sg_list, work.num_sge) = (&mut segment, 1);
+            // SAFETY: the chain is one request on this stack, and the caller answers for its memory.
+            return unsafe { self.post_chain(&mut work) };
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.post_batch(requests, id) }
+    }
+
+    fn number(&self) -> u32 {
+        self.number
     }
 }

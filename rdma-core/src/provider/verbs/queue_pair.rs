@@ -10,17 +10,20 @@ use zerocopy::FromZeros;
 
 use super::abi::*;
 use super::entries::FROM_DATAGRAM;
-use super::events::AsyncEvents;
 use super::frames::{self, Flow};
 use super::{CompletionQueue, Device, Domain, ReceiveQueue};
-use super::{addressing, created, locking_error, offered, status};
-use crate::provider::FatalErrorHandler;
-use crate::{
-    Endpoint, Error, ErrorKind, Gid, GidEntry, LinkLayer, Mtu, Path, Port, QueuePairOptions,
-    Result, host,
+use super::{addressing, created, locking_error, offered, post, status};
+use crate::address::{Endpoint, Gid, LinkLayer, Mtu, Path};
+use crate::description::{GidEntry, Port};
+use crate::error::{Error, ErrorKind, Result};
+use crate::host;
+use crate::options::QueuePairOptions;
+use crate::provider::api::{
+    self, Device as _, FatalErrorHandler, FlushEvent, PostError, ReceiveQueue as _,
 };
+use crate::work::{Request, WorkId};
 
-/// Must be [destroyed](Self::destroy): dropping it leaks the device's queue pair.
+/// Must be destroyed: dropping it leaks the device's queue pair.
 pub(crate) struct QueuePair {
     pub(super) raw: NonNull<ibv_qp>,
     pub(super) post_send: PostSend,
@@ -30,7 +33,7 @@ pub(crate) struct QueuePair {
     pub(super) receive_mark: u64,
     pub(super) flows: Vec<Flow>,
     pub(super) options: QueuePairOptions,
-    number: u32,
+    pub(super) number: u32,
     pub(super) port: u8,
     first_psn: u32,
     /// The GID and the MTU that peers have been told. The port's can change at any time.
@@ -154,10 +157,6 @@ impl QueuePair {
         })
     }
 
-    pub fn number(&self) -> u32 {
-        self.number
-    }
-
     pub(super) fn device(&self) -> &Device {
         &self.domain.device
     }
@@ -168,7 +167,79 @@ impl QueuePair {
         self.options.read_depth.unwrap_or(default)
     }
 
-    pub fn endpoint(&self) -> Result<Endpoint> {
+    /// The port as it is now, and where its table has the GID that is or will be advertised.
+    fn source(&self) -> Result<(Port, GidEntry)> {
+        let port = self.device().port(self.port)?;
+        let wanted = self.advertised.get().map(|&(gid, _)| gid).or(self.options.gid);
+        addressing::source_gid(&port, wanted, None).map(|source| (port, source))
+    }
+
+    fn initialise(&self, pkey_index: u16) -> Result<()> {
+        let attributes = ibv_qp_attr {
+            qp_state: IBV_QPS_INIT,
+            port_num: self.port,
+            pkey_index,
+            qp_access_flags: self.device().remote_access(),
+            ..FromZeros::new_zeroed()
+        };
+        self.modify(attributes, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS)
+    }
+
+    pub(super) fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<()> {
+        let (device, mask) = (self.device(), mask | IBV_QP_STATE);
+        // SAFETY: the queue pair is live, and the attributes are a whole struct.
+        status(unsafe { (device.verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
+            .map_err(|error| {
+                let (number, name) = (self.number, &device.name);
+                let state = match attributes.qp_state {
+                    IBV_QPS_INIT => "INIT",
+                    IBV_QPS_RTR => "RTR, which looks up the peer's address",
+                    IBV_QPS_RTS => "RTS",
+                    _ => "the error state",
+                };
+                Error::os(format_args!("move queue pair {number} on {name} to {state}"), error)
+            })
+    }
+}
+
+impl api::ReceiveQueue for QueuePair {
+    fn on_fatal_error(&self, handler: FatalErrorHandler) {
+        self.device().events.watch(self.raw.addr().get(), handler);
+    }
+
+    fn fail(&self) -> Result<()> {
+        self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..FromZeros::new_zeroed() }, 0)
+    }
+
+    unsafe fn destroy(&mut self) -> Result<()> {
+        self.flows.clear();
+        self.device().events.forget(self.raw.addr().get());
+        // SAFETY: the queue pair is live, and the caller does not use it again.
+        status(unsafe { (self.device().verbs.ibv_destroy_qp)(self.raw.as_ptr()) }).map_err(
+            |error| {
+                std::mem::forget((self.domain.clone(), self.queue.clone()));
+                Error::os(format_args!("destroy a queue pair on {}", self.device().name), error)
+            },
+        )
+    }
+
+    #[inline]
+    unsafe fn post_receive(&self, request: NonNull<Request>, id: WorkId) -> Result<(), PostError> {
+        // SAFETY: the queue pair is live, and the caller answers for the request and its memory.
+        let code = unsafe {
+            post::receive(request, id.0 | self.receive_mark, |work, refused| {
+                (self.post_receive)(self.raw.as_ptr(), work, refused)
+            })
+        };
+        match code {
+            0 => Ok(()),
+            code => Err(self.refusal("a receive", code, false)),
+        }
+    }
+}
+
+impl api::ConnectedPair for QueuePair {
+    fn endpoint(&self) -> Result<Endpoint> {
         let (port, source) = self.source()?;
         let &(gid, mtu) = self.advertised.get_or_init(|| (source.gid, port.mtu));
         Ok(Endpoint {
@@ -184,14 +255,7 @@ impl QueuePair {
         })
     }
 
-    /// The port as it is now, and where its table has the GID that is or will be advertised.
-    fn source(&self) -> Result<(Port, GidEntry)> {
-        let port = self.device().port(self.port)?;
-        let wanted = self.advertised.get().map(|&(gid, _)| gid).or(self.options.gid);
-        addressing::source_gid(&port, wanted, None).map(|source| (port, source))
-    }
-
-    pub fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
+    fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
         if let Some(key) = peer.path.p_key {
             self.initialise(self.device().partition_index(self.port, key)?)?;
         }
@@ -220,60 +284,12 @@ impl QueuePair {
         self.modify(attributes, IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | retries)
     }
 
-    fn initialise(&self, pkey_index: u16) -> Result<()> {
-        let attributes = ibv_qp_attr {
-            qp_state: IBV_QPS_INIT,
-            port_num: self.port,
-            pkey_index,
-            qp_access_flags: self.device().remote_access(),
-            ..FromZeros::new_zeroed()
-        };
-        self.modify(attributes, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS)
-    }
-
-    pub fn on_fatal_error(&self, handler: FatalErrorHandler) {
-        self.device().events.watch(self.raw.addr().get(), handler);
-    }
-
-    /// What tells when the shared receives have been flushed, if there are any.
-    pub fn last_wqe_event(&self) -> Option<(Arc<AsyncEvents>, usize)> {
+    fn flush_event(&self) -> Option<FlushEvent> {
         // SAFETY: the queue pair is live, and this field never changes.
-        let shares_receives = !unsafe { (*self.raw.as_ptr()).srq }.is_null();
-        shares_receives.then(|| (self.device().events.clone(), self.raw.addr().get()))
-    }
-
-    pub fn fail(&self) -> Result<()> {
-        self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..FromZeros::new_zeroed() }, 0)
-    }
-
-    pub(super) fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<()> {
-        let (device, mask) = (self.device(), mask | IBV_QP_STATE);
-        // SAFETY: the queue pair is live, and the attributes are a whole struct.
-        status(unsafe { (device.verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
-            .map_err(|error| {
-                let (number, name) = (self.number, &device.name);
-                let state = match attributes.qp_state {
-                    IBV_QPS_INIT => "INIT",
-                    IBV_QPS_RTR => "RTR, which looks up the peer's address",
-                    IBV_QPS_RTS => "RTS",
-                    _ => "the error state",
-                };
-                Error::os(format_args!("move queue pair {number} on {name} to {state}"), error)
-            })
-    }
-
-    /// # Safety
-    ///
-    /// Nothing but dropping may follow.
-    pub unsafe fn destroy(&mut self) -> Result<()> {
-        self.flows.clear();
-        self.device().events.forget(self.raw.addr().get());
-        // SAFETY: the queue pair is live, and the caller does not use it again.
-        status(unsafe { (self.device().verbs.ibv_destroy_qp)(self.raw.as_ptr()) }).map_err(
-            |error| {
-                std::mem::forget((self.domain.clone(), self.queue.clone()));
-                Error::os(format_args!("destroy a queue pair on {}", self.device().name), error)
-            },
-        )
+        if unsafe { (*self.raw.as_ptr()).srq }.is_null() {
+            return None;
+        }
+        let (events, address) = (self.device().events.clone(), self.raw.addr().get());
+        Some(Box::new(move |callback| events.after_last_wqe(address, callback)))
     }
 }

@@ -10,9 +10,10 @@ use zerocopy::FromZeros;
 
 use super::abi::*;
 use super::{CompletionQueue, Domain, created, frames, locking_error, offered, post, status};
-use crate::provider::{FatalErrorHandler, PostError};
-use crate::work::WorkId;
-use crate::{Error, FrameOptions, QueuePairOptions, Request, Result};
+use crate::error::{Error, Result};
+use crate::options::{FrameOptions, QueuePairOptions};
+use crate::provider::api::{self, FatalErrorHandler, PostError, ReceiveQueue as _};
+use crate::work::{Request, WorkId};
 
 #[derive(Clone, Copy)]
 enum Raw {
@@ -20,7 +21,7 @@ enum Raw {
     Work(NonNull<ibv_wq>),
 }
 
-/// Must be [destroyed](Self::destroy): dropping it leaks the device's queue.
+/// Must be destroyed: dropping it leaks the device's queue.
 pub(crate) struct ReceiveQueue {
     raw: Raw,
     domain: Arc<Domain>,
@@ -111,15 +112,22 @@ impl ReceiveQueue {
         })
     }
 
-    /// # Safety
-    ///
-    /// See [`crate::provider::QueuePair::post_send`].
+    fn address(&self) -> usize {
+        match self.raw {
+            Raw::Shared(raw, _) => raw.addr().get(),
+            Raw::Work(raw) => raw.addr().get(),
+        }
+    }
+
+    #[cold]
+    fn error(&self, action: &str, error: io::Error) -> Error {
+        Error::os(format_args!("{action} a receive queue of {}", self.domain.device.name), error)
+    }
+}
+
+impl api::ReceiveQueue for ReceiveQueue {
     #[inline]
-    pub unsafe fn post_receive(
-        &self,
-        request: NonNull<Request>,
-        id: WorkId,
-    ) -> Result<(), PostError> {
+    unsafe fn post_receive(&self, request: NonNull<Request>, id: WorkId) -> Result<(), PostError> {
         // SAFETY: the queue is live, and the caller answers for the request and its memory.
         let code = unsafe {
             post::receive(request, id.0, |work, refused| match self.raw {
@@ -133,25 +141,15 @@ impl ReceiveQueue {
             .map_err(|error| PostError { error: self.error("post to", error), partly: false })
     }
 
-    pub fn on_fatal_error(&self, handler: FatalErrorHandler) {
+    fn on_fatal_error(&self, handler: FatalErrorHandler) {
         self.domain.device.events.watch(self.address(), handler);
     }
 
-    fn address(&self) -> usize {
-        match self.raw {
-            Raw::Shared(raw, _) => raw.addr().get(),
-            Raw::Work(raw) => raw.addr().get(),
-        }
-    }
-
-    pub fn fail(&self) -> Result<()> {
+    fn fail(&self) -> Result<()> {
         self.move_to(IBV_WQS_ERR).map_err(|error| self.error("stop", error))
     }
 
-    /// # Safety
-    ///
-    /// Nothing but dropping may follow.
-    pub unsafe fn destroy(&mut self) -> Result<()> {
+    unsafe fn destroy(&mut self) -> Result<()> {
         let device = &self.domain.device;
         device.events.forget(self.address());
         // SAFETY: the queue is live, and the caller does not use it again.
@@ -168,10 +166,5 @@ impl ReceiveQueue {
             std::mem::forget((self.domain.clone(), self.queue.clone()));
             self.error("destroy", error)
         })
-    }
-
-    #[cold]
-    fn error(&self, action: &str, error: io::Error) -> Error {
-        Error::os(format_args!("{action} a receive queue of {}", self.domain.device.name), error)
     }
 }

@@ -12,8 +12,7 @@ use super::Device;
 use super::abi::*;
 use super::drivers::MELLANOX;
 use super::library::Mlx5;
-use crate::Fields;
-use crate::work::Report;
+use crate::work::{Fields, Report};
 
 /// The kernel's adjustment is a few stores, so this many tries outlast it unless it is preempted.
 const BUSY_TRIES: usize = 1000;

@@ -5,12 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::requester::{Requester, SendWork};
 use super::responder::Responder;
-use crate::memory::Span;
-use crate::provider::RawCompletion;
-use crate::queue::QueuePairOptions;
+use crate::buffer::Span;
+use crate::options::QueuePairOptions;
 use crate::transport::{Flow, KeyTable, Setbacks, SharedReceives, Sink, Stamped};
 use crate::wire::roce::{Header, Operation, ROCE_PORT};
-use crate::work::{Reason, Status, WorkId};
+use crate::work::{RawCompletion, Reason, Status, WorkId};
 
 pub(crate) struct PairSettings {
     pub number: u32,

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::queue::QueuePairOptions;
+use crate::options::QueuePairOptions;
 
 /// The packets that may be unacknowledged: halved on loss, and regrown as TCP does.
 pub(crate) struct Window {

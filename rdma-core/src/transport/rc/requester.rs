@@ -9,15 +9,14 @@ use std::time::{Duration, Instant};
 use super::queue_pair::{Fault, PairSettings, distance};
 use super::recovery::{Timeout, Window};
 use super::write_bounds::Accepted;
-use crate::memory::Span;
-use crate::provider::RawCompletion;
+use crate::buffer::Span;
 use crate::transport::scatter_gather::{Extent, SpanQueue};
 use crate::transport::stats::{Setback, Setbacks};
 use crate::transport::{Outbox, Sink};
 use crate::wire::roce::{
     AtomicEth, Header, MASK_24, Nak, Operation, Position, Reth, Syndrome, rnr_delay,
 };
-use crate::work::{Reason, RequestKind, Status, WorkId};
+use crate::work::{RawCompletion, Reason, RequestKind, Status, WorkId};
 
 /// A long message asks for an acknowledgement this often, to keep the window moving.
 const ACK_INTERVAL: u64 = 16;

@@ -3,14 +3,13 @@
 use std::collections::VecDeque;
 
 use super::queue_pair::{Fault, PairSettings, distance};
-use crate::memory::{Access, MAX_LEN, Span};
-use crate::provider::RawCompletion;
-use crate::queue::QueuePairOptions;
+use crate::buffer::{Access, MAX_LEN, Span};
+use crate::options::QueuePairOptions;
 use crate::transport::{Outbox, Receives, Setback, Sink};
 use crate::wire::roce::{
     Aeth, AtomicEth, Header, MASK_24, Nak, Operation, Position, Reth, Syndrome, statable_credits,
 };
-use crate::work::{Reason, Report, Status, WorkId};
+use crate::work::{RawCompletion, Reason, Report, Status, WorkId};
 
 /// So many messages at once are a stream, whose sender waits for the acknowledgement and no reply.
 const PATIENT_MESSAGES: u32 = 16;

@@ -12,11 +12,10 @@ use rustc_hash::FxHashMap;
 use super::queue_pair::{Fault, Pair, PairSettings};
 use super::requester::{SendWork, Stop};
 use super::responder::Owed;
-use crate::memory::Span;
-use crate::provider::Posted;
+use crate::buffer::Span;
 use crate::transport::{Arrival, Outbox, Setback, Sink, trim};
 use crate::wire::roce::Header;
-use crate::work::WorkId;
+use crate::work::{Posted, WorkId};
 
 /// What a socket gets on Linux's defaults when it asks for more: twice 208 KiB.
 const DEFAULT_BUFFER: usize = 2 * 212_992;

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::provider::RawCompletion;
 use crate::transport::{Arrival, Engine, Flow, Outbox, Sink};
+use crate::work::RawCompletion;
 
 pub type Completions = Rc<RefCell<VecDeque<RawCompletion>>>;
 

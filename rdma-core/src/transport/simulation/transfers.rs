@@ -8,12 +8,11 @@ use fastrand::Rng;
 
 use super::for_each_seed;
 use super::network::{Completions, Faults, Network};
-use crate::memory::{Access, Span};
-use crate::provider::RawCompletion;
-use crate::queue::QueuePairOptions;
+use crate::buffer::{Access, Span};
+use crate::options::QueuePairOptions;
 use crate::transport::{KeyTable, PairSettings, Registration, Retries, SendWork};
 use crate::wire::roce::MASK_24;
-use crate::work::{RequestKind, Status, WorkId};
+use crate::work::{RawCompletion, RequestKind, Status, WorkId};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 pub const DEPTH: usize = 16;

@@ -6,7 +6,7 @@ mod registry;
 mod socket;
 mod standby;
 
-pub(super) use crate::provider::bell::Bell;
+pub(super) use crate::event_fd::EventFd;
 pub(super) use mailbox::Mailbox;
 pub(super) use registry::Adapter;
 pub(super) use socket::interface_mtu;

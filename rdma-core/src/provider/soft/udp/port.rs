@@ -13,7 +13,7 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 
 use super::socket::{Inlet, Socket};
 use super::standby::TICK;
-use super::{Bell, Mailbox};
+use super::{EventFd, Mailbox};
 use crate::log;
 use crate::provider::soft::completion_queue::{Entries, Found, Poller};
 use crate::provider::soft::device::SETBACKS;
@@ -31,7 +31,7 @@ const MAX_ERRORS: usize = 256;
 pub(crate) struct Station {
     pub engine: Engine<Arc<Entries>>,
     pub links: HashMap<u32, Arc<Mailbox>>,
-    pub listeners: HashMap<SocketAddr, Arc<Bell>>,
+    pub listeners: HashMap<SocketAddr, Arc<EventFd>>,
     outbox: Outbox,
     /// When the timer is set to fire.
     alarm: Option<Instant>,
@@ -257,7 +257,7 @@ impl Station {
     fn spread_news(&mut self) {
         for news in std::mem::take(&mut self.engine.handshakes.news) {
             match news {
-                News::Requested(service) => self.listeners.get(&service).map(|bell| bell.ring()),
+                News::Requested(service) => self.listeners.get(&service).map(|bell| bell.signal()),
                 News::Link(id, news) => {
                     self.links.get(&id).map(|mailbox| mailbox.deliver(id, news))
                 }

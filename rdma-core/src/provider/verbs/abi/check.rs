@@ -4,7 +4,9 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use super::{constants, extensions, ibv_send_wr, objects};
-use crate::{GidKind, Mtu, PortState, Status};
+use crate::address::Mtu;
+use crate::description::{GidKind, PortState};
+use crate::work::Status;
 
 /// Public types that carry verbs' numbers.
 fn newtype_assertions() -> Vec<String> {

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use crate::provider::MAX_SEGMENTS;
+use super::MAX_SEGMENTS;
+use crate::address::Gid;
+use crate::description::DeviceInfo;
+use crate::error::{Error, Result};
 use crate::wire::roce::rnr_delay;
-use crate::{Device, Error, Gid, Result};
 
 /// How to make a [`QueuePair`](crate::QueuePair).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -187,10 +189,10 @@ impl QueuePairOptions {
         self.check_limits(Self::MAX_DEPTH, MAX_SEGMENTS, u8::MAX, "any device")
     }
 
-    pub(crate) fn check_for(&self, device: &Device) -> Result<()> {
-        let limits = device.limits();
+    pub(crate) fn check_for(&self, device: &DeviceInfo) -> Result<()> {
+        let limits = device.limits;
         let depth = limits.queue_depth().min(Self::MAX_DEPTH);
-        self.check_limits(depth, limits.segments(), limits.read_depth(), device.name())
+        self.check_limits(depth, limits.segments(), limits.read_depth(), &device.name)
     }
 
     /// Refuses the options that mean something only on a reliable connection.

@@ -1,6 +1,9 @@
 //! Which frames a queue takes, and from where.
 
-use crate::{Capabilities, Device, Error, Mac, QueuePairOptions, Result};
+use crate::address::Mac;
+use crate::description::{Capabilities, DeviceInfo};
+use crate::error::{Error, Result};
+use crate::options::QueuePairOptions;
 
 /// How to make a [`RawPacketPair`](crate::RawPacketPair) or a [`HashingPair`](crate::HashingPair).
 ///
@@ -55,7 +58,7 @@ impl FrameOptions {
         Self { everything: true, ..self }
     }
 
-    pub(super) fn check_for(&self, device: &Device) -> Result<()> {
+    pub(crate) fn check_for(&self, device: &DeviceInfo) -> Result<()> {
         device.require(Capabilities::RAW_PACKETS)?;
         if self.strip_cvlan {
             device.require(Capabilities::CVLAN_STRIPPING)?;

@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::Path;
 
-/// Each driver has names of its own. These are Soft-RoCE's.
+/// Each driver has its own names for these counters in sysfs. Only Soft-RoCE's are known.
 const NAMES: [&str; 2] = ["completer_retry_err", "rcvd_rnr_err"];
 
-/// Over all ports and all processes.
-pub(super) fn setbacks_of(device: &str) -> Option<(u64, u64)> {
+/// Returns the retransmissions and the waits, summed over all ports and all processes.
+pub(super) fn read(device: &str) -> Option<(u64, u64)> {
     let ports = Path::new("/sys/class/infiniband").join(device).join("ports");
     let [retransmissions, waits] = NAMES.map(|name| {
         let read = |port: std::io::Result<fs::DirEntry>| {

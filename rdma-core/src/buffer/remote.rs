@@ -3,7 +3,7 @@
 use zerocopy::network_endian::{U32, U64};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// An address, a length and a key: what a READ or a WRITE needs to know of a peer's memory.
 /// Whoever holds it can access that memory, so treat it as a secret.

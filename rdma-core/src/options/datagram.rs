@@ -1,6 +1,7 @@
 //! The settings of a datagram queue pair.
 
-use crate::{DatagramAddress, QueuePairOptions};
+use crate::address::DatagramAddress;
+use crate::options::QueuePairOptions;
 
 /// How to make a [`DatagramPair`](crate::DatagramPair).
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,19 +5,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-/// A descriptor that is readable from a ring until it is cleared.
-pub(crate) struct Bell(OwnedFd);
+/// A descriptor that is readable from a signal until it is cleared.
+pub(crate) struct EventFd(OwnedFd);
 
-impl Bell {
+impl EventFd {
     pub fn new() -> Result<Self> {
         eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map(Self)
             .map_err(|error| Error::os("make an event descriptor", error))
     }
 
-    pub fn ring(&self) {
+    pub fn signal(&self) {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
@@ -26,39 +26,39 @@ impl Bell {
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
 /// A descriptor that is readable whenever another one is, and from a signal until it is reset.
-pub(super) struct WakeUp {
+pub(crate) struct WakeUp {
     set: OwnedFd,
-    bell: Bell,
+    event: EventFd,
     /// This saves `reset` its system call, nearly always.
     is_signalled: AtomicBool,
 }
 
 impl WakeUp {
     pub fn beside(other: BorrowedFd<'_>) -> Result<Self> {
-        let bell = Bell::new()?;
+        let event = EventFd::new()?;
         let create = || {
             let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            watch(&set, bell.as_fd()).and_then(|()| watch(&set, other)).map(|()| set)
+            watch(&set, event.as_fd()).and_then(|()| watch(&set, other)).map(|()| set)
         };
         let set = create().map_err(|error| Error::os("set up a channel's descriptor", error))?;
-        Ok(Self { set, bell, is_signalled: AtomicBool::new(false) })
+        Ok(Self { set, event, is_signalled: AtomicBool::new(false) })
     }
 
     pub fn signal(&self) {
-        self.bell.ring();
+        self.event.signal();
         self.is_signalled.store(true, Ordering::Release);
     }
 
     pub fn reset(&self) {
         if self.is_signalled.swap(false, Ordering::Acquire) {
-            self.bell.clear();
+            self.event.clear();
         }
     }
 }
@@ -70,6 +70,6 @@ impl AsFd for WakeUp {
 }
 
 /// Makes the epoll descriptor `set` readable whenever `descriptor` is.
-pub(super) fn watch(set: &OwnedFd, descriptor: BorrowedFd<'_>) -> rustix::io::Result<()> {
+pub(crate) fn watch(set: &OwnedFd, descriptor: BorrowedFd<'_>) -> rustix::io::Result<()> {
     epoll::add(set, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
 }

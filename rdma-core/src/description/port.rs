@@ -1,75 +1,8 @@
-//! What a device reports about itself and its ports.
+//! What a device reports about its ports.
 
 use std::fmt;
 
-use crate::{Gid, Lid, LinkLayer, Mtu};
-
-/// What implements a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Provider {
-    /// libibverbs: an adapter, or one of the kernel's software devices.
-    Verbs,
-    /// The embedded RoCE v2 provider.
-    Soft,
-}
-
-impl Provider {
-    /// Loads the libraries that the provider needs, or says which is missing. Using a device does
-    /// this by itself.
-    pub fn load(self) -> crate::Result<()> {
-        match self {
-            Self::Verbs => crate::provider::load_libraries(),
-            Self::Soft => Ok(()),
-        }
-    }
-}
-
-impl fmt::Display for Provider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Verbs => "verbs",
-            Self::Soft => "soft",
-        })
-    }
-}
-
-/// The largest queues and requests that a device takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
-    pub(crate) queue_capacity: usize,
-    pub(crate) queue_depth: usize,
-    pub(crate) segments: usize,
-    pub(crate) request_len: usize,
-    pub(crate) read_depth: u8,
-}
-
-impl Limits {
-    /// Entries in a completion queue.
-    pub fn queue_capacity(&self) -> usize {
-        self.queue_capacity
-    }
-
-    /// Requests in a send or receive queue.
-    pub fn queue_depth(&self) -> usize {
-        self.queue_depth
-    }
-
-    /// Buffers in one request.
-    pub fn segments(&self) -> usize {
-        self.segments
-    }
-
-    /// Bytes in one send, write or READ: 2 GiB, or less where a port's `max_msg_sz` says so.
-    pub fn request_len(&self) -> usize {
-        self.request_len
-    }
-
-    /// READs and atomic operations that a queue pair has in flight, and serves, at once.
-    pub fn read_depth(&self) -> u8 {
-        self.read_depth
-    }
-}
+use crate::address::{Gid, Lid, LinkLayer, Mtu};
 
 /// A port's logical state, numbered as in verbs and on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -134,6 +67,7 @@ impl fmt::Display for GidKind {
 
 /// One entry of a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias("ibv_gid_entry", "ibv_query_gid"))]
 pub struct GidEntry {
     pub(crate) index: u32,
     pub(crate) gid: Gid,
@@ -165,6 +99,7 @@ impl GidEntry {
 
 /// A port, as it was when [`Device::ports`](crate::Device::ports) was called.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_port_attr")]
 pub struct Port {
     pub(crate) number: u8,
     pub(crate) state: PortState,

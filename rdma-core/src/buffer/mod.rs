@@ -1,0 +1,22 @@
+//! Bytes that a device may touch: who owns them, where they are, and how a peer names them.
+//!
+//! Nothing here calls a device. Registering is the job of `memory`, which is built on this.
+
+mod buffers;
+mod location;
+mod owned;
+mod remote;
+mod span;
+mod store;
+
+pub use buffers::Buffers;
+pub use location::Access;
+pub(crate) use location::{Location, Medium};
+pub use owned::Buffer;
+pub(crate) use owned::ViewOwner;
+pub use remote::RemoteRegion;
+pub(crate) use span::Span;
+pub(crate) use store::{Block, BufferStore};
+
+/// The longest buffer, and the longest message that InfiniBand carries.
+pub(crate) const MAX_LEN: usize = 1 << 31;

@@ -1,0 +1,226 @@
+//! The buffer that an operation owns.
+
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+use std::panic::AssertUnwindSafe;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, io, slice};
+
+use super::span::Span;
+use super::store::{BufferStore, FreeBuffer};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Keeps a user's memory registered, and claimed for a transfer, while requests have views of it.
+pub(crate) struct ViewOwner {
+    is_on_host: bool,
+    _claim: AssertUnwindSafe<Box<dyn Send + Sync>>,
+}
+
+impl ViewOwner {
+    pub fn new(claim: impl Send + Sync + 'static, is_on_host: bool) -> Arc<Self> {
+        Arc::new(Self { is_on_host, _claim: AssertUnwindSafe(Box::new(claim)) })
+    }
+}
+
+/// Registered bytes with one owner: you, or the operation that you gave them to.
+///
+/// A buffer has a fixed capacity and a length within it. It dereferences to its first
+/// [`len`](Self::len) bytes, which are what a send or a write carries and what a read fills. A
+/// receive may fill the whole capacity, and sets the length. Dropping a buffer returns it to its
+/// [pool](crate::BufferPool), if it has one.
+///
+/// # Examples
+///
+/// ```
+/// use std::io::Write;
+///
+/// use rdma_core::{BufferPool, Device, ProtectionDomain};
+///
+/// let domain = ProtectionDomain::new(&Device::open(Device::SOFT)?)?;
+/// let mut buffer = BufferPool::new(&domain, 64, 1)?.try_take()?;
+/// write!(buffer, "page {}", 7)?;
+/// assert_eq!((&*buffer, buffer.capacity()), (&b"page 7"[..], 64));
+/// # Ok::<_, Box<dyn std::error::Error>>(())
+/// ```
+#[doc(alias("ibv_sge", "lkey"))]
+pub struct Buffer {
+    start: NonNull<u8>,
+    len: u32,
+    capacity: u32,
+    key: u32,
+    domain: u32,
+    /// Exactly one of these two keeps the bytes registered. They are not an enum, because that would
+    /// change a request's layout for the worse.
+    store: Option<Arc<BufferStore>>,
+    /// With this the buffer is a transfer's view of a user's memory, and no user ever sees it.
+    view_owner: Option<Arc<ViewOwner>>,
+}
+
+// SAFETY: a buffer is the sole owner of its bytes, as a `Box<[u8]>` is, or else a view,
+// which is never dereferenced.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// An empty buffer that goes back to `store` when it is dropped.
+    #[inline]
+    pub(super) fn pooled(store: Arc<BufferStore>, FreeBuffer { start, key }: FreeBuffer) -> Self {
+        let (capacity, domain) = (store.buffer_len() as u32, store.domain_id);
+        Self { start, len: 0, capacity, key, domain, store: Some(store), view_owner: None }
+    }
+
+    /// A transfer's view of a user's memory.
+    ///
+    /// # Safety
+    ///
+    /// `owner` must keep `span`, of at most [`MAX_LEN`](super::MAX_LEN) bytes, registered under
+    /// `key` in the domain with the id `domain`. The buffer must never be dereferenced.
+    pub(crate) unsafe fn view(owner: Arc<ViewOwner>, span: Span, key: u32, domain: u32) -> Self {
+        let start = NonNull::new(span.as_ptr()).expect("no span starts at address zero");
+        let len = span.len() as u32;
+        Self { start, len, capacity: len, key, domain, store: None, view_owner: Some(owner) }
+    }
+
+    /// The length of the contents.
+    // Unlike the slice's, this makes no reference to bytes that a device may have.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The most bytes that the buffer holds.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.capacity as usize
+    }
+
+    /// Changes the length and none of the bytes. Growing uncovers zeros, or what an earlier user
+    /// of a pooled buffer left.
+    ///
+    /// # Errors
+    ///
+    /// `MessageTooLarge` if `len` is past the capacity.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity() {
+            let message = format!("{len} bytes do not fit a buffer of {}", self.capacity);
+            return Err(Error::new(ErrorKind::MessageTooLarge, message));
+        }
+        self.len = len as u32;
+        Ok(())
+    }
+
+    /// Replaces the contents with `bytes`.
+    ///
+    /// # Errors
+    ///
+    /// `MessageTooLarge` if they do not fit. The contents are then unchanged.
+    #[inline]
+    pub fn copy_from(&mut self, bytes: &[u8]) -> Result<()> {
+        self.set_len(bytes.len())?;
+        self.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Sets the length to as much of `remaining` as fits, and subtracts that from `remaining`.
+    pub(crate) fn fill_from(&mut self, remaining: &mut u32) {
+        self.len = self.capacity.min(*remaining);
+        *remaining -= self.len;
+    }
+
+    /// Whether the CPU can read the bytes, as posting them inline does.
+    #[inline]
+    pub(crate) fn is_on_host(&self) -> bool {
+        self.view_owner.as_ref().is_none_or(|owner| owner.is_on_host)
+    }
+
+    pub(crate) fn local_key(&self) -> u32 {
+        self.key
+    }
+
+    pub(crate) fn domain_id(&self) -> u32 {
+        self.domain
+    }
+
+    /// The bytes of the whole capacity if `whole` is set, and otherwise only the contents.
+    ///
+    /// # Safety
+    ///
+    /// While the span is in use, the buffer must stay alive and must not be dereferenced.
+    #[inline]
+    pub(crate) unsafe fn span(&self, whole: bool) -> Span {
+        // SAFETY: the bytes are this buffer's, and the caller keeps references away from them.
+        // Those of a view are claimed, and shared only among readers.
+        unsafe { Span::new(self.start, if whole { self.capacity } else { self.len } as usize) }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are mapped while `store` lives, were zeroed by the kernel, and are
+        // lent to a device only while no user can reach the buffer.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len as usize) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`; no other buffer has these bytes.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len as usize) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+/// Appends, up to the capacity.
+impl io::Write for Buffer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let start = self.len();
+        let count = bytes.len().min(self.capacity() - start);
+        self.set_len(start + count)?;
+        self[start..].copy_from_slice(&bytes[..count]);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(store) = &self.store {
+            store.put_back(FreeBuffer { start: self.start, key: self.key });
+        }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len).field("capacity", &self.capacity).finish()
+    }
+}

@@ -1,0 +1,14 @@
+//! The sizes and settings with which queue pairs are made.
+
+#![forbid(unsafe_code)]
+
+mod datagram;
+mod frames;
+mod queue_pair;
+
+pub use datagram::DatagramOptions;
+pub use frames::FrameOptions;
+pub use queue_pair::QueuePairOptions;
+
+/// The most buffers in one request.
+pub(crate) const MAX_SEGMENTS: usize = 16;
