@@ -10,6 +10,7 @@ use std::task::{Poll, Waker};
 
 use tokio::task::coop::cooperative;
 
+use crate::log::contain_panic;
 use crate::{Error, ErrorKind, Result};
 
 /// Peers choose the values, so their number needs a bound.
@@ -111,7 +112,7 @@ impl WriteCounter {
         if state.connections == 0 {
             let waiting = std::mem::take(&mut state.waiting);
             drop(state);
-            waiting.into_values().for_each(|(_, waker)| waker.wake());
+            waiting.into_values().for_each(|(_, waker)| contain_panic(|| waker.wake()));
         }
     }
 
@@ -128,7 +129,7 @@ impl WriteCounter {
         let due = state.waiting.extract_if((value, 0)..=(value, u64::MAX), |_, w| w.0 <= landed);
         let due: Vec<_> = due.collect();
         drop(state);
-        due.into_iter().for_each(|(_, (_, waker))| waker.wake());
+        due.into_iter().for_each(|(_, (_, waker))| contain_panic(|| waker.wake()));
         Ok(())
     }
 

@@ -38,6 +38,7 @@ mod connection;
 mod counter;
 mod events;
 mod linger;
+mod log;
 mod queue;
 mod reactor;
 mod resolve;

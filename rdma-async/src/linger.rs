@@ -14,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use tokio::runtime::{Handle, Id};
 
+use crate::log;
+
 /// Lingering ends when no stream has made progress for this long.
 const STALL_LIMIT: Duration = Duration::from_secs(5);
 /// The longest that a stream goes on delivering after it was dropped, or its runtime shut down.
@@ -66,9 +68,7 @@ impl Group {
         let (mut progress, mut last_progress) = (0, start);
         while members.iter().any(|member| member.is_unfinished()) {
             if last_progress.elapsed() > STALL_LIMIT || start.elapsed() > LINGER_LIMIT {
-                tracing::warn!(
-                    "the runtime shut down before a byte stream's peer had taken it all"
-                );
+                log::warn!("the runtime shut down before a byte stream's peer had taken it all");
                 return;
             }
             // Finished members are polled too, since they may be the peers of unfinished ones.

@@ -46,6 +46,7 @@ mod error;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod log;
 mod message;
 mod transport;
 pub mod vnic;

@@ -4,6 +4,7 @@
 pub mod allocator;
 mod ends;
 mod fixture;
+mod logs;
 #[cfg(doctest)]
 mod ownership;
 pub mod packets;
@@ -13,6 +14,7 @@ pub mod vnic;
 
 pub use ends::two_ended;
 pub use fixture::*;
+pub use logs::with_panicking_subscriber;
 pub use peer::{Peer, Usage};
 pub use subnet::{Subnet, Wiring};
 

@@ -1,5 +1,10 @@
 //! What only the embedded provider does: loopback, with no configuration.
 
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+
+use rdma_async::vnic::{CarrierOptions, DatagramCarrier, ExtendedLid, Peers, PortConfig, Vnic};
 use rdma_async::{
     Buffers, Connection, Device, ErrorKind, Listener, RemoteRegion, Request, WriteCounter,
 };
@@ -37,5 +42,50 @@ fn a_peer_that_sends_too_many_immediate_values_is_cut_off() {
         let _ = near.queue_pair().execute(write(65_536)).await;
         assert_fails(far.recv().await, ErrorKind::ResourcesExhausted, &["65536"]);
         assert_eq!([0, 65_535, 65_536].map(|value| counter.take(value)), [2, 1, 0]);
+    });
+}
+
+/// A carrier logs a packet that it could not send, and carries on.
+#[test]
+fn a_log_subscriber_that_panics_does_not_stop_a_vnic_port() {
+    let events = with_panicking_subscriber(|| {
+        run(async {
+            let (device, options) = (Device::open(Device::SOFT).unwrap(), CarrierOptions::new());
+            let [one, two] = [1, 2].map(ExtendedLid::from_low_bits);
+            let far = DatagramCarrier::open(&device, &options, &Peers::new()).await.unwrap();
+            let peers = Peers::new().peer(two, far.address());
+            let near = DatagramCarrier::open(&device, &options, &peers).await.unwrap();
+            let near = Vnic::new(near, [PortConfig::new(one, 7)]).unwrap();
+            let far = Vnic::new(far, [PortConfig::new(two, 7)]).unwrap();
+            // The first frame is in the other carrier's protection domain, so its send fails.
+            for (owner, is_sent) in [(&far, false), (&near, true)] {
+                let mut frame = owner.ports()[0].frame().await.unwrap();
+                frame.copy_from(&[0xff; 100]).unwrap();
+                assert_eq!(near.ports()[0].send(frame).await.is_ok(), is_sent);
+            }
+            assert_eq!(*far.ports()[0].recv().await.unwrap(), [0xff; 100]);
+        });
+    });
+    assert!(events.iter().any(|event| event.target().starts_with("rdma_async")));
+}
+
+#[test]
+fn a_waker_that_panics_does_not_stop_a_write_counter() {
+    struct Panicking;
+    impl Wake for Panicking {
+        fn wake(self: Arc<Self>) {
+            panic!("this waker panics");
+        }
+    }
+    run(async {
+        let (counter, (near, mut far)) = (WriteCounter::new(), connections(&options()).await);
+        far.count_writes(&counter).unwrap();
+        let (mut waiting, waker) = (pin!(counter.wait(1, 1)), Waker::from(Arc::new(Panicking)));
+        assert!(waiting.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        for value in [1, 2] {
+            let write = Request::write(Buffers::default(), RemoteRegion::new(0, 0, 0));
+            near.queue_pair().execute(write.with_immediate(value)).await.unwrap();
+        }
+        counter.wait(2, 1).await.unwrap();
     });
 }

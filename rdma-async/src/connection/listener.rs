@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::{Connection, ConnectionOptions, RequestListener};
+use crate::log;
 use crate::reactor::{Task, shutdown};
 use crate::{Error, ErrorKind, Result};
 
@@ -88,7 +89,7 @@ impl Shared {
             let request = match next.await {
                 Ok(request) => request,
                 Err(error) => {
-                    tracing::error!(%error, "listener failed");
+                    log::error!(%error, "listener failed");
                     return drop(self.failure.set(error));
                 }
             };
@@ -97,9 +98,9 @@ impl Shared {
                 match request.accept(&shared.options).await {
                     Ok(connection) => drop(place.send(connection)),
                     Err(error) if is_the_peers_doing(&error) => {
-                        tracing::debug!(%peer, %error, "handshake abandoned");
+                        log::debug!(%peer, %error, "handshake abandoned");
                     }
-                    Err(error) => tracing::warn!(%peer, %error, "connection turned away"),
+                    Err(error) => log::warn!(%peer, %error, "connection turned away"),
                 }
             });
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rdma_core::cm::{Link, LinkEvent};
 use tokio::sync::watch;
 
+use crate::log;
 use crate::reactor::{Registered, Task, shutdown};
 use crate::{QueuePair, Request};
 
@@ -80,7 +81,7 @@ impl Duty {
                     break failure;
                 }
             };
-            tracing::debug!(peer = %self.link.get().peer_addr(), %failure, "keep-alive failed");
+            log::debug!(peer = %self.link.get().peer_addr(), %failure, "keep-alive failed");
             self.link.get().disconnect();
         }
         std::future::pending().await

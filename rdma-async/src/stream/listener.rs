@@ -7,6 +7,7 @@ use tokio::net::ToSocketAddrs;
 
 use super::ByteStream;
 use super::byte_stream::check_message_size;
+use crate::log;
 use crate::{ConnectionOptions, Listener, Result};
 
 /// A [`Listener`] whose connections are [`ByteStream`]s, to use in place of a `TcpListener`.
@@ -44,7 +45,7 @@ impl StreamListener {
         loop {
             match ByteStream::new(self.0.accept().await?) {
                 Ok(stream) => return Ok(stream),
-                Err(error) => tracing::warn!(%error, "stream turned away"),
+                Err(error) => log::warn!(%error, "stream turned away"),
             }
         }
     }

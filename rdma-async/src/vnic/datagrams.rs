@@ -9,6 +9,7 @@ use crossbeam_queue::ArrayQueue;
 use super::dispatch::FRAME_QUEUE_LEN;
 use super::peers::Routes;
 use super::{Carrier, ExtendedLid, Metadata, Peers, Switchboard};
+use crate::log;
 use crate::reactor::unblock;
 use crate::{
     AddressHandle, Buffer, BufferPool, Capabilities, CompletionQueue, CompletionQueueOptions,
@@ -210,7 +211,7 @@ impl DatagramCarrier {
     /// Logs a failed operation, which only loses a packet. It is an error only if the queue pair
     /// has failed too.
     fn check_still_running<T>(&self, failure: &Failure<T>) -> Result<()> {
-        tracing::debug!(error = %failure.error(), "a packet was lost");
+        log::debug!(error = %failure.error(), "a packet was lost");
         self.pair.error().map_or(Ok(()), Err)
     }
 }

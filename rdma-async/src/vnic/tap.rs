@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use tun_rs::{AsyncDevice, DeviceBuilder, Layer, SyncDevice};
 
 use super::{Carrier, DatagramCarrier, Fault, Frame, VnicPort};
+use crate::log;
 use crate::reactor::unblock;
 use crate::{Error, ErrorKind, Mac, Result};
 
@@ -152,7 +153,7 @@ impl<C: Carrier> Tap<C> {
         loop {
             let (device, old, new) = (self.device.clone(), applied, Settings::of(&self.port));
             if let Err(error) = unblock(move || Ok(new.apply(old, &device))).await? {
-                tracing::warn!(name = self.name, %error, "cannot change the interface");
+                log::warn!(name = self.name, %error, "cannot change the interface");
             }
             applied = new;
             seen = self.port.reconfigured(&seen).await;

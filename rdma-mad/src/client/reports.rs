@@ -12,6 +12,7 @@ use super::Agent;
 use super::driver::Handle;
 use crate::attributes::{Attribute, InformInfo, Notice, TrapNumber};
 use crate::error::{Error, ErrorKind, Result};
+use crate::log;
 use crate::message::{Address, Class, Destination, Message, Method, Reply};
 
 /// How often to ask the port whether the subnet manager has changed.
@@ -68,7 +69,7 @@ impl SubscriptionTask {
                 Command::Add(subscriber, done) => _ = done.send(self.add(subscriber).await),
                 Command::Reconcile => match self.reconcile().await {
                     Err(error) if error.is_fatal() => self.receiver.fail(&error),
-                    Err(error) => tracing::warn!(%error, "cannot renew a subscription yet"),
+                    Err(error) => log::warn!(%error, "cannot renew a subscription yet"),
                     Ok(()) => {}
                 },
                 Command::Stop => break,
@@ -203,7 +204,7 @@ impl ReportReceiver {
     fn handle_report(&mut self, report: &Message) {
         let (Notice::ID, Ok(notice)) = (report.attribute(), Notice::from_bytes(report.data()))
         else {
-            return tracing::debug!(?report, "ignoring a Report that holds no notice");
+            return log::debug!(?report, "ignoring a Report that holds no notice");
         };
         if let Some(agent) = &mut self.agent {
             // If the acknowledgement is lost, the subnet administrator sends the Report again.

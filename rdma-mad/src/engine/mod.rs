@@ -15,12 +15,12 @@ use std::time::{Duration, Instant};
 
 use rdma_core::wire::mad::MadHeader;
 use rustc_hash::FxHashMap;
-use tracing::{Span, debug};
 
 pub(crate) use policy::Policy;
 
 use crate::attributes::ClassPortInfo;
 use crate::error::{Error, ErrorKind, Result};
+use crate::log::{Span, debug};
 use crate::message::{Address, Class, Destination, Message, Method, ReplyStatus, Request};
 
 const MAX_REDIRECTS: u8 = 4;
@@ -55,9 +55,10 @@ impl<W> Transaction<W> {
         if let Destination::Route(_) = destination {
             class.id = Class::DIRECTED_ROUTE.id;
         }
+        let span = tracing::debug_span!("mad", class = class.id, ?method, attribute, %destination);
         Ok(Self {
             waiter,
-            span: tracing::debug_span!("mad", class = class.id, ?method, attribute, %destination),
+            span: Span(span),
             class,
             method,
             attribute,
@@ -149,7 +150,7 @@ impl<W: Waiter> Engine<W> {
         let (mut transaction, to) = loop {
             let transaction = self.ready.pop_front()?;
             if transaction.waiter.is_cancelled() {
-                debug!(parent: &transaction.span, "cancelled");
+                debug!(parent: &transaction.span.0, "cancelled");
             } else if let Some(to) = self.address_of(&transaction) {
                 break (transaction, to);
             } else {
@@ -158,7 +159,7 @@ impl<W: Waiter> Engine<W> {
         };
         let id = self.unused_id();
         let timeout = self.policy.timeout(transaction.method, transaction.failures);
-        debug!(parent: &transaction.span, id, %to, ?timeout, "sending");
+        debug!(parent: &transaction.span.0, id, %to, ?timeout, "sending");
         transaction.datagram[ID_OFFSET..][..4].copy_from_slice(&id.to_be_bytes());
         self.lower_deadline(now + timeout);
         let attempt = Attempt { transaction, to, deadline: now + timeout };
@@ -285,7 +286,7 @@ impl<W: Waiter> Engine<W> {
         }
         match ClassPortInfo::from_bytes(reply.data()).and_then(|info| info.redirect_address()) {
             Ok(address) => {
-                debug!(parent: &transaction.span, to = %address, "redirected");
+                debug!(parent: &transaction.span.0, to = %address, "redirected");
                 transaction.redirected_to = Some(address);
                 transaction.redirects += 1;
                 self.ready.push_back(transaction);
@@ -306,7 +307,7 @@ impl<W: Waiter> Engine<W> {
             return finish(transaction, Err(error));
         }
         let backoff = self.policy.backoff(transaction.failures, &mut self.random);
-        debug!(parent: &transaction.span, ?backoff, "backing off");
+        debug!(parent: &transaction.span.0, ?backoff, "backing off");
         self.lower_deadline(now + backoff);
         self.backing_off.push((now + backoff, transaction));
     }
@@ -319,8 +320,8 @@ impl<W: Waiter> Engine<W> {
 
 fn finish<W: Waiter>(transaction: Transaction<W>, outcome: Result<Message>) {
     match &outcome {
-        Ok(reply) => debug!(parent: &transaction.span, len = reply.as_bytes().len(), "answered"),
-        Err(error) => debug!(parent: &transaction.span, %error, "failed"),
+        Ok(reply) => debug!(parent: &transaction.span.0, len = reply.as_bytes().len(), "answered"),
+        Err(error) => debug!(parent: &transaction.span.0, %error, "failed"),
     }
     transaction.waiter.finish(outcome);
 }

@@ -7,6 +7,7 @@ use super::{
     CLASS, ErrorCounters, MacListHeader, MacTableEntry, MacTableHeader, OUI, PortIdentity,
     SummaryCounters, VERSION, VeswPortInfo, id,
 };
+use crate::log;
 use crate::message::{Message, Method, Reply};
 
 /// The data of a successful reply, or the status of a failed one (13.4.7).
@@ -134,7 +135,7 @@ impl ManagedPort {
     ) -> Result<(), u16> {
         // The reply has only a status, so the reason goes to the log.
         self.port.configure(change).map_err(|error| {
-            tracing::warn!(%error, "refusing the Ethernet Manager's Set");
+            log::warn!(%error, "refusing the Ethernet Manager's Set");
             INVALID
         })
     }

@@ -8,6 +8,7 @@ use rdma_core::{
 };
 
 use super::EthernetAgent;
+use crate::log;
 
 /// How many receives are posted. Requests beyond that are lost, and the manager retries them.
 const MAX_WAITING: usize = 16;
@@ -45,7 +46,7 @@ impl EthernetAgent {
                         && let Err(error) =
                             send(pair, &pool, &mut cached_handle, sender, &reply).await
                     {
-                        tracing::debug!(%error, "cannot answer the Ethernet Manager");
+                        log::debug!(%error, "cannot answer the Ethernet Manager");
                     }
                     datagram.into_buffer()
                 }

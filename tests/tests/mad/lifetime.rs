@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use rdma_mad::{Client, ClientOptions, ErrorKind, Guid, Lid};
-use rdma_tests::run;
+use rdma_tests::{run, with_panicking_subscriber};
 use tokio::join;
 
 use crate::kind;
@@ -103,4 +103,21 @@ fn options_out_of_range_are_refused() {
             ErrorKind::EthernetPort
         );
     });
+}
+
+#[test]
+fn a_log_subscriber_that_panics_does_not_end_the_client() {
+    let events = with_panicking_subscriber(|| {
+        run(async {
+            let simulator = Simulator::start();
+            let client = simulator.client().await;
+            for guid in [1, 2].map(Guid::new) {
+                let answer = async { simulator.send(0, &simulator.recv(0).await.reply(0)).await };
+                let (record, ()) =
+                    tokio::try_join!(client.node_record(guid), answer.map(Ok)).unwrap();
+                assert_eq!(record.port_guid(), guid);
+            }
+        });
+    });
+    assert!(events.iter().any(|event| event.target().starts_with("rdma_mad")));
 }
