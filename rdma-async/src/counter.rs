@@ -8,16 +8,22 @@ use std::future::poll_fn;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 
+use rdma_core::{Error, ErrorKind, Result};
 use tokio::task::coop::cooperative;
 
 use crate::log::contain_panic;
-use crate::{Error, ErrorKind, Result};
 
-/// Peers choose the values, so their number needs a bound.
+/// The most distinct immediate values that can have a count. Peers choose the values, so without a
+/// bound they could use up our memory.
 const MAX_VALUES: usize = 65_536;
 
-/// Counts the writes with immediate data that land through some
-/// [connections](crate::Connection::count_writes), by value. Clones are the same counter.
+/// Counts the WRITEs with immediate data that arrive on some
+/// [connections](crate::Connection::count_writes), separately for each immediate value. Clones
+/// refer to the same counter.
+///
+/// It holds counts for up to 65,536 values at once. A connection that would add one more fails.
+///
+/// # Examples
 ///
 /// ```
 /// use rdma_async::{Access, Connection, Listener, Page, Transfer, WriteCounter};
@@ -41,20 +47,18 @@ const MAX_VALUES: usize = 65_536;
 /// # Ok(())
 /// # }
 /// ```
-///
-/// It holds counts for up to 65,536 values at once. A connection that brings one more fails.
 #[derive(Clone, Default)]
 pub struct WriteCounter(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
-    /// No count is zero.
+    /// The count of each immediate value. A value whose count is zero has no entry.
     landed: HashMap<u32, u64>,
-    /// By value and ticket: the count that is awaited.
+    /// The count that each waiter needs, keyed by its immediate value and then its id.
     waiting: BTreeMap<(u32, u64), (u64, Waker)>,
-    next_ticket: u64,
+    next_waiter_id: u64,
     connections: usize,
-    last_ending: Option<Error>,
+    last_error: Option<Error>,
 }
 
 impl WriteCounter {
@@ -63,19 +67,23 @@ impl WriteCounter {
         Self::default()
     }
 
-    /// Waits until `count` writes with `value` have landed, before or after this call, and takes
-    /// them off the count, so that the value can be used again.
+    /// Waits until `count` writes with the immediate `value` have arrived, before or after this
+    /// call. It then subtracts them from the count, so that the value can be used again.
     ///
-    /// Fails once all of the counter's connections have ended, with the cause of the last. So if
-    /// one peer's death should end the wait, give that peer a counter of its own.
+    /// # Errors
     ///
-    /// Cancelling takes nothing.
+    /// Fails once all of the counter's connections have ended, with the cause of the last one. So
+    /// if the death of one peer should end the wait, give that peer a counter of its own.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling leaves the count unchanged.
     pub async fn wait(&self, value: u32, count: u64) -> Result<()> {
         let waiter = Waiter::new(self, value);
         cooperative(poll_fn(|cx| {
             let mut state = self.state();
             let landed = state.landed.get(&value).copied().unwrap_or(0);
-            match (landed.checked_sub(count), &state.last_ending) {
+            match (landed.checked_sub(count), &state.last_error) {
                 (Some(0), _) => _ = state.landed.remove(&value),
                 (Some(rest), _) => _ = state.landed.insert(value, rest),
                 (None, Some(cause)) if state.connections == 0 => {
@@ -96,19 +104,20 @@ impl WriteCounter {
         .await
     }
 
-    /// Takes the whole count of `value`, such as what a transfer that was given up left.
+    /// Returns the count of `value`, and resets it to zero. Use it to clear what an abandoned
+    /// transfer left behind.
     pub fn take(&self, value: u32) -> u64 {
         self.state().landed.remove(&value).unwrap_or(0)
     }
 
-    pub(crate) fn join(&self) {
+    pub(crate) fn attach(&self) {
         self.state().connections += 1;
     }
 
-    pub(crate) fn leave(&self, cause: Error) {
+    pub(crate) fn detach(&self, cause: Error) {
         let mut state = self.state();
         state.connections -= 1;
-        state.last_ending = Some(cause);
+        state.last_error = Some(cause);
         if state.connections == 0 {
             let waiting = std::mem::take(&mut state.waiting);
             drop(state);
@@ -133,7 +142,8 @@ impl WriteCounter {
         Ok(())
     }
 
-    /// Wakers are woken and dropped outside the lock, since that can run anything.
+    /// Callers must release the lock before they wake or drop a waker, since either can run any
+    /// code.
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -147,8 +157,8 @@ struct Waiter<'a> {
 impl<'a> Waiter<'a> {
     fn new(counter: &'a WriteCounter, value: u32) -> Self {
         let mut state = counter.state();
-        state.next_ticket += 1;
-        Self { counter, key: (value, state.next_ticket) }
+        state.next_waiter_id += 1;
+        Self { counter, key: (value, state.next_waiter_id) }
     }
 }
 

@@ -1,6 +1,8 @@
 //! RDMA for tokio. The same program runs on an adapter, through libibverbs, and on any Linux
 //! machine, through an embedded RoCE v2 provider.
 //!
+//! # Examples
+//!
 //! ```
 //! use rdma_async::{Connection, Error, Listener};
 //!
@@ -22,17 +24,53 @@
 //! # }
 //! ```
 //!
-//! [`Listener`] and [`Connection`] need no verbs vocabulary. Below them, [`QueuePair`] and
-//! [`CompletionQueue`] give full control.
+//! # Where to start
 //!
-//! A [`ByteStream`] stands in for a `TcpStream`, and a [`Transfer`] moves large blocks between
-//! memory that you own and a peer's.
+//! If you know `tokio::net`, the first two rows are all that you need.
 //!
-//! An operation owns its [`Buffer`] while the device has it, and hands it back with the result,
-//! so any future here can be dropped or forgotten safely.
+//! | To | Use |
+//! |---|---|
+//! | Exchange messages | [`Listener`], [`Connection`], [`ConnectionOptions`] |
+//! | Replace a `TcpStream`, as under hyper or tonic | [`StreamListener`], [`ByteStream`], [`ReadHalf`], [`WriteHalf`] |
+//! | Inspect a client before accepting it | [`RequestListener`], [`ConnectRequest`] |
+//! | Get memory to send from and receive into | [`ProtectionDomain`], [`Buffer`], [`BufferPool`], [`Buffers`] |
+//! | Let a peer read or write your memory | [`ExposedMemory`], [`Access`], [`RemoteRegion`] |
+//! | Move large blocks of your own memory | [`Transfer`], [`LocalMemory`], [`Page`], [`Progress`], [`WriteCounter`]; and for the memory itself, [`Storage`], [`Mapping`], [`ForeignMemory`] |
+//! | Choose and inspect a device | [`Device`], [`DeviceChoice`], [`Capabilities`], [`Limits`], [`Port`], [`DeviceEvents`] |
+//! | Handle failures, and monitor | [`Error`], [`ErrorKind`], [`Failure`], [`Status`], [`Counters`], [`Drops`] |
 //!
-//! Like tokio's own sockets, these types must be made inside a runtime that has I/O and time
-//! enabled, and they stop working when it shuts down.
+//! If you know verbs, these give full control. Searching this documentation for a C name, such as
+//! `ibv_post_send`, finds its counterpart.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Connect queue pairs by hand | [`QueuePair`], [`QueuePairOptions`], [`Endpoint`], [`Path`] |
+//! | Post work requests and batches | [`Request`], [`Work`], [`Completion`] |
+//! | Control completion queues | [`CompletionQueue`], [`CompletionQueueOptions`], [`Wait`], [`Tagged`] |
+//! | Share receives between queue pairs | [`SharedReceiveQueue`], [`ReceiveQueue`] |
+//! | Send unreliable datagrams | [`DatagramPair`], [`DatagramOptions`], [`DatagramAddress`], [`AddressHandle`], [`Datagram`] |
+//! | Send and capture Ethernet frames | [`RawPacketPair`], [`HashingPair`], [`FrameOptions`] |
+//! | Read VLAN tags and timestamps | [`Fields`], [`VlanTag`], [`Timestamp`], [`Clock`] |
+//! | Work with addresses | [`Gid`], [`Lid`], [`Guid`], [`Mac`], [`Mtu`], [`Resolver`], [`NextHop`] |
+//! | Carry Ethernet over the fabric | [`vnic`] |
+//!
+//! # Cancel safety
+//!
+//! An operation owns its [`Buffer`] while the device is using it, and hands it back with the
+//! result. So any future here can be dropped or forgotten safely. Each method says what has
+//! happened to its data if it is cancelled.
+//!
+//! # Runtime
+//!
+//! Like tokio's own sockets, these types must be created inside a runtime that has I/O and time
+//! enabled, or their constructors panic. They fail with [`ErrorKind::Shutdown`] once that runtime
+//! has shut down.
+//!
+//! # Features
+//!
+//! - `serde` implements `Serialize` and `Deserialize` for endpoints, datagram addresses and remote
+//!   regions, and `Serialize` for counters.
+//! - `tap` adds `vnic::Tap`, which makes a VNIC port a network interface.
 
 mod connection;
 mod counter;
@@ -43,6 +81,7 @@ mod queue;
 mod reactor;
 mod resolve;
 mod stream;
+mod task;
 pub mod vnic;
 
 pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, RequestListener};

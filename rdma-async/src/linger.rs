@@ -1,9 +1,9 @@
 //! Lets byte streams deliver their last bytes when their runtime shuts down.
 //!
-//! Tokio drops a runtime's tasks in no fixed order, and on several threads at once. Dropping the
-//! task that drives a completion queue, or the one that supervises a connection, stops the streams
-//! that depend on it. So every task of this crate is [`Guarded`]: the first that the runtime drops
-//! serves all of the runtime's streams until they are done, and the others wait for it.
+//! Tokio drops a runtime's tasks in no fixed order, and on several threads at once. Dropping a
+//! completion queue's task, or a connection's, stops the streams that depend on it. So every task
+//! of this crate is wrapped in a [`LingerGuard`]. The first guard that the runtime drops polls all
+//! of the runtime's streams until they are done, and the others wait for it.
 
 use std::collections::HashMap;
 use std::pin::Pin;
@@ -33,46 +33,46 @@ pub(crate) trait Linger: Send + Sync {
 }
 
 /// The streams of one runtime.
-pub(crate) struct Group {
-    /// The keys are the members' addresses.
-    members: Mutex<HashMap<usize, Arc<dyn Linger>>>,
+pub(crate) struct RuntimeStreams {
+    /// The keys are the streams' addresses in memory.
+    streams: Mutex<HashMap<usize, Arc<dyn Linger>>>,
     lingered: Once,
 }
 
-impl Group {
-    /// The group of the current runtime.
+impl RuntimeStreams {
+    /// The streams of the current runtime.
     pub fn current() -> Arc<Self> {
-        static GROUPS: Mutex<Vec<(Id, Weak<Group>)>> = Mutex::new(Vec::new());
+        static RUNTIMES: Mutex<Vec<(Id, Weak<RuntimeStreams>)>> = Mutex::new(Vec::new());
         let runtime = Handle::current().id();
-        let mut groups = lock(&GROUPS);
-        groups.retain(|(_, group)| group.strong_count() > 0);
-        let known = groups.iter().find(|(id, _)| *id == runtime);
-        known.and_then(|(_, group)| group.upgrade()).unwrap_or_else(|| {
-            let group = Arc::new(Self { members: Mutex::default(), lingered: Once::new() });
-            groups.push((runtime, Arc::downgrade(&group)));
-            group
+        let mut runtimes = lock(&RUNTIMES);
+        runtimes.retain(|(_, streams)| streams.strong_count() > 0);
+        let known = runtimes.iter().find(|(id, _)| *id == runtime);
+        known.and_then(|(_, streams)| streams.upgrade()).unwrap_or_else(|| {
+            let streams = Arc::new(Self { streams: Mutex::default(), lingered: Once::new() });
+            runtimes.push((runtime, Arc::downgrade(&streams)));
+            streams
         })
     }
 
-    pub fn insert(&self, member: &Arc<impl Linger + 'static>) {
-        lock(&self.members).insert(Arc::as_ptr(member).addr(), member.clone());
+    pub fn insert(&self, stream: &Arc<impl Linger + 'static>) {
+        lock(&self.streams).insert(Arc::as_ptr(stream).addr(), stream.clone());
     }
 
-    pub fn remove(&self, member: &Arc<impl Linger>) {
-        lock(&self.members).remove(&Arc::as_ptr(member).addr());
+    pub fn remove(&self, stream: &Arc<impl Linger>) {
+        lock(&self.streams).remove(&Arc::as_ptr(stream).addr());
     }
 
     fn linger(&self) {
-        let members = Vec::from_iter(lock(&self.members).values().cloned());
+        let streams = Vec::from_iter(lock(&self.streams).values().cloned());
         let start = Instant::now();
         let (mut progress, mut last_progress) = (0, start);
-        while members.iter().any(|member| member.is_unfinished()) {
+        while streams.iter().any(|stream| stream.is_unfinished()) {
             if last_progress.elapsed() > STALL_LIMIT || start.elapsed() > LINGER_LIMIT {
                 log::warn!("the runtime shut down before a byte stream's peer had taken it all");
                 return;
             }
-            // Finished members are polled too, since they may be the peers of unfinished ones.
-            let total = members.iter().map(|member| member.linger()).sum();
+            // Finished streams are polled too, since they may be the peers of unfinished ones.
+            let total = streams.iter().map(|stream| stream.linger()).sum();
             if std::mem::replace(&mut progress, total) != total {
                 last_progress = Instant::now();
             }
@@ -82,25 +82,30 @@ impl Group {
 }
 
 /// A task that is dropped by a runtime's shutdown only after the runtime's streams have lingered.
-pub(crate) struct Guarded {
+pub(crate) struct LingerGuard {
     task: Pin<Box<dyn Future<Output = ()> + Send>>,
-    group: Arc<Group>,
+    streams: Arc<RuntimeStreams>,
     /// False once the task has returned or panicked.
     is_pending: bool,
     /// Set by the task's owner before it aborts the task, which is not a shutdown.
     is_aborted: Arc<AtomicBool>,
 }
 
-impl Guarded {
+impl LingerGuard {
     pub fn new(
         task: impl Future<Output = ()> + Send + 'static,
         is_aborted: Arc<AtomicBool>,
     ) -> Self {
-        Self { task: Box::pin(task), group: Group::current(), is_pending: true, is_aborted }
+        Self {
+            task: Box::pin(task),
+            streams: RuntimeStreams::current(),
+            is_pending: true,
+            is_aborted,
+        }
     }
 }
 
-impl Future for Guarded {
+impl Future for LingerGuard {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
@@ -111,10 +116,10 @@ impl Future for Guarded {
     }
 }
 
-impl Drop for Guarded {
+impl Drop for LingerGuard {
     fn drop(&mut self) {
         if self.is_pending && !self.is_aborted.load(Ordering::Acquire) {
-            self.group.lingered.call_once_force(|_| self.group.linger());
+            self.streams.lingered.call_once_force(|_| self.streams.linger());
         }
     }
 }

@@ -1,21 +1,19 @@
-//! Puts rdma-core's event sources on tokio's mio reactor.
+//! Registers rdma-core's event sources with tokio's reactor, and drives completion channels.
 
 use std::future::poll_fn;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
-use rdma_core::{CompletionChannel, cm};
+use rdma_core::{CompletionChannel, Error, Result, cm};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::{Handle, RuntimeFlavor};
-use tokio::task::JoinHandle;
 
-use crate::linger::Guarded;
-use crate::{Error, ErrorKind, Result};
+use crate::task::shutdown_error;
 
-/// A type that owns one descriptor for its whole life. Private, so these are all there are.
+/// A type that keeps the same open descriptor for its whole life, which [`Registered::new`] relies
+/// on. The trait is private, so the implementations below are the only ones.
 pub(crate) trait Source: AsRawFd {}
 
 impl Source for CompletionChannel {}
@@ -39,7 +37,8 @@ impl<T: Source> Registered<T> {
         self.0.get_ref()
     }
 
-    /// Calls `next` until it yields, sleeping in between. Only the latest caller is woken.
+    /// Calls `next` until it returns a value, and waits for the descriptor between calls. Only the
+    /// task that polled last is woken.
     pub fn poll_next<U>(
         &self,
         cx: &mut Context<'_>,
@@ -53,43 +52,47 @@ impl<T: Source> Registered<T> {
         }
     }
 
-    /// [`poll_next`](Self::poll_next) for any number of callers.
+    /// Like [`poll_next`](Self::poll_next), but any number of tasks may wait at once.
     pub async fn next<U>(&self, mut next: impl FnMut(&T) -> Result<Option<U>>) -> Result<U> {
         loop {
             if let Some(value) = next(self.get())? {
                 return Ok(value);
             }
-            self.0.readable().await.map_err(|_| shutdown())?.clear_ready();
+            self.0.readable().await.map_err(|_| shutdown_error())?.clear_ready();
         }
     }
 
-    /// Ready once for each time that the descriptor has become readable.
+    /// Returns `Ready` once each time that the descriptor becomes readable.
     pub fn poll_signalled(&self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        ready!(self.0.poll_read_ready(cx)).map_err(|_| shutdown())?.clear_ready();
+        ready!(self.0.poll_read_ready(cx)).map_err(|_| shutdown_error())?.clear_ready();
         Poll::Ready(Ok(()))
     }
 }
 
 impl Registered<CompletionChannel> {
-    /// Serves the channel's queue until the device fails or the runtime shuts down.
+    /// Polls the channel's completion queue, and wakes its waiters, until the device fails or the
+    /// runtime shuts down.
     pub async fn drive(mut self) {
-        // Going to the back of the queue makes a runtime with several threads wake another.
-        let is_alone = Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread;
+        // On a multi-thread runtime, a task that reschedules itself wakes another worker, which
+        // costs more than it saves.
+        let is_single_threaded = Handle::current().runtime_flavor() == RuntimeFlavor::CurrentThread;
         let mut slept = false;
         while poll_fn(|cx| self.poll_turn(cx, &mut slept)).await.is_ok() {
-            // Yielding costs a poll for I/O, which tasks that keep the queue busy can do without.
-            // Nothing less lets the future of `block_on` run, though.
-            if is_alone {
-                requeue().await;
+            // `yield_now` makes tokio poll for I/O, which is a system call. Skip it while the other
+            // tasks keep posting new operations. Otherwise it is needed, because rescheduling alone
+            // never lets the future of `block_on` run.
+            if is_single_threaded {
+                reschedule().await;
             }
-            if !(is_alone && self.get().has_new_waiter()) {
+            if !(is_single_threaded && self.get().has_new_waiter()) {
                 tokio::task::yield_now().await;
             }
         }
     }
 
     fn poll_turn(&mut self, cx: &mut Context<'_>, slept: &mut bool) -> Poll<Result<()>> {
-        // The turn deals with whatever ended the sleep, so that must not cause another.
+        // Clear the readiness that ended the sleep. The turn below handles its event, so it must
+        // not cause a second turn.
         if std::mem::take(slept) {
             let _ = self.poll_signalled(cx)?;
         }
@@ -103,8 +106,8 @@ impl Registered<CompletionChannel> {
     }
 }
 
-/// Lets the tasks run that are ready now.
-fn requeue() -> impl Future<Output = ()> {
+/// Moves this task to the back of the run queue, without making the runtime poll for I/O.
+fn reschedule() -> impl Future<Output = ()> {
     let mut has_waited = false;
     poll_fn(move |cx| {
         if std::mem::replace(&mut has_waited, true) {
@@ -113,36 +116,4 @@ fn requeue() -> impl Future<Output = ()> {
         cx.waker().wake_by_ref();
         Poll::Pending
     })
-}
-
-/// A background task that ends with its owner.
-#[derive(Debug)]
-pub(crate) struct Task {
-    handle: JoinHandle<()>,
-    is_aborted: Arc<AtomicBool>,
-}
-
-impl Task {
-    pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> Self {
-        let is_aborted = Arc::<AtomicBool>::default();
-        Self { handle: tokio::spawn(Guarded::new(task, is_aborted.clone())), is_aborted }
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.is_aborted.store(true, Ordering::Release);
-        self.handle.abort();
-    }
-}
-
-/// Runs a call that blocks. Cancelled, the call still ends, and its result is dropped.
-pub(crate) async fn unblock<T: Send + 'static>(
-    call: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(call).await.unwrap_or_else(|_| Err(shutdown()))
-}
-
-pub(crate) fn shutdown() -> Error {
-    Error::new(ErrorKind::Shutdown, "the runtime that this was made in has shut down")
 }

@@ -6,12 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_core::resolve::{NextHop, Resolution};
+use rdma_core::{Error, ErrorKind, Gid, Port, Result};
 
-use crate::reactor::{Registered, unblock};
-use crate::{Error, ErrorKind, Gid, Port, Result};
+use crate::reactor::Registered;
+use crate::task::run_blocking;
 
-/// Finds the MAC address and VLAN that frames for a GID need, from the kernel's routes and
-/// neighbours. It needs no privileges.
+/// Finds the MAC address and VLAN that frames for a GID need, from the kernel's routing and
+/// neighbour tables. It needs no privileges.
+///
+/// # Examples
 ///
 /// ```
 /// use rdma_async::{Device, Gid, Resolver};
@@ -24,6 +27,7 @@ use crate::{Error, ErrorKind, Gid, Port, Result};
 /// assert_eq!(hop.mac().to_string(), "01:00:5e:01:02:03");
 /// # Ok(()) }
 /// ```
+#[doc(alias = "ibv_resolve_eth_l2_from_gid")]
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Resolver {
@@ -38,7 +42,7 @@ impl Default for Resolver {
 }
 
 impl Resolver {
-    /// The defaults.
+    /// A resolver with the default settings.
     pub fn new() -> Self {
         Self { timeout: Duration::from_secs(3), legacy: false }
     }
@@ -48,30 +52,39 @@ impl Resolver {
         Self { timeout, ..self }
     }
 
-    /// Takes a destination in `fe80::/64` to hold its MAC address and VLAN, as is always done from
-    /// a RoCE v1 GID. By default a RoCE v2 GID asks the neighbour.
+    /// Whether to read a destination in `fe80::/64` as a legacy GID, which contains its MAC address
+    /// and VLAN. That is always done if the source is a RoCE v1 GID. By default, a RoCE v2 source
+    /// resolves such a destination like any other.
     pub fn legacy_gids(self, legacy: bool) -> Self {
         Self { legacy, ..self }
     }
 
-    /// The next hop from the GID at `gid_index` of `port` to `destination`. A neighbour that the
-    /// kernel does not know is sent an empty datagram, at UDP port 9, so that the kernel asks.
+    /// Finds the next hop from the GID at `gid_index` of `port` to `destination`. If the kernel
+    /// does not know the neighbour, this sends it an empty datagram at UDP port 9, which makes the
+    /// kernel resolve it.
     ///
-    /// An InfiniBand port gives [`ErrorKind::Unsupported`], no route [`ErrorKind::Unreachable`],
-    /// and a silent neighbour [`ErrorKind::TimedOut`].
+    /// # Errors
     ///
-    /// Cancelling stops the probes. The kernel finishes the round of asking that it has begun.
+    /// Fails with [`Unsupported`](ErrorKind::Unsupported) on an InfiniBand port,
+    /// [`Unreachable`](ErrorKind::Unreachable) if there is no route, and
+    /// [`TimedOut`](ErrorKind::TimedOut) if the neighbour does not answer. [`Resolution::start`]
+    /// lists the errors for bad arguments.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling stops further probes. The kernel still finishes the ARP or neighbour discovery
+    /// that it has begun.
     pub async fn resolve(&self, port: &Port, gid_index: u32, destination: Gid) -> Result<NextHop> {
         let (port, legacy) = (port.clone(), self.legacy);
         let mut started = None;
         let attempt = async {
-            // Netlink requests take a kernel lock, and a non-blocking socket does not change that.
+            // Netlink requests can block on a kernel lock, even on a non-blocking socket.
             let start = move || Resolution::start(&port, gid_index, destination, legacy);
-            let resolution = started.insert(Arc::new(unblock(start).await?));
+            let resolution = started.insert(Arc::new(run_blocking(start).await?));
             let changes = Registered::new(resolution.clone())?;
             loop {
                 let resolution = resolution.clone();
-                if let Some(hop) = unblock(move || resolution.advance()).await? {
+                if let Some(hop) = run_blocking(move || resolution.advance()).await? {
                     return Ok(hop);
                 }
                 std::future::poll_fn(|cx| changes.poll_signalled(cx)).await?;

@@ -1,22 +1,32 @@
-//! From an address or a request to an established connection.
+//! The connection manager's handshake, for the end that connects and the end that accepts.
 
 use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use rdma_core::cm::{self, Link, LinkEvent, Route};
+use rdma_core::{BufferPool, Device, Error, ErrorKind, ProtectionDomain, Result};
 use tokio::net::{ToSocketAddrs, lookup_host};
 use tokio::time::{Instant, timeout};
 
-use super::supervisor::Supervisor;
-use super::{Connection, ConnectionOptions};
+use super::options::ConnectionOptions;
+use crate::queue::QueuePair;
 use crate::reactor::Registered;
-use crate::{BufferPool, Device, Error, ErrorKind, ProtectionDomain, QueuePair, Result};
 
-/// Receive buffers beyond the posted ones: the message being handled, and one more.
+/// How many receive buffers are registered at first beyond the posted ones: one for the message
+/// that the user is handling, and one to post in its place.
 const SPARE_BUFFERS: usize = 2;
 
-/// The addresses that a name stands for; at least one.
+/// What a finished handshake leaves for a connection.
+pub(super) struct Established {
+    pub pair: QueuePair,
+    pub link: Registered<Link>,
+    /// The pools of buffers for receiving and for sending.
+    pub incoming: BufferPool,
+    pub outgoing: BufferPool,
+}
+
+/// Looks up a name's addresses. The result is never empty.
 pub(super) async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<SocketAddr>> {
     let name = format!("{address:?}");
     let (kind, problem) = match lookup_host(address).await.map(Vec::from_iter) {
@@ -30,11 +40,11 @@ pub(super) async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<S
     Err(Error::new(kind, format!("cannot resolve {name}: {problem}")))
 }
 
-/// Tries each of the name's addresses, with an equal share of the time that is left.
+/// Tries each of the name's addresses in turn, giving each an equal share of the remaining time.
 pub(super) async fn connect(
     address: impl ToSocketAddrs + Debug,
     options: &ConnectionOptions,
-) -> Result<Connection> {
+) -> Result<Established> {
     options.check(cm::MAX_CONNECT_DATA)?;
     let (start, limit) = (Instant::now(), options.connect_timeout);
     let name = format!("{address:?}");
@@ -42,7 +52,8 @@ pub(super) async fn connect(
         let message = format!("looking up {name} took more than the `connect_timeout`, {limit:?}");
         Error::new(ErrorKind::TimedOut, message)
     })??;
-    // The first error is the one reported, so it should be about an address that could have worked.
+    // Only the first error is reported, so try the addresses of the local address's IP version
+    // first.
     if let Some(local) = options.local_address {
         peers.sort_by_key(|peer| peer.is_ipv4() != local.is_ipv4());
     }
@@ -63,28 +74,29 @@ async fn connect_to(
     peer: SocketAddr,
     limit: Duration,
     options: &ConnectionOptions,
-) -> Result<Connection> {
+) -> Result<Established> {
     let route = match options.local_address {
         Some(local) => Route::between(local, peer, &options.choice()),
         None => Route::to(peer, &options.choice()),
     }?;
     let prepared = Prepared::new(route.device(), route.port(), options)?;
     let link = Link::connect(&route, &prepared.pair, &options.private_data)?;
-    prepared.establish(link, limit, options).await
+    prepared.establish(link, limit).await
 }
 
 pub(super) async fn accept(
     request: cm::ConnectRequest,
     options: &ConnectionOptions,
-) -> Result<Connection> {
+) -> Result<Established> {
     options.check(cm::MAX_ACCEPT_DATA)?;
     options.check_local_address(request.local_addr().ip())?;
     let prepared = Prepared::new(request.device(), request.port(), options)?;
     let link = request.accept(&prepared.pair, &options.private_data)?;
-    prepared.establish(link, options.connect_timeout, options).await
+    prepared.establish(link, options.connect_timeout).await
 }
 
-/// A queue pair with its receives posted, since the peer may send as soon as it hears back.
+/// A queue pair that is ready for the handshake. Its receives are already posted, because the peer
+/// may send as soon as it gets our reply.
 struct Prepared {
     pair: QueuePair,
     incoming: BufferPool,
@@ -109,12 +121,7 @@ impl Prepared {
         Ok(Self { pair, incoming, outgoing: BufferPool::growing(&domain, size, 0, held)? })
     }
 
-    async fn establish(
-        self,
-        link: Link,
-        limit: Duration,
-        options: &ConnectionOptions,
-    ) -> Result<Connection> {
+    async fn establish(self, link: Link, limit: Duration) -> Result<Established> {
         let (peer, link) = (link.peer_addr(), Registered::new(link)?);
         let event = timeout(limit, link.next(Link::next_event)).await.map_err(|_| {
             let message = format!(
@@ -127,7 +134,7 @@ impl Prepared {
             let message = format!("{peer} disconnected during the handshake");
             return Err(Error::new(ErrorKind::Disconnected, message));
         }
-        let supervisor = Supervisor::start(link, &self.pair, options.keep_alive);
-        Ok(Connection::new(self.pair, supervisor, self.incoming, self.outgoing, options))
+        let Self { pair, incoming, outgoing } = self;
+        Ok(Established { pair, link, incoming, outgoing })
     }
 }

@@ -1,17 +1,357 @@
-//! Connections by IP address and port, through the standard connection manager.
+//! Connections by IP address and port, through the standard connection manager (CM).
+//!
+//! `handshake` sets up a queue pair for a client or for a `listener`. The [`Connection`] then sends
+//! directly on that queue pair, and receives through a `receiver`, which keeps receives posted. A
+//! `cm_driver` task watches for a disconnect, and sends keep-alives.
 
 #![forbid(unsafe_code)]
 
+mod cm_driver;
+mod demultiplexer;
 mod handshake;
-mod inbox;
 mod listener;
-mod messages;
 mod options;
+mod receiver;
 mod request;
-mod sorter;
-mod supervisor;
 
-pub use listener::Listener;
-pub use messages::Connection;
-pub use options::ConnectionOptions;
-pub use request::{ConnectRequest, RequestListener};
+use std::fmt::{self, Debug};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rdma_core::{
+    Buffer, BufferPool, Completion, Counters, Device, Error, ErrorKind, Failure, ProtectionDomain,
+    Request, Result,
+};
+use tokio::net::ToSocketAddrs;
+
+use self::cm_driver::CmDriver;
+use self::demultiplexer::Demultiplexer;
+use self::handshake::Established;
+pub use self::listener::Listener;
+pub use self::options::ConnectionOptions;
+use self::receiver::Receiver;
+pub use self::request::{ConnectRequest, RequestListener};
+use crate::counter::WriteCounter;
+use crate::queue::{QueuePair, returning_buffer};
+
+/// A reliable, ordered stream of messages in each direction. Any number of tasks may use it at
+/// once, through an `Arc`.
+///
+/// A message is one RDMA SEND with no header, so the peer can be any verbs program. One-sided
+/// operations are on the [`queue_pair`](Self::queue_pair). Dropping the connection aborts whatever
+/// is in flight; [`close`](Self::close) lets it finish first.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_async::{Connection, Listener};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> rdma_async::Result<()> {
+/// let listener = Listener::bind("127.0.0.1:0").await?;
+/// let client = Connection::connect(listener.local_addr()).await?;
+/// let server = listener.accept().await?;
+///
+/// client.send_slice(b"one").await?;
+/// // To avoid that copy, build the message in a registered buffer.
+/// let mut buffer = client.buffer().await?;
+/// buffer.copy_from(b"two")?;
+/// client.send(buffer).await?;
+/// client.close().await?;
+///
+/// assert_eq!(*server.recv().await?.unwrap(), *b"one");
+/// assert_eq!(*server.recv().await?.unwrap(), *b"two");
+/// assert!(server.recv().await?.is_none());
+/// # Ok(()) }
+/// ```
+#[doc(alias = "rdma_cm_id")]
+pub struct Connection {
+    /// If this is set, it takes over the `receiver`, and messages come from it instead.
+    demultiplexer: Option<Demultiplexer>,
+    cm: CmDriver,
+    pair: QueuePair,
+    receiver: Receiver,
+    outgoing: BufferPool,
+    max_held_buffers: usize,
+    is_closing: AtomicBool,
+}
+
+impl Connection {
+    /// Connects to a listener, such as `"storage:7471"`. If a host name has several addresses, it
+    /// tries each in turn.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if the address is malformed.
+    /// - [`Unreachable`](ErrorKind::Unreachable) if the name does not resolve, or there is no
+    ///   route.
+    /// - [`Refused`](ErrorKind::Refused) if nobody listens on the port.
+    /// - [`Rejected`](ErrorKind::Rejected) if the server declined; see [`Error::rejection_data`].
+    /// - [`TimedOut`](ErrorKind::TimedOut) if there was no answer within the `connect_timeout`.
+    /// - [`ResourcesExhausted`](ErrorKind::ResourcesExhausted) if the buffers cannot be registered,
+    ///   usually because of `ulimit -l`.
+    ///
+    /// # Panics
+    ///
+    /// Panics outside a tokio runtime that has I/O and time enabled.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling withdraws the request.
+    #[doc(alias = "rdma_connect")]
+    pub async fn connect(address: impl ToSocketAddrs + Debug) -> Result<Self> {
+        Self::connect_with(address, &ConnectionOptions::new()).await
+    }
+
+    /// Like [`connect`](Self::connect), with the same panics and cancel safety, but with options.
+    ///
+    /// # Errors
+    ///
+    /// Fails as `connect` does, and with [`InvalidInput`](ErrorKind::InvalidInput) or
+    /// [`Unsupported`](ErrorKind::Unsupported) if an option is out of range or the device cannot
+    /// obey it.
+    pub async fn connect_with(
+        address: impl ToSocketAddrs + Debug,
+        options: &ConnectionOptions,
+    ) -> Result<Self> {
+        Ok(Self::new(handshake::connect(address, options).await?, options))
+    }
+
+    fn new(established: Established, options: &ConnectionOptions) -> Self {
+        let Established { pair, link, incoming, outgoing } = established;
+        Self {
+            demultiplexer: None,
+            cm: CmDriver::start(link, &pair, options.keep_alive),
+            receiver: Receiver {
+                pair: pair.as_ref().clone(),
+                pool: incoming,
+                depth: options.receive_depth,
+            },
+            pair,
+            outgoing,
+            max_held_buffers: options.max_held_buffers,
+            is_closing: false.into(),
+        }
+    }
+
+    /// How many messages the peer may have in flight or unread, if `spare` receives must stay
+    /// posted.
+    pub(crate) fn window(&self, spare: usize) -> usize {
+        self.receiver.depth.saturating_sub(spare).clamp(1, self.max_held_buffers)
+    }
+
+    /// Waits for the next message. Returns `None` if either end has disconnected, once every
+    /// message that had arrived has been returned.
+    ///
+    /// Dropping the buffer, or sending it, returns it to the connection. While `max_held_buffers`
+    /// are held, no further receives are posted, so the peer has to wait.
+    ///
+    /// # Errors
+    ///
+    /// After the messages that had arrived, this returns the error that ended the connection, such
+    /// as [`PeerLost`](ErrorKind::PeerLost).
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses no message, so this can be used in `tokio::select!`.
+    #[doc(alias("rdma_post_recv", "rdma_get_recv_comp"))]
+    pub async fn recv(&self) -> Result<Option<Buffer>> {
+        match &self.demultiplexer {
+            None => self.receiver.recv(Completion::into_buffer).await,
+            Some(demultiplexer) => {
+                Ok(demultiplexer.recv().await?.and_then(Completion::into_buffer))
+            }
+        }
+    }
+
+    /// Like [`recv`](Self::recv), with the same errors and cancel safety, but returns the whole
+    /// [`Completion`]. That has the immediate data of the peer's SEND or WRITE.
+    pub async fn recv_completion(&self) -> Result<Option<Completion>> {
+        match &self.demultiplexer {
+            None => self.receiver.recv(Some).await,
+            Some(demultiplexer) => demultiplexer.recv().await,
+        }
+    }
+
+    /// From now on, counts the peer's WRITEs with immediate data in `counter`, instead of returning
+    /// them from [`recv`](Self::recv). Several connections may share a counter.
+    ///
+    /// A background task counts them as they arrive. It queues up to `receive_depth` ordinary
+    /// messages for `recv`. While that queue is full, counting stops too.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) if the connection already has a
+    /// counter.
+    ///
+    /// # Panics
+    ///
+    /// Panics outside a tokio runtime.
+    pub fn count_writes(&mut self, counter: &WriteCounter) -> Result<()> {
+        if self.demultiplexer.is_some() {
+            let message = "the connection's writes are already being counted";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        self.demultiplexer = Some(Demultiplexer::start(self.receiver.clone(), counter));
+        Ok(())
+    }
+
+    /// Sends `message`, and returns its buffer once the peer has acknowledged it. If the peer is
+    /// not receiving, this waits.
+    ///
+    /// The buffer can be one that was received, one from [`buffer`](Self::buffer), or any other of
+    /// the connection's [`domain`](Self::domain).
+    ///
+    /// # Errors
+    ///
+    /// The [`Failure`] hands the buffer back. Its kind is
+    /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) if the message exceeds
+    /// [`max_message_size`](Self::max_message_size), which leaves the connection usable. Otherwise
+    /// it is usually the error that ended the connection, such as
+    /// [`Disconnected`](ErrorKind::Disconnected) or [`PeerLost`](ErrorKind::PeerLost). A message
+    /// whose acknowledgement was lost may have arrived all the same.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the message either was never posted or is sent whole.
+    #[doc(alias = "rdma_post_send")]
+    pub async fn send(&self, message: Buffer) -> Result<Buffer, Failure<Buffer>> {
+        match self.check_send(message.len()) {
+            Ok(()) => returning_buffer(self.as_ref().execute(Request::send(message))).await,
+            Err(error) => Err(Failure::new(error, message)),
+        }
+    }
+
+    /// Copies `bytes` into a [`buffer`](Self::buffer) and [sends](Self::send) it.
+    ///
+    /// # Errors
+    ///
+    /// Fails as those two methods do.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the message either was never posted or is sent whole.
+    pub async fn send_slice(&self, bytes: &[u8]) -> Result<()> {
+        self.check_send(bytes.len())?;
+        let mut message = self.buffer().await?;
+        message.copy_from(bytes)?;
+        self.send(message).await?;
+        Ok(())
+    }
+
+    #[inline]
+    fn check_send(&self, len: usize) -> Result<()> {
+        let limit = self.max_message_size();
+        if len > limit {
+            let message = format!(
+                "a message of {len} bytes is past the `max_message_size` of {limit}; raise that \
+                 at both ends, or split the message"
+            );
+            return Err(Error::new(ErrorKind::MessageTooLarge, message));
+        }
+        if self.is_closing.load(Ordering::Relaxed) {
+            let message = "the connection was closed at this end";
+            return Err(Error::new(ErrorKind::Disconnected, message));
+        }
+        Ok(())
+    }
+
+    /// Returns an empty registered buffer that can hold the longest message. If `max_held_buffers`
+    /// of them are in use, this waits until one is dropped.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`ResourcesExhausted`](ErrorKind::ResourcesExhausted) if more memory cannot be
+    /// registered.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses no buffer.
+    pub async fn buffer(&self) -> Result<Buffer> {
+        self.outgoing.take().await
+    }
+
+    /// Waits until the peer has acknowledged everything that was posted, including cancelled sends,
+    /// and then disconnects. Messages that have arrived can still be received afterwards.
+    ///
+    /// If the peer is alive but never receives, this waits indefinitely.
+    ///
+    /// # Errors
+    ///
+    /// Fails if something that was posted was not acknowledged. The connection is closed all the
+    /// same.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the connection refuses new messages, but stays open until it is dropped or
+    /// closed again.
+    #[doc(alias = "rdma_disconnect")]
+    pub async fn close(&self) -> Result<()> {
+        self.is_closing.store(true, Ordering::Relaxed);
+        let flushed = self.pair.flush().await;
+        self.cm.disconnect().await;
+        flushed
+    }
+
+    /// Stops the queue pair and tells the peer, without waiting for either.
+    pub(crate) fn disconnect(&self) {
+        self.cm.link().disconnect();
+    }
+
+    /// The connection's queue pair, for READs, WRITEs, atomic operations and batches. Do not post
+    /// or take receives on it, because the connection manages those.
+    pub fn queue_pair(&self) -> &QueuePair {
+        &self.pair
+    }
+
+    /// The domain in which to allocate and expose memory for this connection.
+    pub fn domain(&self) -> &ProtectionDomain {
+        self.pair.domain()
+    }
+
+    /// The device that the connection is on.
+    pub fn device(&self) -> &Device {
+        self.domain().device()
+    }
+
+    /// A snapshot of the connection's counters.
+    pub fn counters(&self) -> Counters {
+        self.pair.counters()
+    }
+
+    /// The length of the longest message that can be sent or received.
+    pub fn max_message_size(&self) -> usize {
+        self.receiver.pool.buffer_capacity()
+    }
+
+    /// This end's address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.cm.link().local_addr()
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.cm.link().peer_addr()
+    }
+
+    /// The private data that the peer sent with its request or its acceptance. The wire format has
+    /// no length for it, so it is padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        self.cm.link().private_data()
+    }
+}
+
+impl AsRef<rdma_core::QueuePair> for Connection {
+    fn as_ref(&self) -> &rdma_core::QueuePair {
+        &self.pair
+    }
+}
+
+impl Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("peer", &self.peer_addr())
+            .field("device", &self.device().name())
+            .finish()
+    }
+}

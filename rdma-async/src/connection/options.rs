@@ -3,13 +3,31 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::{CompletionQueue, DeviceChoice, ProtectionDomain, QueuePairOptions, Wait};
+use rdma_core::{DeviceChoice, Error, ErrorKind, ProtectionDomain, QueuePairOptions, Result, Wait};
 
-/// How to [connect](crate::Connection::connect_with), [listen](crate::Listener::bind_with) or
-/// [accept](crate::ConnectRequest::accept).
+use crate::queue::CompletionQueue;
+
+/// Options with which to [connect](crate::Connection::connect_with),
+/// [listen](crate::Listener::bind_with) or [accept](crate::ConnectRequest::accept). An option that
+/// is out of range makes that call fail.
 ///
-/// A connection registers `receive_depth + 2` buffers of `max_message_size` to start with: 80 KiB
-/// by default, which on an adapter count towards `ulimit -l`.
+/// A connection starts by registering `receive_depth + 2` buffers of `max_message_size`. That is 80
+/// KiB by default, and on an adapter it counts towards `ulimit -l`.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_async::{Connection, ConnectionOptions, Listener};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> rdma_async::Result<()> {
+/// let options = ConnectionOptions::new().max_message_size(64 * 1024).receive_depth(32);
+/// let listener = Listener::bind_with("127.0.0.1:0", &options).await?;
+/// let client = Connection::connect_with(listener.local_addr(), &options).await?;
+/// client.send_slice(&[0; 50_000]).await?;
+/// # Ok(()) }
+/// ```
+#[doc(alias = "rdma_conn_param")]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ConnectionOptions {
@@ -49,48 +67,49 @@ impl Default for ConnectionOptions {
 }
 
 impl ConnectionOptions {
-    /// The defaults.
+    /// The default options.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The defaults of a [`ByteStream`](crate::ByteStream): a `max_message_size` of 32 KiB and a
-    /// `receive_depth` of 20, which make a window of 512 KiB.
+    /// The default options of a [`ByteStream`](crate::ByteStream): a `max_message_size` of 32 KiB
+    /// and a `receive_depth` of 20, which make a window of 512 KiB.
     pub fn for_streams() -> Self {
         Self::new().max_message_size(32 * 1024).receive_depth(20)
     }
 
-    /// Which device to use: a `Device`, or [`DeviceChoice::Adapter`] to forbid the fallback to the
-    /// embedded one.
+    /// The device to use. This takes a `Device`, or [`DeviceChoice::Adapter`] to forbid falling
+    /// back to the embedded provider.
     pub fn device(self, device: impl Into<DeviceChoice>) -> Self {
         Self { device: device.into(), ..self }
     }
 
-    /// The address of this host to connect from, and with it the adapter. By default the one that
-    /// the kernel's route to the peer has. A listener refuses any but the one that it binds.
+    /// The local address to connect from, which also selects the adapter. By default it is the
+    /// source address of the kernel's route to the peer. For a listener it must be the address that
+    /// is bound.
     pub fn local_address(self, address: impl Into<IpAddr>) -> Self {
         Self { local_address: Some(address.into().to_canonical()), ..self }
     }
 
-    /// The protection domain, and with it the device. By default the device's
-    /// [shared](ProtectionDomain::shared) one, in which a key works from every connection.
+    /// The protection domain, which also selects the device. By default it is the device's
+    /// [shared](ProtectionDomain::shared) domain, in which a remote key works on every connection.
     pub fn domain(self, domain: &ProtectionDomain) -> Self {
         Self { domain: Some(domain.clone()), ..self }
     }
 
-    /// The completion queue, and with it the device and the waiting policy. By default one that
-    /// the runtime's connections share.
+    /// The completion queue, which also selects the device and how to wait. By default the
+    /// connections of a runtime share one.
     pub fn completion_queue(self, queue: &CompletionQueue) -> Self {
         Self { queue: Some(queue.clone()), ..self }
     }
 
-    /// How the shared completion queue waits.
+    /// How to wait for completions, unless a [`completion_queue`](Self::completion_queue) is given.
     pub fn wait(self, wait: Wait) -> Self {
         Self { wait, ..self }
     }
 
-    /// The longest message that can be sent or received; 8 KiB by default. Give both ends the
-    /// same: a message that is too long for its receiver ends the connection.
+    /// The longest message that can be sent or received; 8 KiB by default. Use the same value at
+    /// both ends, because a message that is too long for its receiver ends the connection.
     pub fn max_message_size(self, max_message_size: usize) -> Self {
         Self { max_message_size, ..self }
     }
@@ -100,8 +119,8 @@ impl ConnectionOptions {
         Self { receive_depth, ..self }
     }
 
-    /// How many received messages, and how many of [`buffer`](crate::Connection::buffer)'s, can be
-    /// held before that call waits for one to be dropped. 256 by default.
+    /// How many received messages you can hold before `recv` waits for one to be dropped. The same
+    /// limit applies separately to [`buffer`](crate::Connection::buffer). 256 by default.
     pub fn max_held_buffers(self, max_held_buffers: usize) -> Self {
         Self { max_held_buffers, ..self }
     }
@@ -169,13 +188,14 @@ impl ConnectionOptions {
         Self { keep_alive, ..self }
     }
 
-    /// How many connections a listener prepares before `accept` takes one, and how many more
-    /// requests wait. 128 by default, at most 65,536.
+    /// How many connections a listener establishes before `accept` takes one. As many requests
+    /// again can wait behind those. 128 by default, and at most 65,536.
     pub fn backlog(self, backlog: usize) -> Self {
         Self { backlog, ..self }
     }
 
-    /// A domain or a completion queue works on one device only.
+    /// The device to use. A domain or a completion queue belongs to one device, so either implies
+    /// it.
     pub(super) fn choice(&self) -> DeviceChoice {
         let implied = (self.domain.as_ref().map(ProtectionDomain::device))
             .or(self.queue.as_ref().map(CompletionQueue::device));
@@ -186,21 +206,22 @@ impl ConnectionOptions {
     }
 
     /// Refuses to listen or accept at `address` if the options name another.
-    pub(super) fn check_local_address(&self, address: IpAddr) -> crate::Result<()> {
+    pub(super) fn check_local_address(&self, address: IpAddr) -> Result<()> {
         match self.local_address {
             Some(wanted) if !wanted.is_unspecified() && wanted != address.to_canonical() => {
                 let message = format!(
                     "`local_address` is {wanted}, but the server is at {address}; bind the \
                      listener to it, or leave the option out"
                 );
-                Err(crate::Error::new(crate::ErrorKind::InvalidInput, message))
+                Err(Error::new(ErrorKind::InvalidInput, message))
             }
             _ => Ok(()),
         }
     }
 
-    /// Refuses what would fail every connection, which a listener would otherwise only log.
-    pub(super) fn check(&self, max_private_data: usize) -> crate::Result<()> {
+    /// Validates the options. A listener calls this when it binds, because otherwise every
+    /// handshake would fail, and it would only log that.
+    pub(super) fn check(&self, max_private_data: usize) -> Result<()> {
         let keep_alive = self.keep_alive.map_or(1, |interval| interval.as_millis());
         let limits = [
             ("max_message_size", self.max_message_size, 1..=1 << 31),
@@ -212,8 +233,8 @@ impl ConnectionOptions {
         self.pair.check()?;
         match limits.into_iter().find(|(_, value, range)| !range.contains(value)) {
             None => Ok(()),
-            Some((name, value, range)) => Err(crate::Error::new(
-                crate::ErrorKind::InvalidInput,
+            Some((name, value, range)) => Err(Error::new(
+                ErrorKind::InvalidInput,
                 format!("{name} must be from {} to {}, not {value}", range.start(), range.end()),
             )),
         }

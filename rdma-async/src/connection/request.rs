@@ -1,18 +1,19 @@
-//! Listening for servers that look at each request before they answer it.
+//! [`RequestListener`], for servers that inspect each request before they answer it.
 
 use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::task::{Context, Poll};
 
-use rdma_core::cm;
+use rdma_core::{Device, ErrorKind, Result, cm};
 use tokio::net::ToSocketAddrs;
 
 use super::{Connection, ConnectionOptions, handshake};
 use crate::reactor::Registered;
-use crate::{Device, Result};
 
-/// Yields requests to connect, which the server accepts or rejects. To accept everybody, use a
-/// [`Listener`](crate::Listener).
+/// Receives requests to connect, each of which the server accepts or rejects. To accept every
+/// client, use a [`Listener`](crate::Listener).
+///
+/// # Examples
 ///
 /// ```no_run
 /// # async fn serve(_: rdma_async::Connection) -> rdma_async::Result<()> { Ok(()) }
@@ -35,15 +36,15 @@ use crate::{Device, Result};
 pub struct RequestListener(Registered<cm::Listener>);
 
 impl RequestListener {
-    /// Listens on the first of the name's addresses that can be bound; port 0 takes a free one.
+    /// Listens on the first of the name's addresses that can be bound. Port 0 takes a free port.
     ///
-    /// Cancelled, nothing listens.
+    /// This has the errors, panics and cancel safety of [`Listener::bind`](crate::Listener::bind).
     pub async fn bind(address: impl ToSocketAddrs + Debug) -> Result<Self> {
         Self::bind_with(address, &ConnectionOptions::new()).await
     }
 
-    /// [`bind`](Self::bind), with the device and the backlog of `options`. Cancelled, nothing
-    /// listens.
+    /// Like [`bind`](Self::bind), but with the device and the backlog of `options`. The options of
+    /// each connection are given to [`ConnectRequest::accept`].
     pub async fn bind_with(
         address: impl ToSocketAddrs + Debug,
         options: &ConnectionOptions,
@@ -54,9 +55,9 @@ impl RequestListener {
         };
         let addresses = handshake::resolve(address).await?;
         let listener = bind(addresses[0]).or_else(|error| {
-            // On another address, a second server would start as if it were the only one.
-            let others =
-                addresses[1..].iter().filter(|_| error.kind() != crate::ErrorKind::AddressInUse);
+            // If the address is in use, do not try the name's others. A second server would start
+            // there, and nobody would notice that one was already running.
+            let others = addresses[1..].iter().filter(|_| error.kind() != ErrorKind::AddressInUse);
             others.copied().find_map(|address| bind(address).ok()).ok_or(error)
         })?;
         Registered::new(listener).map(Self)
@@ -67,9 +68,17 @@ impl RequestListener {
         self.0.get().local_addr()
     }
 
-    /// The next request. Fails only if the listener itself has.
+    /// Waits for the next request.
+    ///
+    /// # Errors
+    ///
+    /// Fails only if the listener itself has stopped, with [`DeviceLost`](ErrorKind::DeviceLost) or
+    /// [`Shutdown`](ErrorKind::Shutdown) for example.
+    ///
+    /// # Cancel safety
     ///
     /// Cancelling loses no request.
+    #[doc(alias = "rdma_get_request")]
     pub async fn next(&self) -> Result<ConnectRequest> {
         tokio::task::coop::cooperative(self.0.next(cm::Listener::next_request))
             .await
@@ -81,7 +90,7 @@ impl RequestListener {
     }
 }
 
-/// A peer that wants to connect. Dropping it rejects the peer.
+/// A peer's request to connect. Dropping it rejects the request.
 #[derive(Debug)]
 pub struct ConnectRequest(cm::ConnectRequest);
 
@@ -101,20 +110,37 @@ impl ConnectRequest {
         self.0.peer_addr()
     }
 
-    /// What the peer sent along. The wire has no length for it, so it is padded with zeros.
+    /// The private data that the peer sent. The wire format has no length for it, so it is padded
+    /// with zeros.
     pub fn private_data(&self) -> &[u8] {
         self.0.private_data()
     }
 
-    /// Accepts, and waits for the peer to confirm.
+    /// Accepts the request, and waits for the peer to confirm the connection.
     ///
-    /// Cancelled, the peer is rejected or disconnected.
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) if an option is out of range,
+    /// [`ResourcesExhausted`](ErrorKind::ResourcesExhausted) if the buffers cannot be registered,
+    /// and [`TimedOut`](ErrorKind::TimedOut), [`Rejected`](ErrorKind::Rejected) or
+    /// [`Disconnected`](ErrorKind::Disconnected) if the peer does not complete the handshake.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the peer is rejected or disconnected.
+    #[doc(alias = "rdma_accept")]
     pub async fn accept(self, options: &ConnectionOptions) -> Result<Connection> {
-        handshake::accept(self.0, options).await
+        Ok(Connection::new(handshake::accept(self.0, options).await?, options))
     }
 
-    /// Declines, with up to 148 bytes for the peer's
+    /// Rejects the request. The peer finds `private_data` in its error's
     /// [`rejection_data`](crate::Error::rejection_data).
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) if `private_data` is longer than 148
+    /// bytes.
+    #[doc(alias = "rdma_reject")]
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         self.0.reject(private_data)
     }

@@ -1,21 +1,21 @@
 //! Unreliable datagrams.
 
-use std::ops::Deref;
-
-use futures::FutureExt;
+use rdma_core::{
+    AddressHandle, Buffer, Datagram, DatagramOptions, Failure, ProtectionDomain, Request, Result,
+    Wait, Work,
+};
 use tokio::task::coop::cooperative;
 
-use super::pair::{Returned, only_buffer};
-use super::{CompletionQueue, shared};
-use crate::{
-    AddressHandle, Buffer, Completion, Datagram, DatagramOptions, Failure, ProtectionDomain,
-    Request, Result, Wait, Work,
-};
+use super::wrapper::{Returned, fn_execute, impl_deref, returning_buffer};
+use super::{CompletionQueue, default_queues};
 
-/// An unreliable datagram (UD) queue pair: messages of one packet, to and from any number of
-/// peers. Clones are the same queue pair.
+/// An unreliable datagram (UD) queue pair, which exchanges one-packet messages with any number of
+/// peers. Clones refer to the same queue pair.
 ///
-/// It dereferences to rdma-core's for all that does not wait:
+/// A datagram can be lost or reordered, and is dropped if no receive is posted for it. This type
+/// dereferences to [`rdma_core::DatagramPair`] for everything that does not wait.
+///
+/// # Examples
 ///
 /// ```
 /// use rdma_async::{DatagramOptions, DatagramPair, Device, ProtectionDomain};
@@ -36,8 +36,7 @@ use crate::{
 /// # Ok(())
 /// # }
 /// ```
-///
-/// A datagram can be lost or overtaken, and one that finds no receive is dropped.
+#[doc(alias = "IBV_QPT_UD")]
 #[derive(Clone, Debug)]
 pub struct DatagramPair {
     pair: rdma_core::DatagramPair,
@@ -45,18 +44,31 @@ pub struct DatagramPair {
 }
 
 impl DatagramPair {
-    /// A queue pair in `domain`, on a completion queue that it shares with others of this runtime.
+    /// Creates a queue pair in `domain`, on a completion queue that it shares with others of this
+    /// runtime.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) or
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device cannot provide what `options`
+    /// ask for, with [`AddressInUse`](crate::ErrorKind::AddressInUse) if the UDP port is taken, or
+    /// with [`ResourcesExhausted`](crate::ErrorKind::ResourcesExhausted).
     ///
     /// # Panics
     ///
-    /// Outside a tokio runtime with I/O enabled.
+    /// Panics outside a tokio runtime that has I/O enabled.
     pub fn new(domain: &ProtectionDomain, options: &DatagramOptions) -> Result<Self> {
-        shared::with_room(domain.device(), Wait::default(), options.room(), |queue| {
+        default_queues::with_room(domain.device(), Wait::default(), options.room(), |queue| {
             Self::with_queue(domain, queue, options)
         })
     }
 
-    /// A queue pair in `domain` whose operations finish on `queue`.
+    /// Creates a queue pair in `domain` whose operations complete on `queue`.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`new`](Self::new) does, and if `queue` is on another device or has too little
+    /// [room](CompletionQueue::room) left.
     pub fn with_queue(
         domain: &ProtectionDomain,
         queue: &CompletionQueue,
@@ -66,43 +78,44 @@ impl DatagramPair {
         Ok(Self { pair, _queue: queue.clone() })
     }
 
-    /// Sends a request that is addressed with [`Request::to`], or a `Vec` of them as a batch.
-    ///
-    /// Cancelled, the work either was never posted or runs to its end.
-    #[inline]
-    pub fn execute<W: Into<Work>>(
-        &self,
-        work: W,
-    ) -> impl Future<Output = Result<Completion, Failure<Work>>> + Send + use<'_, W> {
-        cooperative(self.pair.execute(work))
+    fn_execute! {
+        /// Sends a request that is addressed with [`Request::to`], or a `Vec` of them as a batch.
     }
 
-    /// Sends `buffer` as one datagram, and returns it once that has left.
+    /// Sends `buffer` as one datagram, and returns it once it has been sent. That does not show
+    /// that it arrived.
     ///
-    /// Cancelled, the datagram either was never posted or goes out whole.
+    /// # Errors
+    ///
+    /// Fails as [`execute`](Self::execute) does, for example if the datagram exceeds the MTU.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the datagram either was never posted or is sent whole.
     #[inline]
     pub fn send_to(
         &self,
         buffer: Buffer,
         destination: &AddressHandle,
     ) -> impl Future<Output = Returned> + Send + use<'_> {
-        self.execute(Request::send(buffer).to(destination)).map(only_buffer)
+        returning_buffer(self.pair.execute(Request::send(buffer).to(destination)))
     }
 
-    /// Takes the oldest datagram that has arrived in a [posted](rdma_core::DatagramPair::post_recv)
-    /// receive.
+    /// Waits for a datagram to arrive in a [posted](rdma_core::DatagramPair::post_recv) receive,
+    /// and returns the oldest.
     ///
-    /// Cancelling loses nothing: the receives belong to the queue pair.
+    /// # Errors
+    ///
+    /// Fails if that receive failed, or once the queue pair has.
+    /// [`error`](rdma_core::DatagramPair::error) tells the two apart.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses nothing, because the receives belong to the queue pair and not to the
+    /// future.
     pub async fn recv(&self) -> Result<Datagram, Failure<Buffer>> {
         cooperative(self.pair.recv()).await
     }
 }
 
-impl Deref for DatagramPair {
-    type Target = rdma_core::DatagramPair;
-
-    #[inline]
-    fn deref(&self) -> &Self::Target {
-        &self.pair
-    }
-}
+impl_deref!(DatagramPair, pair: rdma_core::DatagramPair);

@@ -1,16 +1,30 @@
 //! Whole Ethernet frames.
 
-use std::ops::Deref;
+use rdma_core::{Buffer, Failure, FrameOptions, ProtectionDomain, Request, Result, Work};
 
-use futures::FutureExt;
-use tokio::task::coop::cooperative;
-
-use super::pair::{Returned, only_buffer};
+use super::wrapper::{Returned, fn_execute, impl_deref, returning_buffer};
 use super::{CompletionQueue, ReceiveQueue};
-use crate::{Buffer, Completion, Failure, FrameOptions, ProtectionDomain, Request, Result, Work};
 
-/// A queue pair that sends and receives Ethernet frames, from the destination address up to but
-/// without the checksum. Clones are the same queue pair. It needs `CAP_NET_RAW`.
+/// A queue pair that sends and receives whole Ethernet frames, from the destination address up to
+/// but not including the checksum. Clones refer to the same queue pair.
+///
+/// It dereferences to its [`ReceiveQueue`].
+///
+/// # Examples
+///
+/// ```no_run
+/// use rdma_async::*;
+///
+/// # async fn run(device: Device) -> Result<()> {
+/// let domain = ProtectionDomain::new(&device)?;
+/// let queue = CompletionQueue::new(&device, &CompletionQueueOptions::new())?;
+/// let options = FrameOptions::new().interface("eth0").everything();
+/// let pair = RawPacketPair::with_queue(&domain, &queue, &options)?;
+/// pair.post_recv(domain.allocate(2048)?)?;
+/// println!("a frame of {} bytes", pair.recv().await?.byte_len());
+/// # Ok(()) }
+/// ```
+#[doc(alias = "IBV_QPT_RAW_PACKET")]
 #[derive(Clone, Debug)]
 pub struct RawPacketPair {
     pair: rdma_core::RawPacketPair,
@@ -18,7 +32,14 @@ pub struct RawPacketPair {
 }
 
 impl RawPacketPair {
-    /// A queue pair in `domain` whose operations finish on `queue`.
+    /// Creates a queue pair in `domain` whose operations complete on `queue`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`PermissionDenied`](crate::ErrorKind::PermissionDenied) without `CAP_NET_RAW`,
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device lacks raw packets or a feature
+    /// in `options`, and [`NoDevice`](crate::ErrorKind::NoDevice) if it does not have the
+    /// interface.
     pub fn with_queue(
         domain: &ProtectionDomain,
         queue: &CompletionQueue,
@@ -28,39 +49,32 @@ impl RawPacketPair {
         Ok(Self { receives: ReceiveQueue::wrap(&pair, queue), pair })
     }
 
-    /// Sends the frame of a [`Request::send`], or a `Vec` of them as a batch.
-    ///
-    /// Cancelled, the work either was never posted or runs to its end.
-    #[inline]
-    pub fn execute<W: Into<Work>>(
-        &self,
-        work: W,
-    ) -> impl Future<Output = Result<Completion, Failure<Work>>> + Send + use<'_, W> {
-        cooperative(self.pair.execute(work))
+    fn_execute! {
+        /// Sends the frame of a [`Request::send`], or a `Vec` of them as a batch.
     }
 
-    /// Sends `frame`, and returns it once it has left.
+    /// Sends `frame`, and returns it once it has been sent.
     ///
-    /// Cancelled, the frame either was never posted or goes out whole.
+    /// # Errors
+    ///
+    /// Fails as [`execute`](Self::execute) does, and hands the frame back.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the frame either was never posted or is sent whole.
     #[inline]
     pub fn send(&self, frame: Buffer) -> impl Future<Output = Returned> + Send {
-        self.execute(Request::send(frame)).map(only_buffer)
+        returning_buffer(self.pair.execute(Request::send(frame)))
     }
 }
 
-impl Deref for RawPacketPair {
-    type Target = ReceiveQueue;
+impl_deref!(RawPacketPair, receives: ReceiveQueue);
 
-    #[inline]
-    fn deref(&self) -> &ReceiveQueue {
-        &self.receives
-    }
-}
-
-/// Spreads received frames over several work queues, so that each can have its own thread. See
-/// [`rdma_core::HashingPair`].
+/// Spreads received frames over several work queues by a hash of their flow (receive-side scaling),
+/// so that each queue can have its own thread. See [`rdma_core::HashingPair`].
 ///
 /// Dropping it stops the queues.
+#[doc(alias("RSS", "ibv_create_rwq_ind_table"))]
 #[derive(Debug)]
 pub struct HashingPair {
     _pair: rdma_core::HashingPair,
@@ -68,8 +82,14 @@ pub struct HashingPair {
 }
 
 impl HashingPair {
-    /// Makes a work queue for each of `queues`, on which its receives finish. Their number is a
-    /// power of two up to 256, and they need not differ.
+    /// Creates a work queue for each of `queues`, on which its receives complete. The same
+    /// completion queue may be given more than once.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`RawPacketPair::with_queue`] does, and with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless the number of queues is a power of
+    /// two up to 256.
     pub fn with_queues(
         domain: &ProtectionDomain,
         queues: &[CompletionQueue],

@@ -1,16 +1,19 @@
-//! Queue pairs and completion queues on tokio: rdma-core's, with a driver task and fair scheduling.
+//! Queue pairs and completion queues on tokio. They wrap rdma-core's, and add a driver task for
+//! each completion queue and cooperative scheduling for each operation.
 
 #![forbid(unsafe_code)]
 
 mod completion_queue;
 mod datagrams;
+mod default_queues;
 mod frames;
 mod pair;
 mod receives;
-mod shared;
+mod wrapper;
 
 pub use completion_queue::CompletionQueue;
 pub use datagrams::DatagramPair;
 pub use frames::{HashingPair, RawPacketPair};
 pub use pair::QueuePair;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};
+pub(crate) use wrapper::returning_buffer;

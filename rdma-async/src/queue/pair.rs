@@ -1,22 +1,26 @@
 //! Queue pairs whose operations are futures.
 
-use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
-use futures::FutureExt;
-use tokio::task::coop::cooperative;
-
-use super::{CompletionQueue, shared};
-use crate::{
+use rdma_core::{
     Buffer, BufferPool, Completion, Failure, ProtectionDomain, QueuePairOptions, RemoteRegion,
     Request, Result, Wait, Work,
 };
+use tokio::task::coop::cooperative;
 
-/// A reliable connection's send and receive queues. Clones are the same queue pair, and any number
-/// of tasks may await operations on it at once.
+use super::wrapper::{Returned, fn_execute, impl_deref, returning_buffer};
+use super::{CompletionQueue, default_queues};
+
+/// A reliable connection (RC) queue pair. Clones refer to the same queue pair, and any number of
+/// tasks may await operations on it at once.
 ///
-/// It dereferences to rdma-core's queue pair for all that does not wait, such as connecting by
-/// hand and posting receives:
+/// It dereferences to [`rdma_core::QueuePair`] for everything that does not wait, such as
+/// connecting by hand and posting receives.
+///
+/// An operation is posted when its future is first polled, so only batches and sequential awaits
+/// are ordered. If the send queue is full, operations wait in turn.
+///
+/// # Examples
 ///
 /// ```
 /// use rdma_async::{Access, Device, ProtectionDomain, QueuePair, QueuePairOptions};
@@ -37,29 +41,39 @@ use crate::{
 /// # Ok(())
 /// # }
 /// ```
-///
-/// An operation is posted when first polled, so only batches and sequential awaits are ordered. If
-/// the send queue is full, it waits its turn. Cancelled, it either was never posted or runs to its
-/// end, and the queue pair drops its buffers then.
+#[doc(alias("ibv_qp", "QP"))]
 #[derive(Clone, Debug)]
 pub struct QueuePair {
     pair: rdma_core::QueuePair,
     queue: CompletionQueue,
-    /// Where atomic operations put what they fetch.
-    words: Arc<OnceLock<BufferPool>>,
+    /// The buffers into which atomic operations fetch, created on first use.
+    atomic_buffers: Arc<OnceLock<BufferPool>>,
 }
 
 impl QueuePair {
-    /// A queue pair in `domain`, on a completion queue that it shares with others of this runtime.
+    /// Creates a queue pair in `domain`, on a completion queue that it shares with others of this
+    /// runtime.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) or
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device cannot provide what `options`
+    /// ask for, or with [`ResourcesExhausted`](crate::ErrorKind::ResourcesExhausted).
     ///
     /// # Panics
     ///
-    /// Outside a tokio runtime with I/O enabled.
+    /// Panics outside a tokio runtime that has I/O enabled.
+    #[doc(alias = "ibv_create_qp")]
     pub fn new(domain: &ProtectionDomain, options: &QueuePairOptions) -> Result<Self> {
         Self::on_shared_queue(domain, Wait::default(), options)
     }
 
-    /// A queue pair in `domain` whose operations finish on `queue`.
+    /// Creates a queue pair in `domain` whose operations complete on `queue`.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`new`](Self::new) does, and if `queue` is on another device or has too little
+    /// [room](CompletionQueue::room) left.
     pub fn with_queue(
         domain: &ProtectionDomain,
         queue: &CompletionQueue,
@@ -70,7 +84,7 @@ impl QueuePair {
     }
 
     pub(super) fn wrap(pair: rdma_core::QueuePair, queue: &CompletionQueue) -> Self {
-        Self { pair, queue: queue.clone(), words: Arc::default() }
+        Self { pair, queue: queue.clone(), atomic_buffers: Arc::default() }
     }
 
     pub(crate) fn on_shared_queue(
@@ -78,127 +92,160 @@ impl QueuePair {
         wait: Wait,
         options: &QueuePairOptions,
     ) -> Result<Self> {
-        shared::with_room(domain.device(), wait, options.room(), |queue| {
+        default_queues::with_room(domain.device(), wait, options.room(), |queue| {
             Self::with_queue(domain, queue, options)
         })
     }
 
-    /// The queue that operations finish on.
+    /// The queue on which this queue pair's operations complete.
     pub fn completion_queue(&self) -> &CompletionQueue {
         &self.queue
     }
 
-    /// Carries out a [`Request`], or a `Vec` of them as a batch: one doorbell, one completion.
-    ///
-    /// Cancelled, the work either was never posted or runs to its end.
-    #[inline]
-    pub fn execute<W: Into<Work>>(
-        &self,
-        work: W,
-    ) -> impl Future<Output = Result<Completion, Failure<Work>>> + Send + use<'_, W> {
-        cooperative(self.pair.execute(work))
+    fn_execute! {
+        /// Carries out a [`Request`], or a `Vec` of them as a batch. A batch is posted with one
+        /// doorbell, and has one completion.
     }
 
-    /// Sends `buffer` as one message, and returns it once the peer has acknowledged.
+    /// Sends `buffer` as one message, and returns it once the peer has acknowledged it.
     ///
-    /// Cancelled, the message either was never posted or goes out whole.
+    /// # Errors
+    ///
+    /// Fails as [`execute`](Self::execute) does, and hands the buffer back.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the message either was never posted or is sent whole.
+    #[doc(alias = "IBV_WR_SEND")]
     #[inline]
     pub fn send(&self, buffer: Buffer) -> impl Future<Output = Returned> + Send {
-        self.execute(Request::send(buffer)).map(only_buffer)
+        returning_buffer(self.pair.execute(Request::send(buffer)))
     }
 
-    /// Writes `buffer` to the start of `remote`, and returns it once the peer has acknowledged.
+    /// Writes `buffer` to the start of `remote`, and returns it once the peer has acknowledged
+    /// that.
     ///
-    /// Cancelled, the write either was never posted or goes out whole.
+    /// # Errors
+    ///
+    /// Fails as [`execute`](Self::execute) does, and hands the buffer back. If the peer refuses the
+    /// key, range or access, the error is [`RemoteAccess`](crate::ErrorKind::RemoteAccess), and the
+    /// queue pair fails.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the write either was never posted or is carried out whole.
+    #[doc(alias = "IBV_WR_RDMA_WRITE")]
     #[inline]
     pub fn write(
         &self,
         buffer: Buffer,
         remote: RemoteRegion,
     ) -> impl Future<Output = Returned> + Send {
-        self.execute(Request::write(buffer, remote)).map(only_buffer)
+        returning_buffer(self.pair.execute(Request::write(buffer, remote)))
     }
 
-    /// Fills `buffer`, up to its length, from the start of `remote`. An empty buffer, as it comes
-    /// from a pool, takes as much of `remote` as it has room for.
+    /// Fills `buffer`, up to its length, from the start of `remote`. An empty buffer, such as a
+    /// pool gives, is filled with as much of `remote` as its capacity allows.
     ///
-    /// Cancelled, the buffer is dropped once the device has finished with it.
+    /// # Errors
+    ///
+    /// Fails as [`write`](Self::write) does.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the buffer is dropped once the device has finished with it.
+    #[doc(alias = "IBV_WR_RDMA_READ")]
     #[inline]
     pub fn read(
         &self,
         buffer: Buffer,
         remote: RemoteRegion,
     ) -> impl Future<Output = Returned> + Send {
-        self.execute(Request::read(buffer, remote)).map(only_buffer)
+        returning_buffer(self.pair.execute(Request::read(buffer, remote)))
     }
 
-    /// Adds `addend` to the word at the start of `remote`, and returns what it held before. See
-    /// [`Request::fetch_add`].
+    /// Atomically adds `addend` to the 64-bit word at the start of `remote`, and returns its
+    /// previous value. See [`Request::fetch_add`].
     ///
-    /// Cancelled, the operation either was never posted or takes effect.
+    /// # Errors
+    ///
+    /// Fails as [`write`](Self::write) does, and if the word is not aligned or the device has no
+    /// atomic operations.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the operation either was never posted or takes effect.
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     pub async fn fetch_add(&self, remote: RemoteRegion, addend: u64) -> Result<u64> {
-        self.atomically(|word| Request::fetch_add(word, remote, addend)).await
+        self.execute_atomic(|word| Request::fetch_add(word, remote, addend)).await
     }
 
-    /// Replaces the word at the start of `remote` with `new` if it is `expected`, and returns what
-    /// it held before. See [`Request::compare_swap`].
+    /// Atomically replaces the 64-bit word at the start of `remote` with `new` if it equals
+    /// `expected`, and returns its previous value. See [`Request::compare_swap`].
     ///
-    /// Cancelled, the operation either was never posted or takes effect.
+    /// # Errors
+    ///
+    /// Fails as [`fetch_add`](Self::fetch_add) does.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the operation either was never posted or takes effect.
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     pub async fn compare_swap(&self, remote: RemoteRegion, expected: u64, new: u64) -> Result<u64> {
-        self.atomically(|word| Request::compare_swap(word, remote, expected, new)).await
+        self.execute_atomic(|word| Request::compare_swap(word, remote, expected, new)).await
     }
 
-    async fn atomically(&self, request: impl FnOnce(Buffer) -> Request) -> Result<u64> {
-        // More than a device has in flight at once, so that the rest lose nothing by waiting.
-        const WORDS: usize = 64;
-        let words = match self.words.get() {
-            Some(words) => words,
-            None => BufferPool::new(self.domain(), 8, WORDS)
-                .map(|new| self.words.get_or_init(|| new))?,
+    async fn execute_atomic(&self, request: impl FnOnce(Buffer) -> Request) -> Result<u64> {
+        // Devices keep fewer atomic operations than this in flight, so waiting for a buffer costs
+        // no throughput.
+        const BUFFERS: usize = 64;
+        let atomic_buffers = match self.atomic_buffers.get() {
+            Some(atomic_buffers) => atomic_buffers,
+            None => BufferPool::new(self.domain(), 8, BUFFERS)
+                .map(|new| self.atomic_buffers.get_or_init(|| new))?,
         };
-        let mut word = words.take().await?;
+        let mut word = atomic_buffers.take().await?;
         word.copy_from(&[0; 8])?;
         Ok(self.execute(request(word)).await?.fetched().expect("the request was an atomic one"))
     }
 
-    /// Posts a request or a batch, waiting for room if need be. Its result comes out of
-    /// [`CompletionQueue::completions`] with `tag`, and keeps its room until it is taken there.
-    /// Use a queue of your own, since a shared one's stream has every user's tags.
+    /// Posts a request or a batch, waiting if the send queue is full, but does not wait for it to
+    /// complete. Its result comes out of [`CompletionQueue::completions`] with `tag`, and it
+    /// occupies the send queue until it is taken from there.
     ///
-    /// Cancelled, the work was not posted.
+    /// Use a completion queue of your own, because a shared one's stream has every user's tags.
+    ///
+    /// # Errors
+    ///
+    /// Fails, and hands the work back, if it cannot be posted. Later failures come out of the
+    /// stream.
+    ///
+    /// # Cancel safety
+    ///
+    /// If cancelled, the work was not posted.
     pub async fn submit(&self, tag: u64, work: impl Into<Work>) -> Result<(), Failure<Work>> {
         cooperative(self.pair.submit(tag, work)).await
     }
 
-    /// Takes the oldest finished receive from [`post_recv`](rdma_core::QueuePair::post_recv).
-    /// After a failure it yields the messages that had arrived, then the cause.
+    /// Waits for the oldest receive from [`post_recv`](rdma_core::QueuePair::post_recv) to
+    /// complete, and returns it.
     ///
-    /// Cancelling loses nothing: the receives belong to the queue pair.
+    /// # Errors
+    ///
+    /// Once the queue pair has failed, this returns the messages that had already arrived, and then
+    /// the cause.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses nothing, because the receives belong to the queue pair and not to the
+    /// future.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Completion, Failure<Work>>> + Send {
         cooperative(self.pair.recv())
     }
 }
 
-/// How an operation on one buffer ends.
-pub(super) type Returned = Result<Buffer, Failure<Buffer>>;
-
-#[inline]
-pub(super) fn only_buffer(result: Result<Completion, Failure<Work>>) -> Returned {
-    match result {
-        Ok(completion) => Ok(completion.into_buffer().expect("the request had a buffer")),
-        Err(failure) => Err(failure.and_then(Work::into_buffer)),
-    }
-}
-
-impl Deref for QueuePair {
-    type Target = rdma_core::QueuePair;
-
-    #[inline]
-    fn deref(&self) -> &Self::Target {
-        &self.pair
-    }
-}
+impl_deref!(QueuePair, pair: rdma_core::QueuePair);
 
 impl AsRef<rdma_core::QueuePair> for QueuePair {
     fn as_ref(&self) -> &rdma_core::QueuePair {

@@ -1,15 +1,16 @@
 //! Queues that only receive.
 
-use std::ops::Deref;
-
+use rdma_core::{Completion, Failure, ProtectionDomain, QueuePairOptions, Result, Work};
 use tokio::task::coop::cooperative;
 
+use super::wrapper::impl_deref;
 use super::{CompletionQueue, QueuePair};
-use crate::{Completion, Failure, ProtectionDomain, QueuePairOptions, Result, Work};
 
-/// Posted receives that belong to no single connection. Clones are the same queue.
+/// The receiving side of a [`SharedReceiveQueue`], a [`RawPacketPair`](crate::RawPacketPair) or one
+/// queue of a [`HashingPair`](crate::HashingPair). Clones refer to the same queue.
 ///
-/// It dereferences to rdma-core's for all that does not wait, such as posting receives.
+/// It dereferences to [`rdma_core::ReceiveQueue`] for everything that does not wait, such as
+/// posting receives.
 #[derive(Clone, Debug)]
 pub struct ReceiveQueue {
     receives: rdma_core::ReceiveQueue,
@@ -21,27 +22,50 @@ impl ReceiveQueue {
         Self { receives: receives.clone(), queue: queue.clone() }
     }
 
-    /// Takes the oldest finished receive from [`post_recv`](rdma_core::ReceiveQueue::post_recv).
+    /// Waits for the oldest receive from [`post_recv`](rdma_core::ReceiveQueue::post_recv) to
+    /// complete, and returns it.
     ///
-    /// Cancelling loses nothing: the receives belong to the queue.
+    /// # Errors
+    ///
+    /// Fails if that receive failed, or once the queue has.
+    /// [`error`](rdma_core::ReceiveQueue::error) tells the two apart.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses nothing, because the receives belong to the queue and not to the future.
     pub async fn recv(&self) -> Result<Completion, Failure<Work>> {
         cooperative(self.receives.recv()).await
     }
 }
 
-impl Deref for ReceiveQueue {
-    type Target = rdma_core::ReceiveQueue;
+impl_deref!(ReceiveQueue, receives: rdma_core::ReceiveQueue);
 
-    #[inline]
-    fn deref(&self) -> &Self::Target {
-        &self.receives
-    }
-}
-
-/// Receives for many queue pairs, so that memory grows with the traffic and not with the number
-/// of connections. Clones are the same queue, and it lives as long as its queue pairs.
+/// A receive queue for many queue pairs, so that memory grows with the traffic and not with the
+/// number of connections. Clones refer to the same queue, and it lives at least as long as its
+/// queue pairs.
 ///
-/// [`Completion::queue_pair_number`] says which of them a message came from.
+/// # Examples
+///
+/// ```
+/// use rdma_async::*;
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<()> {
+/// let (device, options) = (Device::preferred()?, QueuePairOptions::new());
+/// let domain = ProtectionDomain::new(&device)?;
+/// let queue = CompletionQueue::new(&device, &CompletionQueueOptions::new())?;
+/// let shared = SharedReceiveQueue::with_queue(&domain, &queue, &options)?;
+/// shared.post_recv(domain.allocate(64)?)?;
+///
+/// let (server, client) = (shared.queue_pair(&options)?, QueuePair::new(&domain, &options)?);
+/// server.connect(&client.endpoint()?)?;
+/// client.connect(&server.endpoint()?)?;
+/// client.send(domain.allocate(5)?).await?;
+/// // The completion says on which queue pair the message arrived.
+/// assert_eq!(shared.recv().await?.queue_pair_number(), Some(server.number()));
+/// # Ok(()) }
+/// ```
+#[doc(alias("ibv_srq", "ibv_create_srq", "SRQ"))]
 #[derive(Clone, Debug)]
 pub struct SharedReceiveQueue {
     shared: rdma_core::SharedReceiveQueue,
@@ -49,8 +73,13 @@ pub struct SharedReceiveQueue {
 }
 
 impl SharedReceiveQueue {
-    /// A queue with the `receive_depth` and `max_segments` of `options`. Its receives, and the
-    /// operations of its queue pairs, finish on `queue`.
+    /// Creates a queue with the `receive_depth` and `max_segments` of `options`. Its receives, and
+    /// the operations of its queue pairs, complete on `queue`.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`QueuePair::with_queue`] does, and with
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no shared receive queues.
     pub fn with_queue(
         domain: &ProtectionDomain,
         queue: &CompletionQueue,
@@ -60,17 +89,15 @@ impl SharedReceiveQueue {
         Ok(Self { receives: ReceiveQueue::wrap(&shared, queue), shared })
     }
 
-    /// A queue pair that takes its receives from here. The `receive_depth` is ignored.
+    /// Creates a queue pair that takes its receives from this queue. It has no receive queue of its
+    /// own, so the `receive_depth` of `options` does not apply.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`QueuePair::with_queue`] does.
     pub fn queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
         Ok(QueuePair::wrap(self.shared.queue_pair(options)?, &self.receives.queue))
     }
 }
 
-impl Deref for SharedReceiveQueue {
-    type Target = ReceiveQueue;
-
-    #[inline]
-    fn deref(&self) -> &ReceiveQueue {
-        &self.receives
-    }
-}
+impl_deref!(SharedReceiveQueue, receives: ReceiveQueue);

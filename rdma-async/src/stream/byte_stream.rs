@@ -1,4 +1,4 @@
-//! Both halves of a byte stream, as one value.
+//! [`ByteStream`], which joins a [`ReadHalf`] and a [`WriteHalf`].
 
 use std::fmt::Debug;
 use std::io::{self, IoSlice};
@@ -7,24 +7,34 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use rdma_core::{BufferPool, Counters, Device, Error, ErrorKind, Result};
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::ToSocketAddrs;
 
-use super::conduit::conduit;
+use super::chunk_queue::chunk_queue;
 use super::driver::Driver;
-use super::flow::Flow;
+use super::flow_control::FlowControl;
 use super::frame::{self, MIN_MESSAGE};
-use super::pump::Pump;
+use super::io_loop::IoLoop;
 use super::shared::Shared;
 use super::{ReadHalf, WriteHalf};
-use crate::{
-    BufferPool, Connection, ConnectionOptions, Counters, Device, Error, ErrorKind, Result,
-};
+use crate::connection::{Connection, ConnectionOptions};
 
-/// Receives kept for the peer's credits, which data must not crowd out.
+/// How many receives are kept out of the window, so that the peer's control messages can always
+/// arrive.
 const CONTROL_RECEIVES: usize = 4;
 
 /// A reliable stream of bytes in each direction, to use in place of a `TcpStream`.
+///
+/// A slow reader slows the writer. If the peer dies, reading gives an error and never the end of
+/// the file. [`ReadHalf`] and [`WriteHalf`] describe the errors and the cancel safety of each
+/// direction.
+///
+/// A dropped stream goes on delivering what was written, for up to 30 s. A runtime that shuts down,
+/// as it does when `main` returns, waits for that, unless the peer takes nothing for 5 s.
+/// `std::process::exit` and a kill do not wait: await `shutdown` first to be sure of delivery.
+///
+/// # Examples
 ///
 /// ```
 /// use rdma_async::{ByteStream, StreamListener};
@@ -45,13 +55,7 @@ const CONTROL_RECEIVES: usize = 4;
 /// # Ok(())
 /// # }
 /// ```
-///
-/// A slow reader slows the writer, and a peer that dies is an error, never the end of the file.
-/// [`ReadHalf`] and [`WriteHalf`] have the details.
-///
-/// A dropped stream goes on delivering what was written, for up to 30 s. A runtime that shuts down,
-/// as it does when `main` returns, waits for that, unless the peer takes nothing for 5 s.
-/// `std::process::exit` and a kill do not wait: await `shutdown` first to be sure of delivery.
+#[doc(alias("rsocket", "TcpStream"))]
 #[derive(Debug)]
 pub struct ByteStream {
     reader: ReadHalf,
@@ -61,13 +65,17 @@ pub struct ByteStream {
 impl ByteStream {
     /// Connects to a [`StreamListener`](crate::StreamListener), such as `"storage:7471"`.
     ///
-    /// Cancelling withdraws the request.
+    /// This has the errors, panics and cancel safety of [`Connection::connect`].
     pub async fn connect(address: impl ToSocketAddrs + Debug) -> Result<Self> {
         Self::connect_with(address, &ConnectionOptions::for_streams()).await
     }
 
-    /// [`connect`](Self::connect), with options: start from [`ConnectionOptions::for_streams`].
-    /// The ends need not agree on them. Cancelling withdraws the request.
+    /// Like [`connect`](Self::connect), but with options. Start from
+    /// [`ConnectionOptions::for_streams`]. The two ends need not use the same ones.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`Connection::connect_with`] and [`new`](Self::new) do.
     pub async fn connect_with(
         address: impl ToSocketAddrs + Debug,
         options: &ConnectionOptions,
@@ -76,33 +84,40 @@ impl ByteStream {
         Self::new(Connection::connect_with(address, options).await?)
     }
 
-    /// Turns a connection into a stream, as the peer must too. Its `max_message_size` must be at
-    /// least 1 KiB.
+    /// Turns a connection into a stream. The peer must do the same with its end.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`InvalidInput`](ErrorKind::InvalidInput) if the connection's `max_message_size`
+    /// is below 1 KiB, or with [`ResourcesExhausted`](ErrorKind::ResourcesExhausted) if a buffer
+    /// cannot be registered.
     ///
     /// # Panics
     ///
-    /// Outside a tokio runtime.
+    /// Panics outside a tokio runtime.
     pub fn new(connection: Connection) -> Result<Self> {
         let (size, window) = (connection.max_message_size(), connection.window(CONTROL_RECEIVES));
         check_message_size(size)?;
-        // One more for the hello.
+        // The pool has a buffer for each chunk of the window, and one for the hello.
         let pool = BufferPool::growing(connection.domain(), size, 1, window + 1)?;
         let mut hello = pool.try_take()?;
         hello.copy_from(&frame::hello(size))?;
         let shared = Arc::new(Shared::new(connection));
-        let ((written, outgoing), (incoming, unread)) = (conduit(window), conduit(window));
-        let flow = Flow::new(window as u16);
-        let pump = Pump::new(shared.clone(), flow, hello, outgoing, incoming);
-        let writer = WriteHalf::new(Driver::start(shared.clone(), pump), written, pool, window);
+        let ((written, outgoing), (incoming, unread)) = (chunk_queue(window), chunk_queue(window));
+        let flow = FlowControl::new(window as u16);
+        let io_loop = IoLoop::new(shared.clone(), flow, hello, outgoing, incoming);
+        let writer = WriteHalf::new(Driver::start(shared.clone(), io_loop), written, pool, window);
         Ok(Self { reader: ReadHalf::new(shared, unread), writer })
     }
 
-    /// The halves, to read and write at once in one task.
+    /// Borrows the two halves, so that one task can read and write at once.
+    #[doc(alias = "split")]
     pub fn halves(&mut self) -> (&mut ReadHalf, &mut WriteHalf) {
         (&mut self.reader, &mut self.writer)
     }
 
-    /// The halves, for different tasks. The connection lasts until both are dropped.
+    /// Splits the stream into halves that can move to different tasks. The connection lasts until
+    /// both are dropped.
     pub fn into_split(self) -> (ReadHalf, WriteHalf) {
         (self.reader, self.writer)
     }
@@ -127,7 +142,8 @@ impl ByteStream {
         self.connection().device()
     }
 
-    /// What the stream's connection has done so far, credits and the hello included.
+    /// A snapshot of the underlying connection's counters. They include the stream's control
+    /// messages.
     pub fn counters(&self) -> Counters {
         self.connection().counters()
     }

@@ -1,8 +1,8 @@
-//! Decides who runs a stream's pump.
+//! Decides who polls a stream's I/O loop.
 //!
-//! Usually that is the stream's own task. But flushed bytes must leave even if that task cannot
-//! run, so three others take turns as well: `flush` itself, the flusher thread while the runtime is
-//! blocked, and the thread that shuts the runtime down.
+//! Usually that is the stream's own task. But flushed bytes must be sent even if that task cannot
+//! run, so three others may poll it as well: `flush` itself, the flusher thread while the runtime
+//! is blocked, and the thread that shuts the runtime down.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -12,60 +12,62 @@ use std::task::{Context, Poll, Waker};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use rdma_core::{Error, ErrorKind};
 use tokio::task::coop::unconstrained;
 
-use super::pump::Pump;
+use super::io_loop::IoLoop;
 use super::shared::Shared;
-use crate::linger::{Group, Guarded, LINGER_LIMIT, Linger};
-use crate::{Error, ErrorKind};
+use crate::linger::{LINGER_LIMIT, Linger, LingerGuard, RuntimeStreams};
 
 pub(super) struct Driver {
     pub shared: Arc<Shared>,
-    /// Nobody waits for this lock while the stream works: whoever holds it is running the pump.
+    /// Whoever holds this lock is polling the I/O loop. So while the stream works, nobody needs to
+    /// wait for it, and it is only ever tried.
     state: Mutex<State>,
-    /// How often the task has run the pump, which shows whether the runtime is responsive.
-    pub task_turns: AtomicU64,
+    /// How often the task has polled the I/O loop, which shows whether the runtime is responsive.
+    pub task_polls: AtomicU64,
     /// Whether the flusher thread has the stream on its list.
-    pub is_with_flusher: AtomicBool,
+    pub is_registered: AtomicBool,
 }
 
 struct State {
-    /// `None` once the pump has ended.
-    pump: Option<BoxFuture<'static, ()>>,
-    /// The pump is always polled with its task's waker, so that events go on waking the task.
+    /// `None` once the I/O loop has ended.
+    io_loop: Option<BoxFuture<'static, ()>>,
+    /// The I/O loop is always polled with its task's waker, whoever polls it, so that later events
+    /// still wake the task.
     task: Waker,
 }
 
 impl Driver {
     /// Starts the stream's task.
-    pub fn start(shared: Arc<Shared>, pump: Pump) -> Arc<Self> {
-        let state = State { pump: Some(pump.run().boxed()), task: Waker::noop().clone() };
-        let (task_turns, is_with_flusher) = Default::default();
-        let driver = Arc::new(Self { shared, state: state.into(), task_turns, is_with_flusher });
-        let task = StreamTask { driver: driver.clone(), group: Group::current() };
-        task.group.insert(&driver);
-        tokio::spawn(Guarded::new(task.run(), Arc::default()));
+    pub fn start(shared: Arc<Shared>, io_loop: IoLoop) -> Arc<Self> {
+        let state = State { io_loop: Some(io_loop.run().boxed()), task: Waker::noop().clone() };
+        let (task_polls, is_registered) = Default::default();
+        let driver = Arc::new(Self { shared, state: state.into(), task_polls, is_registered });
+        let task = StreamTask { driver: driver.clone(), streams: RuntimeStreams::current() };
+        task.streams.insert(&driver);
+        tokio::spawn(LingerGuard::new(task.run(), Arc::default()));
         driver
     }
 
-    /// Posts what has been written, without looking for arrivals.
+    /// Posts what has been written, without polling for receives.
     pub fn send_now(&self) {
-        self.turn_for_task(true);
+        self.poll_outside_task(true);
     }
 
-    /// Runs the pump once in place of its task.
-    pub fn turn(&self) {
-        self.turn_for_task(false);
+    /// Polls the I/O loop once on behalf of its task.
+    pub fn poll_once(&self) {
+        self.poll_outside_task(false);
     }
 
-    fn turn_for_task(&self, only_send: bool) {
+    fn poll_outside_task(&self, only_send: bool) {
         let Ok(mut state) = self.state.try_lock() else { return };
-        let State { pump: Some(pump), task } = &mut *state else { return };
+        let State { io_loop: Some(io_loop), task } = &mut *state else { return };
         self.shared.only_send.store(only_send, Ordering::Relaxed);
-        // The cooperative budget of whichever task is calling has nothing to do with the pump.
-        if unconstrained(pump).poll_unpin(&mut Context::from_waker(task)).is_ready() {
+        // The I/O loop must not be stopped by the cooperative budget of whichever task is calling.
+        if unconstrained(io_loop).poll_unpin(&mut Context::from_waker(task)).is_ready() {
             task.wake_by_ref();
-            state.pump = None;
+            state.io_loop = None;
         }
     }
 
@@ -73,23 +75,25 @@ impl Driver {
         let mut state = match self.state.try_lock() {
             Ok(state) => state,
             Err(TryLockError::Poisoned(_)) => return Poll::Ready(()),
-            // The other thread's turn may already have passed whatever woke this task.
+            // Another thread is polling, but may already have missed the event that woke this task.
+            // So try again.
             Err(TryLockError::WouldBlock) => {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
         };
-        self.task_turns.store(self.task_turns.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        self.task_polls.store(self.task_polls.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
         self.shared.only_send.store(false, Ordering::Relaxed);
         state.task.clone_from(cx.waker());
-        let polled = state.pump.as_mut().map_or(Poll::Ready(()), |pump| pump.poll_unpin(cx));
-        polled.map(|()| state.pump = None)
+        let polled =
+            state.io_loop.as_mut().map_or(Poll::Ready(()), |io_loop| io_loop.poll_unpin(cx));
+        polled.map(|()| state.io_loop = None)
     }
 
-    /// Dropping the pump answers both halves.
+    /// Drops the I/O loop, which ends both directions and wakes both halves.
     fn stop(&self) {
-        let pump = self.state.lock().unwrap_or_else(PoisonError::into_inner).pump.take();
-        drop(pump);
+        let io_loop = self.state.lock().unwrap_or_else(PoisonError::into_inner).io_loop.take();
+        drop(io_loop);
     }
 }
 
@@ -101,8 +105,8 @@ impl Linger for Driver {
     }
 
     fn linger(&self) -> u64 {
-        self.shared.runtime_is_gone.store(true, Ordering::Relaxed);
-        self.turn();
+        self.shared.is_shutting_down.store(true, Ordering::Relaxed);
+        self.poll_once();
         if self.shared.has_stopped() {
             self.shared.connection.disconnect();
         }
@@ -110,10 +114,10 @@ impl Linger for Driver {
     }
 }
 
-/// However the task ends, the pump ends with it.
+/// The stream's task. Dropping it stops the I/O loop, even if the task panicked or was aborted.
 struct StreamTask {
     driver: Arc<Driver>,
-    group: Arc<Group>,
+    streams: Arc<RuntimeStreams>,
 }
 
 impl StreamTask {
@@ -124,13 +128,14 @@ impl StreamTask {
             if driver.poll_in_task(cx).is_ready() {
                 return Poll::Ready(());
             }
-            if limit.is_none() && shared.is_abandoned() {
+            if limit.is_none() && shared.is_orphaned() {
                 limit.set(Some(tokio::time::sleep(LINGER_LIMIT)));
             }
             limit.as_mut().as_pin_mut().map_or(Poll::Pending, |limit| limit.poll(cx))
         })
         .await;
-        // If the pump ended by itself, it has given the queue pair a cause, which stands.
+        // This error is seen only if the linger limit has passed. If the I/O loop ended by itself,
+        // the queue pair keeps the cause that it already has.
         let gave_up = Error::new(ErrorKind::Disconnected, "the stream gave up on its connection");
         shared.connection.queue_pair().fail(gave_up);
         driver.stop();
@@ -140,7 +145,7 @@ impl StreamTask {
 
 impl Drop for StreamTask {
     fn drop(&mut self) {
-        self.group.remove(&self.driver);
+        self.streams.remove(&self.driver);
         self.driver.stop();
     }
 }

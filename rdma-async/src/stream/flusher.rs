@@ -12,18 +12,19 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use super::driver::Driver;
-use crate::{Error, Result};
+use rdma_core::{Error, Result};
 
-/// How long a stream's task gets before the thread steps in.
+use super::driver::Driver;
+
+/// How long a stream's task may go without running before this thread polls in its place.
 const TICK: Duration = Duration::from_millis(1);
-/// While a stream waits for its peer to read, the time between visits doubles up to this.
+/// While a stream is waiting for its peer to read, the time between polls doubles up to this.
 const LONGEST_INTERVAL: Duration = Duration::from_millis(32);
 
-/// Has the thread look after a stream until all that it has flushed is posted.
-pub(super) fn look_after(driver: &Arc<Driver>) -> Result<()> {
+/// Puts a stream on the thread's list until everything that it has flushed is posted.
+pub(super) fn register(driver: &Arc<Driver>) -> Result<()> {
     static THREAD: Mutex<Option<Sender<Entry>>> = Mutex::new(None);
-    if driver.is_with_flusher.swap(true, Ordering::AcqRel) {
+    if driver.is_registered.swap(true, Ordering::AcqRel) {
         return Ok(());
     }
     let mut thread = THREAD.lock().unwrap_or_else(PoisonError::into_inner);
@@ -31,14 +32,14 @@ pub(super) fn look_after(driver: &Arc<Driver>) -> Result<()> {
         let (sender, entries) = mpsc::channel();
         let builder = std::thread::Builder::new().name("rdma-flusher".into());
         if let Err(error) = builder.spawn(move || run(&entries)) {
-            driver.is_with_flusher.store(false, Ordering::Release);
+            driver.is_registered.store(false, Ordering::Release);
             return Err(Error::os("start the thread that flushes byte streams", error));
         }
         *thread = Some(sender);
     }
     let entry = Entry {
         driver: Arc::downgrade(driver),
-        task_turns: driver.task_turns.load(Ordering::Relaxed),
+        task_polls: driver.task_polls.load(Ordering::Relaxed),
         posted: 0,
         interval: TICK,
         due: Instant::now() + TICK,
@@ -47,26 +48,27 @@ pub(super) fn look_after(driver: &Arc<Driver>) -> Result<()> {
     Ok(())
 }
 
-fn run(arrivals: &Receiver<Entry>) {
+fn run(new_entries: &Receiver<Entry>) {
     let mut entries = Vec::<Entry>::new();
     loop {
         let earliest = entries.iter().map(|entry| entry.due).min();
         match earliest.map(|due| due.saturating_duration_since(Instant::now())) {
-            None => entries.extend(arrivals.recv()),
-            // Sleeping away from the channel saves each sender the system call that wakes it.
+            None => entries.extend(new_entries.recv()),
+            // Sleep instead of waiting on the channel, so that `register` need not make a system
+            // call to wake this thread.
             Some(wait) if wait <= TICK => std::thread::sleep(TICK),
-            Some(wait) => entries.extend(arrivals.recv_timeout(wait)),
+            Some(wait) => entries.extend(new_entries.recv_timeout(wait)),
         }
-        entries.extend(arrivals.try_iter());
+        entries.extend(new_entries.try_iter());
         let now = Instant::now();
-        entries.retain_mut(|entry| entry.due > now || entry.visit(now));
+        entries.retain_mut(|entry| entry.due > now || entry.poll(now));
     }
 }
 
-/// A stream on the thread's list, with its counts at the last visit.
+/// A stream on the thread's list, with its counts as of the last poll.
 struct Entry {
     driver: Weak<Driver>,
-    task_turns: u64,
+    task_polls: u64,
     posted: u64,
     interval: Duration,
     due: Instant,
@@ -74,21 +76,23 @@ struct Entry {
 
 impl Entry {
     /// Returns whether the stream stays on the list.
-    fn visit(&mut self, now: Instant) -> bool {
+    fn poll(&mut self, now: Instant) -> bool {
         let Some(driver) = self.driver.upgrade() else { return false };
-        let task_turns = driver.task_turns.load(Ordering::Relaxed);
-        let task_has_run = std::mem::replace(&mut self.task_turns, task_turns) != task_turns;
-        // A turn runs wakers. One that panics must not take this thread from the other streams.
-        if !task_has_run && catch_unwind(AssertUnwindSafe(|| driver.turn())).is_err() {
-            driver.shared.pump.wake();
+        let task_polls = driver.task_polls.load(Ordering::Relaxed);
+        let task_has_run = std::mem::replace(&mut self.task_polls, task_polls) != task_polls;
+        // Polling calls users' wakers. One that panics must not end this thread, which other
+        // streams need.
+        if !task_has_run && catch_unwind(AssertUnwindSafe(|| driver.poll_once())).is_err() {
+            driver.shared.io_waker.wake();
             return false;
         }
         let posted = driver.shared.posted.load(Ordering::Relaxed);
         let is_stalled = std::mem::replace(&mut self.posted, posted) == posted;
         self.interval = if is_stalled { LONGEST_INTERVAL.min(2 * self.interval) } else { TICK };
         self.due = now + self.interval;
-        // A flush that finds the flag still set has stored its count first, so the check sees it.
-        driver.is_with_flusher.swap(false, Ordering::AcqRel);
-        driver.shared.has_unposted_flush() && !driver.is_with_flusher.swap(true, Ordering::AcqRel)
+        // Clear the flag before checking. A flush that still found it set had already stored its
+        // count, so the check below sees that flush.
+        driver.is_registered.swap(false, Ordering::AcqRel);
+        driver.shared.has_unposted_flush() && !driver.is_registered.swap(true, Ordering::AcqRel)
     }
 }

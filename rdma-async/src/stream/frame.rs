@@ -1,11 +1,12 @@
 //! The stream's messages. The header is the SEND's immediate value, so the payload is all data.
 
-use crate::{Error, ErrorKind, Result};
+use rdma_core::{Error, ErrorKind, Result};
 
 const MAGIC: [u8; 4] = *b"RDBS";
 const VERSION: u32 = 1;
 
-/// Every stream takes messages this long, so writes can be buffered before the peer's hello.
+/// Every stream accepts messages of this length, so writes can be buffered before the peer's hello
+/// has given its own limit.
 pub(super) const MIN_MESSAGE: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +48,7 @@ pub(super) fn hello(max_message_size: usize) -> [u8; 12] {
     bytes
 }
 
-/// The longest message that the hello's sender takes.
+/// Returns the length of the longest message that the hello's sender accepts.
 pub(super) fn parse_hello(bytes: &[u8]) -> Result<usize> {
     let ([MAGIC, version, rest @ ..], _) = bytes.as_chunks() else { return Err(not_a_stream()) };
     let version = u32::from_be_bytes(*version);
@@ -60,7 +61,7 @@ pub(super) fn parse_hello(bytes: &[u8]) -> Result<usize> {
     }
     match rest.first().map(|size| u32::from_be_bytes(*size) as usize) {
         Some(size @ MIN_MESSAGE..) => Ok(size),
-        _ => Err(violation("a hello without a usable message size")),
+        _ => Err(protocol_error("a hello without a usable message size")),
     }
 }
 
@@ -70,7 +71,7 @@ pub(super) fn not_a_stream() -> Error {
     Error::new(ErrorKind::Protocol, message)
 }
 
-pub(super) fn violation(what: &str) -> Error {
+pub(super) fn protocol_error(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, format!("the peer broke the byte stream's rules with {what}"))
 }
 

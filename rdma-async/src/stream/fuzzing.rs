@@ -1,15 +1,15 @@
-//! What the fuzz target calls. It takes any bytes, and panics only on a bug.
+//! The entry point for the fuzz target. It takes any bytes, and panics only if it finds a bug.
 
-use super::flow::Flow;
+use super::flow_control::FlowControl;
 use super::frame::{Header, Kind, MIN_MESSAGE, parse_hello};
 
-/// A peer's messages, between an application's reads and writes. Neither end may ever have more
-/// data under way than the other has room for.
+/// Treats `input` as a peer's messages, interleaved with an application's reads and writes. Checks
+/// that neither end ever has more data in flight than the other has granted credits for.
 pub fn frames(input: &[u8]) {
     assert!(parse_hello(input).ok().is_none_or(|size| size >= MIN_MESSAGE));
     let Some((&window, steps)) = input.split_first_chunk() else { return };
     let window = u16::from_le_bytes(window).max(1);
-    let (mut flow, mut unread, mut granted) = (Flow::new(window), 0, 0);
+    let (mut flow, mut unread, mut granted) = (FlowControl::new(window), 0, 0);
     for &[action, kind, high, low] in steps.as_chunks().0 {
         match action % 4 {
             0 => {

@@ -3,27 +3,34 @@
 use std::fmt::Debug;
 use std::net::SocketAddr;
 
+use rdma_core::Result;
 use tokio::net::ToSocketAddrs;
 
 use super::ByteStream;
 use super::byte_stream::check_message_size;
+use crate::connection::{ConnectionOptions, Listener};
 use crate::log;
-use crate::{ConnectionOptions, Listener, Result};
 
 /// A [`Listener`] whose connections are [`ByteStream`]s, to use in place of a `TcpListener`.
+/// [`ByteStream`] has an example.
+#[doc(alias = "TcpListener")]
 #[derive(Debug)]
 pub struct StreamListener(Listener);
 
 impl StreamListener {
-    /// Listens on an address such as `"0.0.0.0:7471"`; port 0 takes a free one.
+    /// Listens on an address such as `"0.0.0.0:7471"`. Port 0 takes a free port.
     ///
-    /// Cancelled, nothing listens.
+    /// This has the errors, panics and cancel safety of [`Listener::bind`].
     pub async fn bind(address: impl ToSocketAddrs + Debug) -> Result<Self> {
         Self::bind_with(address, &ConnectionOptions::for_streams()).await
     }
 
-    /// [`bind`](Self::bind), with options: start from [`ConnectionOptions::for_streams`].
-    /// Cancelled, nothing listens.
+    /// Like [`bind`](Self::bind), but with options. Start from [`ConnectionOptions::for_streams`].
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`Listener::bind_with`] does, and with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the `max_message_size` is below 1 KiB.
     pub async fn bind_with(
         address: impl ToSocketAddrs + Debug,
         options: &ConnectionOptions,
@@ -37,8 +44,14 @@ impl StreamListener {
         self.0.local_addr()
     }
 
-    /// The next stream. Fails only if the listener itself has: a connection for which there is no
-    /// memory is logged and skipped.
+    /// Waits for the next stream.
+    ///
+    /// # Errors
+    ///
+    /// Fails only if the listener itself has stopped. A connection for which there is no memory is
+    /// logged and skipped.
+    ///
+    /// # Cancel safety
     ///
     /// Cancelling loses no connection.
     pub async fn accept(&self) -> Result<ByteStream> {

@@ -1,22 +1,25 @@
 //! A byte stream over a connection. `docs/streams.md` has the wire format.
 //!
 //! ```text
-//! WriteHalf --conduit--> pump --SENDs--> pump --conduit--> ReadHalf
-//!                          ^----credits----'
+//! WriteHalf --chunk queue--> IoLoop --SENDs--> IoLoop --chunk queue--> ReadHalf
+//!                              ^-----credits-----'
 //! ```
+//!
+//! A *chunk* is a buffer that holds the payload of one data message. The I/O loop is a future, and
+//! `driver` decides who polls it.
 
 #![forbid(unsafe_code)]
 
 mod byte_stream;
-mod conduit;
+mod chunk_queue;
 mod driver;
-mod flow;
+mod flow_control;
 mod flusher;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod io_loop;
 mod listener;
-mod pump;
 mod read;
 mod shared;
 mod write;

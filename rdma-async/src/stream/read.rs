@@ -6,21 +6,28 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
+use rdma_core::Buffer;
 use tokio::io::{AsyncBufRead, AsyncRead, ReadBuf};
 
-use super::conduit::Consumer;
+use super::chunk_queue::Consumer;
 use super::shared::{Shared, poll_until};
-use crate::Buffer;
 
-/// The reading half of a [`ByteStream`](crate::ByteStream).
+/// The reading half of a [`ByteStream`](crate::ByteStream). Its [`AsyncBufRead`] lends the bytes in
+/// the buffer where the device put them, which saves a copy.
 ///
-/// It yields all that arrived, and then the end of the file if the peer ended the stream, or else
-/// an error. [`AsyncBufRead`] lends the bytes where the device put them. Cancelling a read loses
-/// no data.
+/// # Errors
+///
+/// Reads return all the data that arrived. After it comes the end of the file if the peer shut its
+/// stream down. Otherwise comes an error: `ConnectionReset` if the peer died or aborted, and
+/// `InvalidData` if it broke the stream's protocol.
+///
+/// # Cancel safety
+///
+/// Cancelling a read loses no data.
 pub struct ReadHalf {
     shared: Arc<Shared>,
     chunks: Consumer<Buffer>,
-    /// A chunk with some bytes left, and how many have been read.
+    /// The chunk that is being read, and how many of its bytes have been. It always has some left.
     current: Option<(Buffer, usize)>,
 }
 
@@ -37,9 +44,9 @@ impl ReadHalf {
         self.current.as_ref().map_or(&[], |(chunk, read)| &chunk[*read..])
     }
 
-    /// Leaves a current chunk, except at the end of the file.
+    /// Waits until there is a current chunk, or the stream has ended.
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        poll_until(&self.shared.reader, cx, || {
+        poll_until(&self.shared.read_waker, cx, || {
             let end = self.shared.inbound.get();
             if self.current.is_none() {
                 self.current = self.chunks.pop().map(|chunk| (chunk, 0));
@@ -53,7 +60,7 @@ impl ReadHalf {
         if count >= self.unread().len() {
             if self.current.take().is_some() {
                 self.shared.consumed.fetch_add(1, Ordering::Release);
-                self.shared.pump.wake();
+                self.shared.io_waker.wake();
             }
         } else if let Some((_, read)) = &mut self.current {
             *read += count;
@@ -64,7 +71,8 @@ impl ReadHalf {
 impl AsyncBufRead for ReadHalf {
     fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         let this = self.get_mut();
-        // Callers count on a second call returning what the first did, whatever the budget.
+        // Skip the cooperative budget if there is already a chunk, because callers rely on a second
+        // call returning the same bytes at once.
         if this.current.is_none() {
             ready!(this.poll_chunk(cx))?;
         }
@@ -99,11 +107,12 @@ impl AsyncRead for ReadHalf {
 
 impl Drop for ReadHalf {
     fn drop(&mut self) {
-        // The pump counts on these being back in the pool when it takes over.
+        // Return the chunks to the pool first. The I/O loop will grant the peer credits for them as
+        // soon as it sees that the stream is orphaned.
         self.current = None;
         while self.chunks.pop().is_some() {}
-        self.shared.reader_is_gone.store(true, Ordering::Release);
-        self.shared.pump.wake();
+        self.shared.reader_is_dropped.store(true, Ordering::Release);
+        self.shared.io_waker.wake();
     }
 }
 

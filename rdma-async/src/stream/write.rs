@@ -7,49 +7,56 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::{fmt, thread};
 
+use rdma_core::{Buffer, BufferPool, Error, ErrorKind, Result};
 use tokio::io::AsyncWrite;
 
-use super::conduit::Producer;
+use super::chunk_queue::Producer;
 use super::driver::Driver;
 use super::flusher;
 use super::shared::{Shared, poll_until};
-use crate::{Buffer, BufferPool, Error, ErrorKind, Result};
 
 /// The writing half of a [`ByteStream`](crate::ByteStream).
 ///
-/// What a write takes goes out when the runtime next runs the stream's task. After `flush` it goes
-/// out even if the runtime is blocked or shuts down. `flush` never waits, so it does not show that
-/// the bytes have arrived. `shutdown` does: it ends this direction, and waits until the peer has
+/// Written bytes are sent when the runtime next runs the stream's task. After `flush` they are sent
+/// even if the runtime is blocked or shuts down. `flush` never waits, so it does not show that the
+/// bytes have arrived. `shutdown` does: it ends this direction, and waits until the peer has
 /// acknowledged everything.
 ///
-/// A cancelled write has taken nothing, and a cancelled `shutdown` goes on in the background.
-///
 /// Dropping the half starts a shutdown, except during a panic, when it aborts the stream.
+///
+/// # Errors
+///
+/// Writes fail with `BrokenPipe` after `shutdown` or once the peer has disconnected, and with
+/// `ConnectionReset` if the peer stops answering.
+///
+/// # Cancel safety
+///
+/// A cancelled `write` has written nothing. A cancelled `shutdown` continues in the background.
 pub struct WriteHalf {
     driver: Arc<Driver>,
-    backlog: Backlog,
+    buffer: SendBuffer,
 }
 
 /// What has been written and not yet acknowledged.
-struct Backlog {
+struct SendBuffer {
     chunks: Producer<Buffer>,
     pool: BufferPool,
     limit: u64,
 }
 
 impl WriteHalf {
-    /// `pool` and `chunks` have room for `limit` chunks.
+    /// `pool` and `chunks` must each have capacity for `limit` chunks.
     pub(super) fn new(
         driver: Arc<Driver>,
         chunks: Producer<Buffer>,
         pool: BufferPool,
         limit: usize,
     ) -> Self {
-        Self { driver, backlog: Backlog { chunks, pool, limit: limit as u64 } }
+        Self { driver, buffer: SendBuffer { chunks, pool, limit: limit as u64 } }
     }
 
     fn is_delivered(&self) -> bool {
-        self.driver.shared.delivered() >= self.backlog.chunks.count()
+        self.driver.shared.delivered() >= self.buffer.chunks.count()
     }
 
     /// Makes sure that the stream's first `count` messages are posted without this task's help.
@@ -69,22 +76,22 @@ impl WriteHalf {
         if !shared.has_unposted_flush() {
             return Ok(());
         }
-        flusher::look_after(&self.driver)
+        flusher::register(&self.driver)
             .inspect_err(|_| shared.flushed.store(before, Ordering::Relaxed))
     }
 
     fn end(&self) {
-        let (shared, chunks) = (&*self.driver.shared, self.backlog.chunks.count());
+        let (shared, chunks) = (&*self.driver.shared, self.buffer.chunks.count());
         let _ = shared.written.set(chunks);
-        shared.pump.wake();
+        shared.io_waker.wake();
         // Without the flusher thread, the stream's task still sends the end.
         let _ = self.flush_up_to(chunks + 1);
     }
 }
 
-impl Backlog {
-    /// Takes as much as there is room for.
-    fn take(&mut self, shared: &Shared, slices: &[IoSlice<'_>]) -> Result<usize> {
+impl SendBuffer {
+    /// Copies as much of `slices` as fits, and returns how many bytes that was.
+    fn write(&mut self, shared: &Shared, slices: &[IoSlice<'_>]) -> Result<usize> {
         let chunk_len = shared.chunk_len.load(Ordering::Relaxed);
         let fill = |chunk: &mut Buffer, bytes: &[u8]| {
             let count = bytes.len().min(chunk_len.saturating_sub(chunk.len()));
@@ -92,7 +99,7 @@ impl Backlog {
         };
         let mut taken = 0;
         for slice in slices {
-            let mut done = self.chunks.amend(|chunk| fill(chunk, slice)).unwrap_or(0);
+            let mut done = self.chunks.append_to_last(|chunk| fill(chunk, slice)).unwrap_or(0);
             while done < slice.len() && self.has_room(shared) {
                 let mut chunk = match self.pool.try_take() {
                     Ok(chunk) => chunk,
@@ -129,17 +136,17 @@ impl AsyncWrite for WriteHalf {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self { driver, backlog } = self.get_mut();
+        let Self { driver, buffer } = self.get_mut();
         let shared = &*driver.shared;
-        poll_until(&shared.writer, cx, || {
+        poll_until(&shared.write_waker, cx, || {
             if let Some(Err(cause)) = shared.outbound.get() {
                 return Some(Err(cause.clone()));
             } else if shared.written.get().is_some() {
                 let message = "the stream was shut down for writing at this end";
                 return Some(Err(Error::new(ErrorKind::Disconnected, message)));
             }
-            let taken = backlog.take(shared, slices);
-            shared.pump.wake();
+            let taken = buffer.write(shared, slices);
+            shared.io_waker.wake();
             let is_full = matches!(taken, Ok(0)) && slices.iter().any(|slice| !slice.is_empty());
             (!is_full).then_some(taken)
         })
@@ -154,7 +161,7 @@ impl AsyncWrite for WriteHalf {
         Poll::Ready(match self.driver.shared.outbound.get() {
             Some(Err(cause)) if !self.is_delivered() => Err(cause.clone().into()),
             Some(_) => Ok(()),
-            None => self.flush_up_to(self.backlog.chunks.count()).map_err(io::Error::from),
+            None => self.flush_up_to(self.buffer.chunks.count()).map_err(io::Error::from),
         })
     }
 
@@ -162,15 +169,16 @@ impl AsyncWrite for WriteHalf {
         if self.driver.shared.written.get().is_none() {
             self.end();
         }
-        let outcome = ready!(poll_until(&self.driver.shared.writer, cx, || self
+        let outcome = ready!(poll_until(&self.driver.shared.write_waker, cx, || self
             .driver
             .shared
             .outbound
             .get()));
-        // A peer that has all the data, and has ended too, need not stay for this end's last word.
-        let left_in_order =
+        // The peer may disconnect without acknowledging our end message. That is no error if it has
+        // ended its own direction, and has received all of our data.
+        let ended_cleanly =
             matches!(self.driver.shared.inbound.get(), Some(Ok(()))) && self.is_delivered();
-        Poll::Ready(if left_in_order { Ok(()) } else { outcome.clone().map_err(io::Error::from) })
+        Poll::Ready(if ended_cleanly { Ok(()) } else { outcome.clone().map_err(io::Error::from) })
     }
 }
 
@@ -179,7 +187,7 @@ impl Drop for WriteHalf {
         if thread::panicking() && self.driver.shared.written.get().is_none() {
             self.driver.shared.abort();
         }
-        self.driver.shared.writer_is_gone.store(true, Ordering::Release);
+        self.driver.shared.writer_is_dropped.store(true, Ordering::Release);
         self.end();
     }
 }

@@ -1,7 +1,8 @@
 //! The interface between a VNIC's ports and its hardware.
 
+use rdma_core::{Buffer, Result};
+
 use super::{ExtendedLid, Metadata};
-use crate::{Buffer, Result};
 
 /// The part of a VNIC that depends on the hardware. It moves Omni-Path 16B packets between LIDs,
 /// and may lose or reorder them.

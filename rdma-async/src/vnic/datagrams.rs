@@ -5,17 +5,18 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use crossbeam_queue::ArrayQueue;
+use rdma_core::{
+    AddressHandle, Buffer, BufferPool, Capabilities, CompletionQueueOptions, DatagramAddress,
+    DatagramOptions, Device, Error, ErrorKind, Failure, Gid, Mtu, ProtectionDomain,
+    QueuePairOptions, Request, Result, Wait, Work,
+};
 
 use super::dispatch::FRAME_QUEUE_LEN;
 use super::peers::Routes;
 use super::{Carrier, ExtendedLid, Metadata, Peers, Switchboard};
 use crate::log;
-use crate::reactor::unblock;
-use crate::{
-    AddressHandle, Buffer, BufferPool, Capabilities, CompletionQueue, CompletionQueueOptions,
-    DatagramAddress, DatagramOptions, DatagramPair, Device, Error, ErrorKind, Failure, Gid, Mtu,
-    ProtectionDomain, QueuePairOptions, Request, Result, Wait, Work,
-};
+use crate::queue::{CompletionQueue, DatagramPair};
+use crate::task::run_blocking;
 
 const BATCH_LEN: usize = 64;
 const SEND_DEPTH: usize = 2 * BATCH_LEN;
@@ -159,7 +160,7 @@ impl DatagramCarrier {
         peers.check()?;
         let (pair, peers, mtu) = (self.pair.clone(), peers.clone(), self.mtu);
         // Making a handle can block, because an adapter's driver resolves the neighbour first.
-        let routes = unblock(move || {
+        let routes = run_blocking(move || {
             Routes::new(&peers, pair.address(), |address| match pair.mtu_towards(address) {
                 path if path < mtu => {
                     let message = format!("its path MTU is {path}; open the carrier with that MTU");

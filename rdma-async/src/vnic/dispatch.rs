@@ -3,11 +3,11 @@
 use std::sync::{Arc, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
+use rdma_core::{Error, Result};
 use tokio::sync::Semaphore;
 
 use super::{Carrier, DatagramCarrier, Fault, Frame, PortConfig, Switchboard, VnicPort};
-use crate::reactor::{Task, shutdown};
-use crate::{Error, Result};
+use crate::task::{Task, shutdown_error};
 
 /// Frames that may wait for each port. Further ones are dropped, so that a port that nobody reads
 /// does not hold up the others.
@@ -82,7 +82,7 @@ impl<C> Shared<C> {
         if let Ok(permit) = queue.waiting.acquire().await {
             permit.forget();
         }
-        queue.frames.pop().ok_or_else(|| self.terminal_error.get_or_init(shutdown).clone())
+        queue.frames.pop().ok_or_else(|| self.terminal_error.get_or_init(shutdown_error).clone())
     }
 }
 

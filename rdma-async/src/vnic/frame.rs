@@ -3,8 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use rdma_core::wire::vnic::{HEADER_LEN, max_frame_len};
-
-use crate::{Buffer, Error, ErrorKind, Result};
+use rdma_core::{Buffer, Error, ErrorKind, Result};
 
 /// An Ethernet frame, without its check sequence, in one of a carrier's buffers. It dereferences to
 /// the frame's bytes.

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use rdma_core::{AddressHandle, DatagramAddress, Error, ErrorKind, Result};
 use rustc_hash::FxHashMap;
 
 use super::ExtendedLid;
-use crate::{AddressHandle, DatagramAddress, Error, ErrorKind, Result};
 
 /// Where a [`DatagramCarrier`](super::DatagramCarrier) sends each LID's packets.
 ///

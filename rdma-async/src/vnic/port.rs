@@ -3,10 +3,11 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use rdma_core::{Buffer, Error, ErrorKind, Failure, Result};
+
 use super::dispatch::Shared;
 use super::{Carrier, DatagramCarrier, Fault, Frame, Metadata, VirtualPort};
-use crate::reactor::Task;
-use crate::{Buffer, Error, ErrorKind, Failure, Result};
+use crate::task::Task;
 
 /// A port on a virtual switch, which sends and receives Ethernet frames. Clones refer to the same
 /// port, and any number of tasks may use it. The [module's documentation](super) has an example.

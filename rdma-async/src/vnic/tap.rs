@@ -6,13 +6,13 @@ use std::time::Duration;
 use std::{fmt, fs, io};
 
 use futures::FutureExt;
+use rdma_core::{Error, ErrorKind, Mac, Result};
 use rustix::io::Errno;
 use tun_rs::{AsyncDevice, DeviceBuilder, Layer, SyncDevice};
 
 use super::{Carrier, DatagramCarrier, Fault, Frame, VnicPort};
 use crate::log;
-use crate::reactor::unblock;
-use crate::{Error, ErrorKind, Mac, Result};
+use crate::task::run_blocking;
 
 /// The most frames that are read before they are sent together.
 const BATCH_LEN: usize = 64;
@@ -70,7 +70,8 @@ impl<C: Carrier> Tap<C> {
         }
         let (wanted, settings) = (name.to_owned(), Settings::of(&port));
         let (device, name) =
-            unblock(move || create(&wanted, settings).map_err(|e| open_error(&wanted, e))).await?;
+            run_blocking(move || create(&wanted, settings).map_err(|e| open_error(&wanted, e)))
+                .await?;
         let device = AsyncDevice::new(device).map_err(|error| open_error(&name, error))?.into();
         Ok(Self { device, name, port, settings })
     }
@@ -152,7 +153,7 @@ impl<C: Carrier> Tap<C> {
         let (mut applied, mut seen) = (self.settings, self.port.config());
         loop {
             let (device, old, new) = (self.device.clone(), applied, Settings::of(&self.port));
-            if let Err(error) = unblock(move || Ok(new.apply(old, &device))).await? {
+            if let Err(error) = run_blocking(move || Ok(new.apply(old, &device))).await? {
                 log::warn!(name = self.name, %error, "cannot change the interface");
             }
             applied = new;
@@ -166,7 +167,7 @@ impl<C: Carrier> Tap<C> {
             let look = move || io::Result::Ok((device.is_running()?, groups(&device.name()?)?));
             // Ignore errors: an interface that was moved to another namespace cannot be inspected,
             // but still carries frames.
-            if let Ok((is_up, groups)) = unblock(move || Ok(look())).await? {
+            if let Ok((is_up, groups)) = run_blocking(move || Ok(look())).await? {
                 self.port.report_interface(is_up, &groups);
             }
             tokio::time::sleep(REPORT_PERIOD).await;

@@ -3,19 +3,21 @@
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use rdma_core::{CompletionQueueOptions, Device, Result, Wait};
 use tokio::runtime::{Handle, Id};
 
-use super::completion_queue::{CompletionQueue, Driven};
-use crate::{CompletionQueueOptions, Device, Result, Wait};
+use super::completion_queue::{CompletionQueue, Inner};
 
-/// Small, since an adapter locks the queue's memory. Each further queue is four times as large.
-/// Each is one short of a power of two, because mlx4 and mlx5 add one and then round up to one.
+/// The first queue is small, because an adapter locks its memory. Each further queue is four times
+/// as large. Capacities are one less than a power of two, because mlx4 and mlx5 add one and then
+/// round up to a power of two.
 const FIRST_CAPACITY: usize = 1024 - 1;
 const LARGEST_CAPACITY: usize = 64 * 1024 - 1;
 
-static QUEUES: Mutex<Vec<(Id, Wait, Weak<Driven>)>> = Mutex::new(Vec::new());
+static QUEUES: Mutex<Vec<(Id, Wait, Weak<Inner>)>> = Mutex::new(Vec::new());
 
-/// Lends `reserve` a queue of this runtime that has `room`, and that nobody else takes it from.
+/// Calls `reserve` with a completion queue of the current runtime that has at least `room` free
+/// entries, creating one if necessary. A lock is held meanwhile, so no other caller can take them.
 pub(super) fn with_room<T>(
     device: &Device,
     wait: Wait,
@@ -25,10 +27,10 @@ pub(super) fn with_room<T>(
     let runtime = Handle::current().id();
     let mut queues = QUEUES.lock().unwrap_or_else(PoisonError::into_inner);
     queues.retain(|(.., queue)| queue.strong_count() > 0);
-    let alike = queues.iter().filter(|entry| (entry.0, entry.1) == (runtime, wait));
-    let alike = alike.filter_map(|(.., queue)| queue.upgrade().map(CompletionQueue));
+    let candidates = queues.iter().filter(|entry| (entry.0, entry.1) == (runtime, wait));
+    let candidates = candidates.filter_map(|(.., queue)| queue.upgrade().map(CompletionQueue));
     let mut capacity = FIRST_CAPACITY;
-    for queue in alike.filter(|queue| queue.device() == device) {
+    for queue in candidates.filter(|queue| queue.device() == device) {
         if queue.room() >= room {
             return reserve(&queue);
         }

@@ -1,4 +1,4 @@
-//! Moves a stream's messages, so that neither half depends on the other being polled.
+//! Sends and receives a stream's messages, so that neither half depends on the other being polled.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -9,42 +9,42 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
-use rdma_core::Operation;
+use rdma_core::{Buffer, Buffers, Completion, Error, ErrorKind, Operation, Request, Result};
 
-use super::conduit::{Consumer, Producer};
-use super::flow::Flow;
+use super::chunk_queue::{Consumer, Producer};
+use super::flow_control::FlowControl;
 use super::frame::{self, Header, Kind};
 use super::shared::Shared;
-use crate::reactor::shutdown;
-use crate::{Buffer, Buffers, Completion, Error, ErrorKind, Request, Result};
+use crate::task::shutdown_error;
 
-/// Dropping it answers both halves.
-pub(super) struct Pump {
+/// Dropping this ends both directions, and wakes both halves.
+pub(super) struct IoLoop {
     shared: Arc<Shared>,
-    flow: Flow,
+    flow: FlowControl,
     hello: Option<Buffer>,
     outgoing: Consumer<Buffer>,
     incoming: Producer<Buffer>,
     /// How many of the incoming chunks have been turned into credits.
     freed: u64,
-    /// The stream has ended, and disconnects once the peer has acknowledged its last credits.
-    is_leaving: bool,
+    /// Set once the stream has ended. It disconnects when the peer has acknowledged the last
+    /// credits.
+    is_closing: bool,
     last_credits: Option<Header>,
 }
 
-/// Messages in the order of posting. Only the last can still be waiting for room.
+/// The sends in progress, in order. Only the last can still be waiting for space in the send queue.
 type InFlight<'a> = VecDeque<(Kind, Operation<'a>)>;
 
-impl Pump {
+impl IoLoop {
     pub fn new(
         shared: Arc<Shared>,
-        flow: Flow,
+        flow: FlowControl,
         hello: Buffer,
         outgoing: Consumer<Buffer>,
         incoming: Producer<Buffer>,
     ) -> Self {
         let (hello, last_credits) = (Some(hello), None);
-        Self { shared, flow, hello, outgoing, incoming, freed: 0, is_leaving: false, last_credits }
+        Self { shared, flow, hello, outgoing, incoming, freed: 0, is_closing: false, last_credits }
     }
 
     pub async fn run(mut self) {
@@ -54,19 +54,20 @@ impl Pump {
         self.end(&cause);
     }
 
-    /// Returns why the connection is of no more use.
+    /// Sends and receives until the stream has ended or the connection has failed, and returns the
+    /// cause.
     async fn exchange(&mut self, shared: &Shared) -> Error {
         let mut in_flight = InFlight::new();
         let mut next = pin!(shared.connection.recv_completion());
         let cause = poll_fn(|cx| {
-            // Looking for arrivals would send the acknowledgement that can share a packet with the
-            // reply that is being flushed.
+            // A flush only sends. Polling for receives would make the device send its pending ACK
+            // at once, when it could have shared a packet with the reply that is being flushed.
             if shared.only_send.load(Ordering::Relaxed) {
-                self.free_consumed(shared.is_abandoned());
+                self.free_consumed(shared.is_orphaned());
                 self.send(shared, &mut in_flight, cx);
                 return Poll::Pending;
             }
-            shared.pump.register(cx.waker());
+            shared.io_waker.register(cx.waker());
             while let Poll::Ready(received) = next.as_mut().poll(cx) {
                 let message = received.and_then(|message| message.ok_or_else(disconnected));
                 if let Err(cause) = message.and_then(|message| self.receive(message)) {
@@ -74,27 +75,27 @@ impl Pump {
                 }
                 next.set(shared.connection.recv_completion());
             }
-            let abandoned = shared.is_abandoned();
-            self.free_consumed(abandoned);
+            let is_orphaned = shared.is_orphaned();
+            self.free_consumed(is_orphaned);
             self.send(shared, &mut in_flight, cx);
-            let runtime_is_gone = shared.runtime_is_gone.load(Ordering::Relaxed);
-            if !(abandoned || runtime_is_gone) || shared.outbound.get().is_none() {
+            let is_shutting_down = shared.is_shutting_down.load(Ordering::Relaxed);
+            if !(is_orphaned || is_shutting_down) || shared.outbound.get().is_none() {
                 return Poll::Pending;
             }
-            if !std::mem::replace(&mut self.is_leaving, true) {
+            if !std::mem::replace(&mut self.is_closing, true) {
                 self.last_credits = self.flow.last_credits();
                 self.send(shared, &mut in_flight, cx);
             }
-            match (in_flight.is_empty() && self.last_credits.is_none(), abandoned) {
+            match (in_flight.is_empty() && self.last_credits.is_none(), is_orphaned) {
                 (false, _) => Poll::Pending,
-                (true, false) => Poll::Ready(shutdown()),
+                (true, false) => Poll::Ready(shutdown_error()),
                 (true, true) => {
                     Poll::Ready(Error::new(ErrorKind::Disconnected, "the stream was dropped"))
                 }
             }
         })
         .await;
-        // Acknowledgements that came before the disconnect still count.
+        // Collect the sends that completed before the disconnect, so that they count as delivered.
         futures::future::lazy(|cx| self.reap(&mut in_flight, cx)).await;
         cause
     }
@@ -107,21 +108,23 @@ impl Pump {
         match header.kind {
             Kind::Hello => {
                 let len = frame::parse_hello(&payload)?.min(payload.capacity());
-                // With the header, a full message's last packet is then as long as the others,
-                // which lets the embedded provider send many messages as one segmented datagram.
+                // Leave room for the immediate data, so that a full message's last packet is as
+                // long as its others. The embedded provider can then send many messages in one
+                // segmented UDP datagram.
                 self.shared.chunk_len.store(len - size_of::<u32>(), Ordering::Relaxed);
             }
             Kind::Data => {
-                // Packed together, small messages cannot use up the window with a few bytes.
-                let pack = |newest: &mut Buffer| {
-                    newest.len() + payload.len() <= newest.capacity()
-                        && newest.write_all(&payload).is_ok()
+                // Copy a small message into the last unread chunk, and return its credit at once.
+                // Otherwise a few bytes in many messages could use up the window.
+                let append = |last: &mut Buffer| {
+                    last.len() + payload.len() <= last.capacity()
+                        && last.write_all(&payload).is_ok()
                 };
-                match self.incoming.amend(pack) {
+                match self.incoming.append_to_last(append) {
                     Some(true) => self.flow.free(1),
                     _ => self.incoming.push(payload),
                 }
-                self.shared.reader.wake();
+                self.shared.read_waker.wake();
             }
             Kind::Credit => {}
             Kind::End => self.shared.end_inbound(Ok(())),
@@ -129,17 +132,19 @@ impl Pump {
         Ok(())
     }
 
-    /// Once abandoned, data is thrown away: two dropped ends must not wait for each other to read.
-    fn free_consumed(&mut self, abandoned: bool) {
+    /// Turns the chunks that the reader has finished with into credits. An orphaned stream discards
+    /// its incoming data, or two dropped ends would each wait for the other to read.
+    fn free_consumed(&mut self, is_orphaned: bool) {
         let consumed = self.shared.consumed.load(Ordering::Acquire);
-        let freed = if abandoned { self.incoming.clear() } else { consumed };
+        let freed = if is_orphaned { self.incoming.clear() } else { consumed };
         self.flow.free((freed - self.freed) as u16);
         self.freed = freed;
     }
 
     fn send<'a>(&mut self, shared: &'a Shared, in_flight: &mut InFlight<'a>, cx: &mut Context<'_>) {
         let pair: &rdma_core::QueuePair = shared.connection.queue_pair();
-        // Only once: reaping polls the device, which would send each message by itself.
+        // Reap once, before the loop. Reaping polls the device, so doing it between posts would
+        // send each message by itself instead of in a batch.
         self.reap(in_flight, cx);
         loop {
             let unposted = in_flight.back().is_some_and(|(_, send)| !send.is_posted());
@@ -156,7 +161,7 @@ impl Pump {
                     let kind = *kind;
                     in_flight.pop_back();
                     self.reap(in_flight, cx);
-                    self.settle(kind, result.map(drop).map_err(Error::from));
+                    self.on_send_complete(kind, result.map(drop).map_err(Error::from));
                 }
                 Poll::Pending if send.is_posted() => {}
                 Poll::Pending => return,
@@ -165,7 +170,7 @@ impl Pump {
     }
 
     fn next_message(&mut self) -> Option<(Header, Buffers)> {
-        if self.is_leaving {
+        if self.is_closing {
             return self.last_credits.take().map(|header| (header, Buffers::default()));
         }
         if self.flow.may_send_data()
@@ -182,37 +187,39 @@ impl Pump {
         while let Some((kind, send)) = in_flight.front_mut()
             && let Poll::Ready(result) = send.poll_unpin(cx)
         {
-            self.settle(*kind, result.map(drop).map_err(Error::from));
+            self.on_send_complete(*kind, result.map(drop).map_err(Error::from));
             in_flight.pop_front();
         }
     }
 
-    /// The message's buffer is back in its pool by now, where the writer will look for it.
-    fn settle(&self, kind: Kind, result: Result<()>) {
+    /// The caller must already have dropped the send's buffer, because the writer that this wakes
+    /// expects to find it in the pool.
+    fn on_send_complete(&self, kind: Kind, result: Result<()>) {
         match (kind, result) {
             (Kind::Data, Ok(())) => {
                 self.shared.acknowledged.fetch_add(1, Ordering::Release);
-                self.shared.writer.wake();
+                self.shared.write_waker.wake();
             }
             (Kind::End, Ok(())) => self.shared.end_outbound(Ok(())),
             (_, Ok(())) => {}
-            // A refused post leaves the queue pair working, and the stream with a hole. Receiving
-            // reports the cause, after the messages that came before it.
+            // A post that was refused does not fail the queue pair, but leaves a gap in the stream,
+            // so fail it here. The receive side then reports the cause, after the messages that had
+            // arrived.
             (_, Err(cause)) => self.shared.connection.queue_pair().fail(cause),
         }
     }
 
     fn end(&self, cause: &Error) {
         let disconnected = cause.kind() == ErrorKind::Disconnected;
-        self.shared.end_inbound(Err(if disconnected { cut_short() } else { cause.clone() }));
+        self.shared.end_inbound(Err(if disconnected { unexpected_end() } else { cause.clone() }));
         self.shared.end_outbound(Err(cause.clone()));
-        self.shared.pump_has_ended.store(true, Ordering::Release);
+        self.shared.io_has_ended.store(true, Ordering::Release);
     }
 }
 
-impl Drop for Pump {
+impl Drop for IoLoop {
     fn drop(&mut self) {
-        self.end(&shutdown());
+        self.end(&shutdown_error());
     }
 }
 
@@ -220,7 +227,7 @@ fn disconnected() -> Error {
     Error::new(ErrorKind::Disconnected, "the peer closed the connection")
 }
 
-fn cut_short() -> Error {
+fn unexpected_end() -> Error {
     let message = "the peer went away without ending the stream, so data may be missing: it died, \
                    aborted, or exited before `shutdown` had finished";
     Error::new(ErrorKind::PeerLost, message)

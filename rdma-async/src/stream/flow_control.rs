@@ -1,9 +1,12 @@
-//! Which message may go next, and whether the peer's was allowed. No I/O.
+//! Credit-based flow control: which message may be sent next, and whether the peer's message was
+//! allowed. It does no I/O.
 //!
-//! Only data needs a credit. Nothing that returns credits can therefore wait for one.
+//! Only data messages cost a credit. So returning credits never has to wait for one, and two ends
+//! that both write cannot deadlock.
 
-use super::frame::{Header, Kind, not_a_stream, violation};
-use crate::Result;
+use rdma_core::Result;
+
+use super::frame::{Header, Kind, not_a_stream, protocol_error};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -12,21 +15,23 @@ enum Phase {
     Ended,
 }
 
-pub(super) struct Flow {
+pub(super) struct FlowControl {
     sending: Phase,
     receiving: Phase,
-    /// Data messages that this end may send, and that the peer may.
+    /// How many more data messages this end may send.
     credits: u16,
+    /// How many more the peer may send.
     peer_credits: u16,
-    /// Credits that the peer has yet to be told of.
+    /// Credits that are due to the peer, and have not been sent yet.
     owed: u16,
-    /// So many are worth a message of their own.
+    /// Once this many credits are owed, they are sent without waiting for data to carry them.
     threshold: u16,
-    /// The credits that the peer has sent since its hello, one for each message that it has had.
+    /// The credits that the peer has sent since its hello: one for each data message that it
+    /// received.
     returned: u64,
 }
 
-impl Flow {
+impl FlowControl {
     pub fn new(window: u16) -> Self {
         let (sending, receiving, threshold) = (Phase::New, Phase::New, window.div_ceil(4));
         let (credits, peer_credits, returned) = (0, 0, 0);
@@ -50,7 +55,8 @@ impl Flow {
         self.returned
     }
 
-    /// `count` data messages no longer take up room here.
+    /// Records that `count` received data messages have released their buffers, which earns the
+    /// peer as many credits.
     pub fn free(&mut self, count: u16) {
         self.owed += count;
     }
@@ -61,7 +67,8 @@ impl Flow {
         self.header(Kind::Data)
     }
 
-    /// The other message that is due, if any. `drained` says that there will be no more data.
+    /// The control message that is due, if any. `drained` means that all data has been sent, and no
+    /// more will be written.
     pub fn control(&mut self, drained: bool) -> Option<Header> {
         let (kind, phase) = match self.sending {
             Phase::New => (Kind::Hello, Phase::Open),
@@ -85,25 +92,27 @@ impl Flow {
         Header { kind, credits: std::mem::take(&mut self.owed) }
     }
 
-    /// Accounts for a message of the peer's with `len` bytes of payload.
+    /// Checks a message from the peer that has `len` bytes of payload, and takes its credits.
     pub fn receive(&mut self, Header { kind, credits }: Header, len: usize) -> Result<()> {
         match (kind, self.receiving) {
-            (Kind::Hello, Phase::New) if credits == 0 => return Err(violation("no window")),
+            (Kind::Hello, Phase::New) if credits == 0 => return Err(protocol_error("no window")),
             (Kind::Hello, Phase::New) => self.receiving = Phase::Open,
             (_, Phase::New) => return Err(not_a_stream()),
-            (Kind::Hello, _) => return Err(violation("a second hello")),
-            (Kind::Data | Kind::End, Phase::Ended) => return Err(violation("more after its end")),
-            (Kind::Data, _) if len == 0 => return Err(violation("an empty data message")),
+            (Kind::Hello, _) => return Err(protocol_error("a second hello")),
+            (Kind::Data | Kind::End, Phase::Ended) => {
+                return Err(protocol_error("more after its end"));
+            }
+            (Kind::Data, _) if len == 0 => return Err(protocol_error("an empty data message")),
             (Kind::Data, _) if self.peer_credits == 0 => {
-                return Err(violation("data that it had no credit for"));
+                return Err(protocol_error("data that it had no credit for"));
             }
             (Kind::Data, _) => self.peer_credits -= 1,
-            _ if len > 0 => return Err(violation("data in a control message")),
+            _ if len > 0 => return Err(protocol_error("data in a control message")),
             (Kind::End, _) => self.receiving = Phase::Ended,
             (Kind::Credit, _) => {}
         }
         let total = self.credits.checked_add(credits);
-        self.credits = total.ok_or_else(|| violation("more than 65,535 credits"))?;
+        self.credits = total.ok_or_else(|| protocol_error("more than 65,535 credits"))?;
         if kind != Kind::Hello {
             self.returned += u64::from(credits);
         }
@@ -118,7 +127,7 @@ mod tests {
     use super::*;
 
     struct End {
-        flow: Flow,
+        flow: FlowControl,
         window: u16,
         unsent: u32,
         unread: u16,
@@ -159,7 +168,13 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let [mut left, mut right] = [(); 2].map(|()| {
                 let (window, unsent) = (random.u16(1..12), random.u32(..60));
-                End { flow: Flow::new(window), window, unsent, unread: 0, arriving: [].into() }
+                End {
+                    flow: FlowControl::new(window),
+                    window,
+                    unsent,
+                    unread: 0,
+                    arriving: [].into(),
+                }
             });
             let sent_by_left = left.unsent;
             let mut moves = [0, 1, 2, 3, 4, 5];
@@ -184,7 +199,7 @@ mod tests {
     #[test]
     fn no_sequence_of_headers_overfills_the_window() {
         for seed in 0..2000 {
-            let (mut random, mut flow) = (fastrand::Rng::with_seed(seed), Flow::new(3));
+            let (mut random, mut flow) = (fastrand::Rng::with_seed(seed), FlowControl::new(3));
             flow.control(false);
             let mut held = 0;
             for _ in 0..40 {

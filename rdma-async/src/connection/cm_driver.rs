@@ -1,0 +1,110 @@
+//! The background task of an established connection. It handles the connection manager's events and
+//! sends keep-alives, so that waiters learn of a disconnect or a dead peer.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdma_core::Request;
+use rdma_core::cm::{Link, LinkEvent};
+use tokio::sync::watch;
+
+use crate::log;
+use crate::queue::QueuePair;
+use crate::reactor::Registered;
+use crate::task::{Task, shutdown_error};
+
+/// How long `close` waits for the peer to confirm the disconnect. By then the peer has already
+/// acknowledged everything that was sent, so giving up loses nothing.
+const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How long requests in flight may take to complete after the peer has disconnected. On an adapter,
+/// a disconnect travels separately from ACKs and NAKs, and can overtake them.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// The handle to a connection's background task. Dropping it disconnects.
+#[derive(Debug)]
+pub(super) struct CmDriver {
+    link: Arc<Registered<Link>>,
+    /// This channel closes when the task ends.
+    running: watch::Receiver<()>,
+    _task: Task,
+}
+
+impl CmDriver {
+    pub fn start(link: Registered<Link>, pair: &QueuePair, keep_alive: Option<Duration>) -> Self {
+        let (link, (_running, running)) = (Arc::new(link), watch::channel(()));
+        let task = CmTask { link: link.clone(), pair: pair.clone(), _running };
+        Self { link, running, _task: Task::spawn(task.run(keep_alive)) }
+    }
+
+    pub fn link(&self) -> &Link {
+        self.link.get()
+    }
+
+    /// Disconnects, and gives the peer some time to confirm.
+    pub async fn disconnect(&self) {
+        self.link().disconnect();
+        let _ = tokio::time::timeout(DISCONNECT_TIMEOUT, self.running.clone().changed()).await;
+    }
+}
+
+impl Drop for CmDriver {
+    fn drop(&mut self) {
+        // Disconnect now. The aborted task also holds the link, and the runtime may drop it much
+        // later.
+        self.link().disconnect();
+    }
+}
+
+struct CmTask {
+    link: Arc<Registered<Link>>,
+    pair: QueuePair,
+    _running: watch::Sender<()>,
+}
+
+impl CmTask {
+    async fn run(self, keep_alive: Option<Duration>) {
+        futures::future::select(
+            pin!(self.watch_for_disconnect()),
+            pin!(self.keep_alive(keep_alive)),
+        )
+        .await;
+    }
+
+    /// Returns when the connection has ended. An error needs no handling here, because the link has
+    /// already failed the queue pair with it.
+    async fn watch_for_disconnect(&self) {
+        while let Ok(event) = self.link.next(Link::next_event).await {
+            if event == LinkEvent::Disconnected {
+                let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.pair.flush()).await;
+                return self.link.get().disconnect();
+            }
+        }
+    }
+
+    async fn keep_alive(&self, interval: Option<Duration>) {
+        if let Some(interval) = interval {
+            let failure = loop {
+                tokio::time::sleep(interval).await;
+                if let Err(failure) = self.pair.execute(Request::probe()).await {
+                    break failure;
+                }
+            };
+            log::debug!(peer = %self.link.get().peer_addr(), %failure, "keep-alive failed");
+            self.link.get().disconnect();
+        }
+        std::future::pending().await
+    }
+}
+
+impl Drop for CmTask {
+    /// If the queue pair has no error yet, the task is being dropped by its runtime's shutdown.
+    /// Every other way in which the task ends has already recorded a cause.
+    fn drop(&mut self) {
+        if self.pair.error().is_none() {
+            self.pair.fail(shutdown_error());
+        }
+        self.link.get().disconnect();
+    }
+}
