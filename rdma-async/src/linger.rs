@@ -96,12 +96,8 @@ impl LingerGuard {
         task: impl Future<Output = ()> + Send + 'static,
         is_aborted: Arc<AtomicBool>,
     ) -> Self {
-        Self {
-            task: Box::pin(task),
-            streams: RuntimeStreams::current(),
-            is_pending: true,
-            is_aborted,
-        }
+        let streams = RuntimeStreams::current();
+        Self { task: Box::pin(task), streams, is_pending: true, is_aborted }
     }
 }
 

@@ -18,13 +18,7 @@ use crate::reactor::Registered;
 const SPARE_BUFFERS: usize = 2;
 
 /// What a finished handshake leaves for a connection.
-pub(super) struct Established {
-    pub pair: QueuePair,
-    pub link: Registered<Link>,
-    /// The pools of buffers for receiving and for sending.
-    pub incoming: BufferPool,
-    pub outgoing: BufferPool,
-}
+pub(super) type Established = (Prepared, Registered<Link>);
 
 /// Looks up a name's addresses. The result is never empty.
 pub(super) async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<SocketAddr>> {
@@ -97,10 +91,11 @@ pub(super) async fn accept(
 
 /// A queue pair that is ready for the handshake. Its receives are already posted, because the peer
 /// may send as soon as it gets our reply.
-struct Prepared {
-    pair: QueuePair,
-    incoming: BufferPool,
-    outgoing: BufferPool,
+pub(super) struct Prepared {
+    pub pair: QueuePair,
+    /// The pools of buffers for receiving and for sending.
+    pub incoming: BufferPool,
+    pub outgoing: BufferPool,
 }
 
 impl Prepared {
@@ -134,7 +129,6 @@ impl Prepared {
             let message = format!("{peer} disconnected during the handshake");
             return Err(Error::new(ErrorKind::Disconnected, message));
         }
-        let Self { pair, incoming, outgoing } = self;
-        Ok(Established { pair, link, incoming, outgoing })
+        Ok((self, link))
     }
 }

@@ -26,7 +26,7 @@ use tokio::net::ToSocketAddrs;
 
 use self::cm_driver::CmDriver;
 use self::demultiplexer::Demultiplexer;
-use self::handshake::Established;
+use self::handshake::{Established, Prepared};
 pub use self::listener::Listener;
 pub use self::options::ConnectionOptions;
 use self::receiver::Receiver;
@@ -118,18 +118,15 @@ impl Connection {
     }
 
     fn new(established: Established, options: &ConnectionOptions) -> Self {
-        let Established { pair, link, incoming, outgoing } = established;
+        let (Prepared { pair, incoming, outgoing }, link) = established;
+        let &ConnectionOptions { receive_depth: depth, max_held_buffers, .. } = options;
         Self {
             demultiplexer: None,
             cm: CmDriver::start(link, &pair, options.keep_alive),
-            receiver: Receiver {
-                pair: pair.as_ref().clone(),
-                pool: incoming,
-                depth: options.receive_depth,
-            },
+            receiver: Receiver { pair: pair.as_ref().clone(), pool: incoming, depth },
             pair,
             outgoing,
-            max_held_buffers: options.max_held_buffers,
+            max_held_buffers,
             is_closing: false.into(),
         }
     }

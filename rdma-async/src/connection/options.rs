@@ -66,6 +66,16 @@ impl Default for ConnectionOptions {
     }
 }
 
+/// Defines setters that pass their value to the `QueuePairOptions` setter of the same name.
+macro_rules! forward_to_queue_pair {
+    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {$(
+        $(#[$doc])*
+        pub fn $name(self, $name: $type) -> Self {
+            Self { pair: self.pair.$name($name), ..self }
+        }
+    )*};
+}
+
 impl ConnectionOptions {
     /// The default options.
     pub fn new() -> Self {
@@ -125,50 +135,26 @@ impl ConnectionOptions {
         Self { max_held_buffers, ..self }
     }
 
-    /// See [`QueuePairOptions::send_depth`].
-    pub fn send_depth(self, send_depth: usize) -> Self {
-        Self { pair: self.pair.send_depth(send_depth), ..self }
-    }
-
-    /// See [`QueuePairOptions::max_segments`].
-    pub fn max_segments(self, max_segments: usize) -> Self {
-        Self { pair: self.pair.max_segments(max_segments), ..self }
-    }
-
-    /// See [`QueuePairOptions::max_inline`].
-    pub fn max_inline(self, max_inline: usize) -> Self {
-        Self { pair: self.pair.max_inline(max_inline), ..self }
-    }
-
-    /// See [`QueuePairOptions::peer_timeout`].
-    pub fn peer_timeout(self, peer_timeout: Duration) -> Self {
-        Self { pair: self.pair.peer_timeout(peer_timeout), ..self }
-    }
-
-    /// See [`QueuePairOptions::traffic_class`]. A listener gives it to every connection.
-    pub fn traffic_class(self, traffic_class: u8) -> Self {
-        Self { pair: self.pair.traffic_class(traffic_class), ..self }
-    }
-
-    /// See [`QueuePairOptions::retry_count`].
-    pub fn retry_count(self, retry_count: u8) -> Self {
-        Self { pair: self.pair.retry_count(retry_count), ..self }
-    }
-
-    /// See [`QueuePairOptions::rnr_retry_count`]. Below 7, a peer that is slow to `recv` ends the
-    /// connection.
-    pub fn rnr_retry_count(self, rnr_retry_count: u8) -> Self {
-        Self { pair: self.pair.rnr_retry_count(rnr_retry_count), ..self }
-    }
-
-    /// See [`QueuePairOptions::rnr_timer`].
-    pub fn rnr_timer(self, rnr_timer: Duration) -> Self {
-        Self { pair: self.pair.rnr_timer(rnr_timer), ..self }
-    }
-
-    /// See [`QueuePairOptions::read_depth`].
-    pub fn read_depth(self, read_depth: u8) -> Self {
-        Self { pair: self.pair.read_depth(read_depth), ..self }
+    forward_to_queue_pair! {
+        /// See [`QueuePairOptions::send_depth`].
+        send_depth: usize,
+        /// See [`QueuePairOptions::max_segments`].
+        max_segments: usize,
+        /// See [`QueuePairOptions::max_inline`].
+        max_inline: usize,
+        /// See [`QueuePairOptions::peer_timeout`].
+        peer_timeout: Duration,
+        /// See [`QueuePairOptions::traffic_class`]. A listener gives it to every connection.
+        traffic_class: u8,
+        /// See [`QueuePairOptions::retry_count`].
+        retry_count: u8,
+        /// See [`QueuePairOptions::rnr_retry_count`]. Below 7, a peer that is slow to `recv` ends the
+        /// connection.
+        rnr_retry_count: u8,
+        /// See [`QueuePairOptions::rnr_timer`].
+        rnr_timer: Duration,
+        /// See [`QueuePairOptions::read_depth`].
+        read_depth: u8,
     }
 
     /// Bytes for the peer's [`private_data`](crate::Connection::private_data): at most 56 when

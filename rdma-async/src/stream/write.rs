@@ -169,15 +169,11 @@ impl AsyncWrite for WriteHalf {
         if self.driver.shared.written.get().is_none() {
             self.end();
         }
-        let outcome = ready!(poll_until(&self.driver.shared.write_waker, cx, || self
-            .driver
-            .shared
-            .outbound
-            .get()));
+        let shared = &*self.driver.shared;
+        let outcome = ready!(poll_until(&shared.write_waker, cx, || shared.outbound.get()));
         // The peer may disconnect without acknowledging our end message. That is no error if it has
         // ended its own direction, and has received all of our data.
-        let ended_cleanly =
-            matches!(self.driver.shared.inbound.get(), Some(Ok(()))) && self.is_delivered();
+        let ended_cleanly = matches!(shared.inbound.get(), Some(Ok(()))) && self.is_delivered();
         Poll::Ready(if ended_cleanly { Ok(()) } else { outcome.clone().map_err(io::Error::from) })
     }
 }
