@@ -31,6 +31,9 @@
 //! # Ok::<_, Error>(())
 //! ```
 
+// Under loom a modelled device replaces the providers, so their data paths are unused.
+#![cfg_attr(all(test, rdma_loom), allow(dead_code))]
+
 mod address;
 mod buffer;
 pub mod cm;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 
+use super::RawCompletionQueue;
 use super::channel::CompletionChannel;
 use super::completion_options::CompletionQueueOptions;
 use super::drain::{Command, CompletionQueueState, Drained};
@@ -87,12 +88,13 @@ impl CompletionQueue {
         Self::on(device, provider, options)
     }
 
+    /// Builds the queue on the device's part of it.
     pub(super) fn on(
         device: &Device,
-        provider: provider::CompletionQueue,
+        provider: impl Into<RawCompletionQueue>,
         &CompletionQueueOptions { capacity, wait, .. }: &CompletionQueueOptions,
     ) -> Result<(Self, CompletionChannel)> {
-        let state = Arc::new(CompletionQueueState::new(provider, capacity));
+        let state = Arc::new(CompletionQueueState::new(provider.into(), capacity));
         let weak = Arc::downgrade(&state);
         state.provider.on_fatal_error(Arc::new(move |cause| {
             weak.upgrade().inspect(|state| state.command(Command::Halt(cause)));

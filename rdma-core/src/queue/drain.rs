@@ -10,12 +10,13 @@ use std::task::Waker;
 
 use arrayvec::ArrayVec;
 
+use super::RawCompletionQueue;
 use super::members::Members;
 use super::slot::{Claim, Recipient};
 use super::state::{QueuePairState, Tagged};
 use crate::error::{Error, ErrorKind};
 use crate::log;
-use crate::provider::{self, POLL_BATCH};
+use crate::provider::POLL_BATCH;
 use crate::sync::primitive::{ArrayQueue, AtomicBool, AtomicU64, OnceLock, Ordering, SegQueue};
 use crate::sync::{DrainLock, DriverState, Notify, Permit, lock, wake};
 use crate::work::{RawCompletion, Report, Status, WorkId};
@@ -25,7 +26,7 @@ const ROUNDS: usize = if cfg!(rdma_loom) { 2 } else { 8 };
 
 /// What all handles of one completion queue share.
 pub(super) struct CompletionQueueState {
-    pub provider: provider::CompletionQueue,
+    pub provider: RawCompletionQueue,
     pub driver: DriverState,
     pub members: Mutex<Members>,
     /// Counts completions, so that the driver sees progress that other tasks have made.
@@ -148,7 +149,7 @@ impl Caller for DrainingFuture<'_> {
 }
 
 impl CompletionQueueState {
-    pub fn new(provider: provider::CompletionQueue, capacity: usize) -> Self {
+    pub fn new(provider: RawCompletionQueue, capacity: usize) -> Self {
         Self {
             provider,
             driver: DriverState::default(),

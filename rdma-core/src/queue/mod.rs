@@ -44,3 +44,9 @@ pub use queue_pair::QueuePair;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};
 pub use state::Tagged;
 pub use wait::Wait;
+
+// Loom's models put a device of their own under the completion path.
+#[cfg(all(test, rdma_loom))]
+use self::loom_models::device::{CompletionQueue as RawCompletionQueue, WorkQueue as RawWorkQueue};
+#[cfg(not(all(test, rdma_loom)))]
+use crate::provider::{CompletionQueue as RawCompletionQueue, WorkQueue as RawWorkQueue};

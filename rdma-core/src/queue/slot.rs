@@ -17,7 +17,7 @@
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use crate::sync::primitive::{AtomicU32, AtomicU64, AtomicWaker, Ordering, UnsafeCell};
+use crate::sync::primitive::{AtomicU32, AtomicU64, AtomicWaker, Ordering, UnsafeCell, overwrite};
 use crate::sync::{Permit, wake};
 use crate::work::{Report, SlotKey, Work, WorkKind};
 
@@ -193,7 +193,7 @@ impl SlotTable {
     pub fn free(&self, Claim(key): Claim) -> Permit {
         // A `flush` that finds the slot free must also see that its operation failed.
         let state = &self.slots[usize::from(key.index)].state;
-        state.store(free_state(key.generation), Ordering::Release);
+        overwrite(state, free_state(key.generation), Ordering::Release);
         Permit::for_freed(key.index)
     }
 

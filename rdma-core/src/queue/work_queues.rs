@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, Waker};
 
+use super::RawWorkQueue;
 use super::check::Rules;
 use super::completion_queue::CompletionQueue;
 use super::drain::{Command, CompletionQueueState};
@@ -20,14 +21,14 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::memory::ProtectionDomain;
 use crate::options::QueuePairOptions;
-use crate::provider::{self, PostError};
+use crate::provider::PostError;
 use crate::sync::{Acquire, Permit};
 use crate::work::{Failure, Posted, Request, SlotKey, Work, WorkId, WorkKind};
 
 /// What all clones of one queue pair share.
 pub(super) struct WorkQueues {
     /// This is taken only by `drop`.
-    pub provider: ManuallyDrop<provider::WorkQueue>,
+    pub provider: ManuallyDrop<RawWorkQueue>,
     pub state: Arc<QueuePairState>,
     pub queue: CompletionQueue,
     pub rules: Rules,
@@ -40,12 +41,12 @@ pub(super) struct WorkQueues {
 
 impl WorkQueues {
     /// `create` makes the device's part, no deeper than `options` says.
-    pub fn new(
+    pub fn new<Q: Into<RawWorkQueue>>(
         domain: &ProtectionDomain,
         queue: &CompletionQueue,
         (pair_type, options): (QueuePairType, &QueuePairOptions),
         shared_receives: Option<Arc<Self>>,
-        create: impl FnOnce() -> Result<provider::WorkQueue>,
+        create: impl FnOnce() -> Result<Q>,
     ) -> Result<Arc<Self>> {
         let device = domain.device();
         if device != queue.device() {
@@ -57,7 +58,7 @@ impl WorkQueues {
         }
         let state = queue.admit(pair_type, options)?;
         let provider =
-            create().inspect_err(|_| queue.state().command(Command::Retire(state.clone())))?;
+            create().inspect_err(|_| queue.state().command(Command::Retire(state.clone())))?.into();
         let number = provider.number();
         state.number.store(number, Ordering::Relaxed);
         let this = Arc::new(Self {

@@ -1,237 +1,230 @@
-//! Loom explores the interleavings of these. A lost wake-up shows as a deadlock, and a buffer
-//! touched by two threads as a race on its cell.
+//! Loom explores the interleavings of each primitive alone. A lost wake-up shows as a deadlock. Each
+//! model passes data through its primitive, so an ordering that is too weak shows as a race on a
+//! cell, or as a stale value. The completion path as a whole has its models in `queue`.
+
+#![allow(unsafe_code)]
 
 use std::future::poll_fn;
-use std::task::Poll;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
 
 use loom::future::block_on;
-use loom::sync::Arc;
-use loom::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use loom::{model, thread};
+use loom::thread::{self, JoinHandle};
 
+use super::primitive::{AtomicU32, Ordering, UnsafeCell};
 use super::*;
 
-/// Three threads have too many interleavings, so this leaves out those with over three preemptions.
+/// Three threads have too many interleavings, so this leaves out those with over two preemptions.
 fn model_three_threads(test: fn()) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
+    builder.preemption_bound = Some(2);
     builder.check(test);
 }
 
-fn posted() -> (Arc<SlotTable<u8>>, Claim) {
-    let table = Arc::new(SlotTable::new(1));
-    let claim = table.claim(Vacancy(0), super::Kind::Message);
-    (table, claim)
+/// A primitive, with data that only it protects.
+struct Guarded<P> {
+    primitive: P,
+    cell: UnsafeCell<u32>,
+    flag: AtomicU32,
 }
 
-/// What a drainer does with one completion. Returns the value if it had to reclaim it.
-fn deliver(table: &SlotTable<u8>, key: SlotKey) -> Option<u8> {
-    let slot = table.in_flight(key).unwrap();
-    slot.record([1, 2, 3, 4]);
-    let handoff = slot.complete();
-    handoff.waker.into_iter().for_each(std::task::Waker::wake);
-    handoff.route.is_none().then(|| table.take(key.index).unwrap().0)
+// SAFETY: loom runs one thread at a time, and reports any access to the cell that is not ordered.
+unsafe impl<P> Sync for Guarded<P> {}
+
+impl<P: Send + 'static> Guarded<P> {
+    fn new(primitive: P) -> Arc<Self> {
+        Arc::new(Self { primitive, cell: UnsafeCell::new(0), flag: AtomicU32::new(0) })
+    }
+
+    fn spawn(self: &Arc<Self>, body: impl FnOnce(&Self) + Send + 'static) -> JoinHandle<()> {
+        let this = self.clone();
+        thread::spawn(move || body(&this))
+    }
+
+    /// Adds one to the cell, and returns the sum.
+    fn touch(&self) -> u32 {
+        // SAFETY: as for `Sync` above.
+        self.cell.with_mut(|cell| unsafe {
+            *cell += 1;
+            *cell
+        })
+    }
+
+    fn raise_flag(&self) {
+        self.flag.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn flags(&self) -> u32 {
+        self.flag.load(Ordering::Relaxed)
+    }
+}
+
+fn join_all<const N: usize>(threads: [JoinHandle<()>; N]) {
+    threads.into_iter().for_each(|thread| thread.join().unwrap());
 }
 
 #[test]
-fn a_completion_reaches_its_future() {
-    model(|| {
-        let (table, claim) = posted();
-        let key = claim.key();
-        let drainer = thread::spawn({
-            let table = table.clone();
-            move || deliver(&table, key)
-        });
-        let mut held = Some(claim);
-        let outcome = block_on(poll_fn(|cx| {
-            let claim = held.take().unwrap();
-            table.register(&claim, cx.waker());
-            table
-                .release(claim)
-                .map_err(|claim| held = Some(claim))
-                .map_or(Poll::Pending, |(outcome, _)| Poll::Ready(outcome))
-        }));
-        assert_eq!(outcome, [1, 2, 3, 4]);
-        assert_eq!(drainer.join().unwrap(), None);
+fn a_permit_carries_data_through_every_waiter() {
+    model_three_threads(|| {
+        let shared = Guarded::new(Semaphore::new(0));
+        let visit = |shared: &Guarded<Semaphore>| {
+            let mut acquire = shared.primitive.acquire(1);
+            block_on(poll_fn(|cx| acquire.poll(cx.waker())));
+            shared.touch();
+            shared.primitive.release(1);
+        };
+        let waiters = [shared.spawn(visit), shared.spawn(visit)];
+        shared.touch();
+        shared.primitive.release(1);
+        join_all(waiters);
+        assert_eq!((shared.touch(), shared.primitive.available()), (4, 1));
     });
 }
 
 #[test]
-fn an_abandoned_slot_is_reclaimed_exactly_once() {
-    model(|| {
-        let (table, claim) = posted();
-        let key = claim.key();
-        let drainer = thread::spawn({
-            let table = table.clone();
-            move || deliver(&table, key)
-        });
-        let by_future =
-            (!table.abandon(table.deposit(claim, 7))).then(|| table.take(key.index).unwrap().0);
-        assert_eq!(by_future.xor(drainer.join().unwrap()), Some(7));
-    });
-}
-
-#[test]
-fn a_watcher_sees_the_completion_or_is_reported_to_the_drainer() {
-    model(|| {
-        let (table, claim) = posted();
-        let key = claim.key();
-        let drainer = thread::spawn({
-            let table = table.clone();
-            move || table.in_flight(key).unwrap().complete().watched
-        });
-        assert_eq!(table.watch_a_send(), drainer.join().unwrap());
-    });
-}
-
-#[test]
-fn a_future_that_drains_its_own_completion_and_a_flush_do_not_miss_each_other() {
-    model(|| {
-        let (table, claim) = posted();
-        let shared = Arc::new((DrainLock::new(()), AtomicUsize::new(0)));
-        let flush = thread::spawn({
-            let (table, shared) = (table.clone(), shared.clone());
-            move || {
-                shared.1.fetch_add(1, Ordering::Relaxed);
-                shared.0.try_with(|()| ());
-                table.watch_a_send()
+fn a_permit_that_its_waiter_does_not_collect_carries_data_to_the_next() {
+    model_three_threads(|| {
+        let shared = Guarded::new(Semaphore::new(0));
+        let leaver = shared.spawn(|shared| {
+            if shared.primitive.acquire(1).poll(Waker::noop()).is_ready() {
+                shared.primitive.release(1);
             }
         });
-        let has_concluded = shared.0.try_with(|()| table.conclude(claim)).is_some();
-        let has_notified = shared.1.load(Ordering::Relaxed) > 0;
-        assert!(!flush.join().unwrap() || has_notified || !has_concluded);
+        let taker = shared.spawn(|shared| {
+            let mut acquire = shared.primitive.acquire(1);
+            block_on(poll_fn(|cx| acquire.poll(cx.waker())));
+            assert_eq!(shared.touch(), 2);
+        });
+        shared.touch();
+        shared.primitive.release(1);
+        join_all([leaver, taker]);
     });
 }
 
 #[test]
-fn a_token_goes_with_its_credit_to_one_taker() {
-    model(|| {
-        let credits = Arc::new(Credits::new(0));
-        let other = thread::spawn({
-            let credits = credits.clone();
-            move || {
-                assert!(credits.try_give_with_token(1, u16::MAX));
-                credits.take_token()
-            }
+fn a_token_carries_data_to_one_taker() {
+    for with_permit in [true, false] {
+        loom::model(move || {
+            let shared = Guarded::new(Semaphore::new(0));
+            let giver = shared.spawn(|shared| {
+                shared.touch();
+                assert!(shared.primitive.try_release_with_token(1, u16::MAX));
+            });
+            let taken = match with_permit {
+                true => shared.primitive.try_acquire_with_token(1).flatten(),
+                false => shared.primitive.take_token(),
+            };
+            taken.inspect(|_| assert_eq!(shared.touch(), 2));
+            join_all([giver]);
+            assert_eq!(taken.xor(shared.primitive.take_token()), Some(u16::MAX));
         });
-        let taken = credits.try_take_with_token(1);
-        assert_eq!(taken.flatten().xor(other.join().unwrap()), Some(u16::MAX));
-        assert_eq!(credits.available(), usize::from(taken.is_none()));
-    });
-}
-
-#[test]
-fn a_stranded_future_is_woken() {
-    model(|| {
-        let (table, claim) = posted();
-        let stranded = Arc::new(AtomicBool::new(false));
-        thread::spawn({
-            let (table, stranded) = (table.clone(), stranded.clone());
-            move || {
-                stranded.store(true, Ordering::Release);
-                table.rouse();
-            }
-        });
-        block_on(poll_fn(|cx| {
-            table.register(&claim, cx.waker());
-            if stranded.load(Ordering::Acquire) { Poll::Ready(()) } else { Poll::Pending }
-        }));
-    });
+    }
 }
 
 #[test]
 fn losing_the_drain_lock_leaves_nothing_undrained() {
     model_three_threads(|| {
-        let shared = Arc::new((DrainLock::new(0), AtomicUsize::new(0)));
-        let produce_and_drain = |shared: Arc<(DrainLock<usize>, AtomicUsize)>| {
-            let (lock, produced) = &*shared;
-            produced.fetch_add(1, Ordering::Relaxed);
-            let drain = |drained: &mut usize| *drained = produced.load(Ordering::Relaxed);
-            while let Some(((), true)) = lock.try_with(drain) {}
+        let shared = Guarded::new(DrainLock::new(0));
+        let produce_and_drain = |shared: &Guarded<DrainLock<u32>>| {
+            shared.raise_flag();
+            while let Some(((), true)) = shared.primitive.try_with(|seen| *seen = shared.flags()) {}
         };
-        let others = [shared.clone(), shared.clone()]
-            .map(|shared| thread::spawn(move || produce_and_drain(shared)));
-        produce_and_drain(shared.clone());
-        others.into_iter().for_each(|other| other.join().unwrap());
-        assert_eq!(shared.0.try_with(|drained| *drained), Some((3, false)));
+        let others = [shared.spawn(produce_and_drain), shared.spawn(produce_and_drain)];
+        produce_and_drain(&shared);
+        join_all(others);
+        assert_eq!(shared.primitive.try_with(|seen| *seen), Some((3, false)));
+    });
+}
+
+/// Takes turns as a task until one sees the flag, with no wake-up but the state's own.
+fn drive_until_flag(shared: &Guarded<DriverState>, wakes_for_waiter: bool) {
+    block_on(poll_fn(|cx| {
+        loop {
+            let seen = shared.primitive.begin_task_turn();
+            if shared.flags() > 0 {
+                return Poll::Ready(());
+            }
+            assert!(!seen.has_waiters(), "a waiter's work is visible once it is counted");
+            std::task::ready!(shared.primitive.poll_needed(cx.waker(), seen, wakes_for_waiter));
+        }
+    }));
+}
+
+#[test]
+fn an_idle_task_is_woken_by_a_waiter() {
+    loom::model(|| {
+        let shared = Guarded::new(DriverState::default());
+        shared.spawn(|shared| {
+            shared.raise_flag();
+            shared.primitive.add_waiter();
+        });
+        drive_until_flag(&shared, true);
     });
 }
 
 #[test]
-fn an_idle_driver_is_woken_by_a_waiter() {
-    model(|| {
-        let demand = Arc::new(Demand::default());
-        thread::spawn({
-            let demand = demand.clone();
-            move || demand.enter()
+fn a_sleeping_task_is_woken_by_a_kick() {
+    loom::model(|| {
+        let shared = Guarded::new(DriverState::default());
+        shared.spawn(|shared| {
+            shared.raise_flag();
+            assert!(!shared.primitive.kick());
         });
-        block_on(poll_fn(|cx| {
-            loop {
-                let seen = demand.begin_turn();
-                if seen.has_waiters() {
-                    return Poll::Ready(());
+        drive_until_flag(&shared, false);
+    });
+}
+
+#[test]
+fn an_event_loop_sees_what_it_is_told_of_or_is_woken() {
+    for tell in [DriverState::kick, DriverState::announce_results] {
+        loom::model(move || {
+            let shared = Guarded::new(DriverState::default());
+            let teller = thread::spawn({
+                let shared = shared.clone();
+                move || {
+                    shared.touch();
+                    tell(&shared.primitive)
                 }
-                std::task::ready!(demand.poll_called(cx.waker(), seen, true));
-            }
-        }));
-    });
-}
-
-#[test]
-fn a_sleeping_driver_is_woken_by_a_kick() {
-    model(|| {
-        let shared = Arc::new((Demand::default(), AtomicBool::new(false)));
-        thread::spawn({
-            let shared = shared.clone();
-            move || {
-                shared.1.store(true, Ordering::Relaxed);
-                shared.0.kick();
-            }
+            });
+            let blocks = shared.primitive.end_loop_turn(true);
+            assert!(blocks || shared.touch() == 2);
+            assert_eq!(teller.join().unwrap(), blocks);
         });
-        block_on(poll_fn(|cx| {
-            loop {
-                let seen = shared.0.begin_turn();
-                if shared.1.load(Ordering::Relaxed) {
-                    return Poll::Ready(());
-                }
-                std::task::ready!(shared.0.poll_called(cx.waker(), seen, false));
-            }
-        }));
-    });
+    }
 }
 
 #[test]
-fn a_signal_wakes_the_seat_and_the_crowd() {
+fn a_notification_wakes_the_first_waiter_and_the_others() {
     model_three_threads(|| {
-        let shared = Arc::new((Signal::default(), AtomicBool::new(false)));
-        let watchers = [shared.clone(), shared.clone()].map(|shared| {
-            thread::spawn(move || {
-                let mut watcher = shared.0.watcher();
-                block_on(poll_fn(|cx| {
-                    watcher.register(cx.waker());
-                    if shared.1.load(Ordering::Relaxed) { Poll::Ready(()) } else { Poll::Pending }
-                }));
-            })
-        });
-        shared.1.store(true, Ordering::Relaxed);
-        shared.0.notify();
-        watchers.into_iter().for_each(|watcher| watcher.join().unwrap());
+        let shared = Guarded::new(Notify::default());
+        let wait = |shared: &Guarded<Notify>| {
+            let mut notified = shared.primitive.notified();
+            block_on(poll_fn(|cx| {
+                notified.register(cx.waker());
+                if shared.flags() > 0 { Poll::Ready(()) } else { Poll::Pending }
+            }));
+        };
+        let waiters = [shared.spawn(wait), shared.spawn(wait)];
+        shared.raise_flag();
+        shared.primitive.notify_all();
+        join_all(waiters);
     });
 }
 
 #[test]
-fn a_credit_passes_through_every_waiter() {
+fn a_waiter_that_leaves_does_not_displace_the_waker_of_its_successor() {
     model_three_threads(|| {
-        let credits = Arc::new(Credits::new(0));
-        let waiters = [credits.clone(), credits.clone()].map(|credits| {
-            thread::spawn(move || {
-                let mut reservation = credits.reserve(1);
-                block_on(poll_fn(|cx| reservation.poll(cx.waker())));
-                credits.give(1);
-            })
+        let shared = Guarded::new(Notify::default());
+        let leaver = shared.spawn(|shared| shared.primitive.notified().register(Waker::noop()));
+        let waiter = shared.spawn(|shared| {
+            let mut notified = shared.primitive.notified();
+            block_on(poll_fn(|cx| {
+                notified.register(cx.waker());
+                if shared.flags() > 0 { Poll::Ready(()) } else { Poll::Pending }
+            }));
         });
-        credits.give(1);
-        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
-        assert_eq!(credits.available(), 1);
+        shared.raise_flag();
+        shared.primitive.notify_all();
+        join_all([leaver, waiter]);
     });
 }

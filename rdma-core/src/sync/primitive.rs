@@ -14,6 +14,12 @@ mod real {
     pub use crossbeam_queue::{ArrayQueue, SegQueue};
     pub use futures::task::AtomicWaker;
 
+    /// Stores to a word that other threads may be changing by read-modify-writes.
+    #[inline(always)]
+    pub fn overwrite(word: &AtomicU32, value: u32, ordering: Ordering) {
+        word.store(value, ordering);
+    }
+
     /// `std`'s cell behind loom's interface.
     pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
@@ -43,6 +49,13 @@ mod modelled {
     pub use loom::sync::{Mutex, MutexGuard};
 
     use crate::sync::lock;
+
+    /// Loom lets a read-modify-write take effect after a store that it did not read, which the memory
+    /// model forbids. A swap beforehand puts the two in order, and adds no synchronisation.
+    pub fn overwrite(word: &AtomicU32, value: u32, ordering: Ordering) {
+        word.swap(value, Ordering::Relaxed);
+        word.store(value, ordering);
+    }
 
     /// Loom's waker cell behind the interface of the one in `futures`.
     #[derive(Default)]
