@@ -54,12 +54,16 @@ pub enum ErrorKind {
     QueuePairFailed,
     /// The runtime or loop that drove the operation is gone.
     Shutdown,
-    /// Any other failure; the source is the operating system's error.
+    /// Any other failure; see [`Error::os_error`].
     Other,
 }
 
-/// A failure, with its cause and remedy in the text. Cheap to clone, since one cause may answer
-/// many waiters.
+/// A failure, with its cause and remedy in the text. It is cheap to clone, since one cause may
+/// answer many waiters.
+///
+/// The text includes the operating system's words. So the error has no
+/// [`source`](std::error::Error::source), which a report of the whole chain would print again;
+/// [`os_error`](Self::os_error) gives that error to programs.
 #[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Arc<Details>);
@@ -69,7 +73,7 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
-    source: Option<io::Error>,
+    os_error: Option<io::Error>,
     rejection_data: Option<Vec<u8>>,
 }
 
@@ -78,7 +82,7 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Arc::new(Details { kind, message, source: None, rejection_data: None }))
+        Self(Arc::new(Details { kind, message, os_error: None, rejection_data: None }))
     }
 
     /// A failed system call. `action` completes "cannot ...", and the remedy is added where the
@@ -104,11 +108,11 @@ impl Error {
             _ => (ErrorKind::Other, ""),
         };
         let message = format!("cannot {action}: {source}{remedy}");
-        Self::with_source(kind, message, source)
+        Self::with_os_error(kind, message, source)
     }
 
-    pub(crate) fn with_source(kind: ErrorKind, message: String, source: io::Error) -> Self {
-        Self(Arc::new(Details { kind, message, source: Some(source), rejection_data: None }))
+    pub(crate) fn with_os_error(kind: ErrorKind, message: String, source: io::Error) -> Self {
+        Self(Arc::new(Details { kind, message, os_error: Some(source), rejection_data: None }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -121,12 +125,18 @@ impl Error {
 
     pub(crate) fn rejected(message: String, data: &[u8]) -> Self {
         let (kind, rejection_data) = (ErrorKind::Rejected, Some(data.to_vec()));
-        Self(Arc::new(Details { kind, message, source: None, rejection_data }))
+        Self(Arc::new(Details { kind, message, os_error: None, rejection_data }))
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// The error of the system call or the verb that failed, if one did.
+    #[doc(alias = "errno")]
+    pub fn os_error(&self) -> Option<&io::Error> {
+        self.0.os_error.as_ref()
     }
 
     /// The private data that a peer sent with its rejection, padded with zeros.
@@ -135,7 +145,7 @@ impl Error {
     }
 }
 
-// `main` and `unwrap` print this, so it has to read as well as `Display` does.
+// `unwrap` and a failed `main` print the `Debug` form, so it has to read as well as `Display` does.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {}", self.0.kind, self.0.message)
@@ -166,5 +176,20 @@ impl From<Error> for io::Error {
             ErrorKind::Shutdown | ErrorKind::Other => Io::Other,
         };
         io::Error::new(kind, error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_chain_of_errors_prints_the_cause_once() {
+        let error = Error::os("listen", io::Error::from_raw_os_error(libc::EADDRINUSE));
+        assert_eq!(error.os_error().unwrap().raw_os_error(), Some(libc::EADDRINUSE));
+        let first: &dyn std::error::Error = &io::Error::from(error);
+        let chain = std::iter::successors(Some(first), |error| error.source());
+        let report: String = chain.map(ToString::to_string).collect();
+        assert_eq!(report.matches("os error").count(), 1, "{report}");
     }
 }

@@ -1,4 +1,4 @@
-//! Descriptors for waking a sleeper.
+//! Descriptors with which one thread wakes another that sleeps in `epoll`.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};

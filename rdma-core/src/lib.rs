@@ -7,6 +7,31 @@
 //! An operation owns its buffers until the device has finished with them, and each resource keeps
 //! alive what it depends on, so things can be dropped in any order.
 //!
+//! # Where to start
+//!
+//! If you know verbs, search these pages for a C name such as `ibv_reg_mr`.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Find and describe a device | [`Device`], [`DeviceChoice`], [`Provider`], [`Capabilities`], [`Limits`], [`Port`], [`PortState`], [`GidEntry`], [`GidKind`] |
+//! | Get memory for messages | [`ProtectionDomain`], [`Buffer`], [`Buffers`], [`BufferPool`], [`TakeBuffer`] |
+//! | Use your own memory | [`LocalMemory`], [`Storage`], [`Mapping`], [`HugePages`], [`ForeignMemory`] |
+//! | Let peers read and write it | [`ExposedMemory`], [`Access`], [`RemoteRegion`] |
+//! | Connect | [`cm`] by IP address, or [`Endpoint`] and [`Path`] by hand |
+//! | Send, write and read | [`QueuePair`], [`QueuePairOptions`], [`Request`], [`RequestKind`], [`Work`], [`Operation`] |
+//! | Share receives among connections | [`SharedReceiveQueue`], [`ReceiveQueue`] |
+//! | Move much data | [`Transfer`], [`Page`], [`RunningTransfer`], [`Progress`] |
+//! | Take results in an event loop | [`CompletionQueue`], [`CompletionQueueOptions`], [`CompletionChannel`], [`Turn`], [`Wait`], [`Tagged`] |
+//! | Read a result | [`Completion`], [`Fields`], [`VlanTag`], [`Timestamp`], [`Clock`] |
+//! | Handle a failure | [`Error`], [`ErrorKind`], [`Failure`], [`Status`], [`Result`] |
+//! | Send datagrams | [`DatagramPair`], [`DatagramOptions`], [`Datagram`], [`DatagramAddress`], [`AddressHandle`] |
+//! | Send and capture Ethernet frames | [`RawPacketPair`], [`HashingPair`], [`FrameOptions`] |
+//! | Watch what happens | [`Counters`], [`Drops`], [`DeviceEvents`], [`DeviceEvent`] |
+//! | Name ports | [`Gid`], [`Guid`], [`Lid`], [`Mac`], [`Mtu`], [`LinkLayer`], and [`resolve`] from a GID to a MAC address |
+//! | Encode packets | [`wire`], and [`vnic`] for Omni-Path's Ethernet |
+//!
+//! # Examples
+//!
 //! ```
 //! use rdma_core::*;
 //!

@@ -103,7 +103,8 @@ impl fmt::Display for Endpoint {
         if let Some(port) = self.udp_port {
             write!(f, ",udp={port}")?;
         }
-        // Last, because unlike a number it does not parse when cut short.
+        // The link layer comes last. Unlike a number it does not parse when cut short, so a line
+        // that was truncated is noticed.
         write!(f, ",link={}", self.link_layer)
     }
 }

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use crate::error::{Error, Result};
 
 /// A port's 128-bit global identifier. On RoCE v2 it is one of the port's IP addresses.
+#[doc(alias("ibv_gid"))]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Gid([u8; 16]);
 

@@ -10,7 +10,7 @@ pub enum LinkLayer {
     InfiniBand,
     /// Peers are addressed by GID.
     Ethernet,
-    /// Neither the port nor its transport says.
+    /// Neither the port nor its device's transport type tells the link layer.
     Unspecified,
 }
 
@@ -25,6 +25,7 @@ impl fmt::Display for LinkLayer {
 }
 
 /// The most payload that one packet carries: 256, 512, 1024, 2048 or 4096 bytes.
+#[doc(alias("ibv_mtu"))]
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Mtu(u8);
 

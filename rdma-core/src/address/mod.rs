@@ -20,5 +20,5 @@ pub use link::{LinkLayer, Mtu};
 pub use mac::Mac;
 pub use path::Path;
 
-/// The UDP port of RoCE v2, which addresses leave unsaid.
+/// The standard UDP port of RoCE v2. An address gives a port only if it is another one.
 pub(crate) const ROCE_PORT: u16 = 4791;

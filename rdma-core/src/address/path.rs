@@ -5,6 +5,7 @@ use super::{Lid, Mtu};
 /// Overrides for the way to an [`Endpoint`](crate::Endpoint), such as a subnet manager's path
 /// record gives. The defaults suit RoCE, and a single InfiniBand subnet. The embedded provider
 /// uses the MTU and the traffic class, and refuses any partition but the default one.
+#[doc(alias("ibv_ah_attr"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Path {

@@ -6,6 +6,7 @@ use std::slice;
 use super::Buffer;
 
 /// The buffers of one request, in order: one, several for scatter/gather, or (by default) none.
+#[doc(alias("sg_list"))]
 #[derive(Debug)]
 pub struct Buffers(List);
 

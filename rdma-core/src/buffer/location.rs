@@ -35,7 +35,7 @@ pub struct Location {
     pub(crate) medium: Medium,
 }
 
-/// Outside the host's memory, a span is only a range of addresses for an adapter.
+/// Where memory is. Outside the host's own, a span is only a range of addresses for an adapter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Medium {
     Host,
@@ -48,7 +48,7 @@ impl Location {
         Self { span, medium: Medium::Host }
     }
 
-    /// A range for the CPU to access.
+    /// Returns a range for the CPU to access, and refuses memory that it cannot reach.
     pub(crate) fn part(self, offset: usize, len: usize) -> Result<Span> {
         if self.medium != Medium::Host {
             let message = "the CPU cannot reach a device's memory; copy with that device's own API";

@@ -85,7 +85,7 @@ impl Buffer {
     }
 
     /// The length of the contents.
-    // Unlike the slice's, this makes no reference to bytes that a device may have.
+    // Unlike the slice's `len`, this creates no reference to bytes that a device may be using.
     #[inline]
     pub fn len(&self) -> usize {
         self.len as usize

@@ -7,6 +7,18 @@ use crate::error::{Error, Result};
 
 /// An address, a length and a key: what a READ or a WRITE needs to know of a peer's memory.
 /// Whoever holds it can access that memory, so treat it as a secret.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::RemoteRegion;
+///
+/// let sent = RemoteRegion::new(0x1000, 4096, 7).to_bytes();
+/// let second_half = RemoteRegion::from_bytes(&sent)?.slice(2048, 2048)?;
+/// assert_eq!(second_half.address(), 0x1800);
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
+#[doc(alias("rkey", "remote_addr"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct RemoteRegion {
@@ -53,6 +65,10 @@ impl RemoteRegion {
     }
 
     /// The `len` bytes from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if they are not all within this region.
     pub fn slice(&self, offset: u64, len: u64) -> Result<Self> {
         let fits = offset.checked_add(len).is_some_and(|end| end <= self.len);
         match self.address.checked_add(offset) {
@@ -72,6 +88,10 @@ impl RemoteRegion {
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote from the start of `bytes`. What follows is
     /// ignored, since private data arrives padded.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if there are fewer than 20 bytes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (encoded, _) = Encoded::read_from_prefix(bytes).map_err(|_| {
             let (expected, found) = (Self::ENCODED_LEN, bytes.len());

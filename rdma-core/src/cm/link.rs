@@ -25,6 +25,7 @@ pub enum LinkEvent {
 }
 
 /// The connection manager's side of a connected queue pair. Dropping it disconnects.
+#[doc(alias("rdma_cm_id"))]
 pub struct Link {
     provider: provider::CmId,
     pair: QueuePair,
@@ -37,6 +38,12 @@ impl Link {
     /// Starts to connect `pair` along `route`. Post receives first: the peer may send at once.
     ///
     /// A silent peer is tried for about a minute. To give up sooner, drop the link.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the private data is too long, or `pair` is on another device or has been
+    /// connected before. The peer's answer comes from [`next_event`](Self::next_event).
+    #[doc(alias("rdma_connect"))]
     pub fn connect(route: &Route, pair: &QueuePair, private_data: &[u8]) -> Result<Self> {
         check_private_data(private_data, MAX_CONNECT_DATA, "a request to connect")?;
         claim(pair, route.device())?;
@@ -73,7 +80,13 @@ impl Link {
         self.private_data.get().map_or(&[], Vec::as_slice)
     }
 
-    /// Advances the connection without blocking. An error ends it, and fails the queue pair.
+    /// Advances the connection without blocking.
+    ///
+    /// # Errors
+    ///
+    /// `Refused`, `Rejected`, `Unreachable` or `TimedOut` if the handshake fails, and `DeviceLost`
+    /// at any time. An error ends the connection, and fails the queue pair.
+    #[doc(alias("rdma_get_cm_event"))]
     pub fn next_event(&self) -> Result<Option<LinkEvent>> {
         let peer = self.peer;
         match self.provider.next_event(self.pair.raw().connected()) {
@@ -104,6 +117,7 @@ impl Link {
 
     /// Stops the queue pair and tells the peer, without waiting for either. What is in flight
     /// fails: [flush](QueuePair::flush) first to avoid that.
+    #[doc(alias("rdma_disconnect"))]
     pub fn disconnect(&self) {
         self.pair.fail(match self.peer_has_left.load(Ordering::Relaxed) {
             true => Error::peer_disconnected(),

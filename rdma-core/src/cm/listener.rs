@@ -15,6 +15,21 @@ use crate::queue::QueuePair;
 use crate::{log, provider};
 
 /// Receives requests to connect to an address.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::cm::Listener;
+/// use rdma_core::{Device, DeviceChoice};
+///
+/// let choice = DeviceChoice::Device(Device::open(Device::SOFT)?);
+/// let listener = Listener::bind(([127, 0, 0, 1], 0).into(), &choice, 128)?;
+/// // Call this whenever mio reports that the listener is readable.
+/// while let Some(request) = listener.next_request()? {
+///     request.reject(b"not today")?;
+/// }
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
 pub struct Listener {
     /// A wildcard address may be served by both providers.
     providers: Vec<provider::Listener>,
@@ -25,6 +40,12 @@ pub struct Listener {
 impl Listener {
     /// Listens on `address`; port 0 takes a free one. Up to `backlog` requests (at most 65,536)
     /// wait for [`next_request`](Self::next_request).
+    ///
+    /// # Errors
+    ///
+    /// `AddressInUse` if the port is taken, `AddressUnavailable` if the address is not this host's,
+    /// and `NoDevice` if the chosen device does not serve it.
+    #[doc(alias("rdma_bind_addr", "rdma_listen"))]
     pub fn bind(address: SocketAddr, choice: &DeviceChoice, backlog: usize) -> Result<Self> {
         if !(1..=1 << 16).contains(&backlog) {
             return Err(Error::invalid(format!(
@@ -65,7 +86,11 @@ impl Listener {
         self.providers[0].local_addr()
     }
 
-    /// The next request, without blocking. Fails only if the listener itself has.
+    /// The next request, without blocking.
+    ///
+    /// # Errors
+    ///
+    /// Fails only if the listener itself has, as when its device is removed.
     pub fn next_request(&self) -> Result<Option<ConnectRequest>> {
         for listener in &self.providers {
             while let Some((incoming, details)) = listener.next_request()? {
@@ -145,6 +170,11 @@ impl ConnectRequest {
 
     /// Connects `pair` to the peer. The link reports when the peer has confirmed. Post receives
     /// first: the peer may send at once.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Link::connect`]. The peer is then rejected.
+    #[doc(alias("rdma_accept"))]
     pub fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
         check_private_data(private_data, MAX_ACCEPT_DATA, "an acceptance")?;
         claim(pair, &self.device)?;
@@ -153,6 +183,11 @@ impl ConnectRequest {
     }
 
     /// Declines. The peer finds `private_data` in its error; if that is too long, it gets none.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the private data is too long.
+    #[doc(alias("rdma_reject"))]
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         check_private_data(private_data, MAX_REJECT_DATA, "a rejection")?;
         self.incoming.reject(private_data)

@@ -17,6 +17,12 @@ pub struct Route {
 
 impl Route {
     /// Looks the route up. Nothing is sent.
+    ///
+    /// # Errors
+    ///
+    /// `Unreachable` if no route leads to the peer, and `NoDevice` if the chosen device does not
+    /// serve the route's local address.
+    #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn to(peer: SocketAddr, choice: &DeviceChoice) -> Result<Self> {
         Self::find(None, peer, choice)
     }

@@ -20,6 +20,21 @@ use crate::work::{AddressHandle, Completion, Failure, Request, Work};
 ///
 /// A datagram can be lost or overtaken, and one that finds no receive is dropped. A send's
 /// completion means only that it has left.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::*;
+///
+/// let domain = ProtectionDomain::new(&Device::open(Device::SOFT)?)?;
+/// let (queue, _channel) = CompletionQueue::new(domain.device(), &CompletionQueueOptions::new())?;
+/// let pair = DatagramPair::new(&domain, &queue, &DatagramOptions::new())?;
+/// pair.post_recv(domain.allocate(pair.mtu().bytes())?)?;
+/// let to_itself = pair.address_handle(&pair.address())?;
+/// pair.try_submit(1, Request::send(domain.allocate(8)?).to(&to_itself))?;
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
+#[doc(alias("UD", "IBV_QPT_UD"))]
 #[derive(Clone, Debug)]
 pub struct DatagramPair(Arc<Shared>);
 
@@ -28,7 +43,8 @@ struct Shared {
     pair: QueuePair,
     address: DatagramAddress,
     mtu: Mtu,
-    /// One for each receive that could still be posted: its header's buffer, with room for another.
+    /// There is one list for each receive that could still be posted. It holds the buffer for the
+    /// route header, and has the capacity for the user's buffer.
     headers: ArrayQueue<Vec<Buffer>>,
 }
 
@@ -41,6 +57,11 @@ pub struct Datagram {
 
 impl DatagramPair {
     /// A queue pair in `domain` whose operations finish on `queue`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`QueuePair::new`], and `Unsupported` if the device has no datagrams or cannot give
+    /// the number or the UDP port that is asked for.
     pub fn new(
         domain: &ProtectionDomain,
         queue: &CompletionQueue,
@@ -56,7 +77,7 @@ impl DatagramPair {
             return Err(Error::invalid("queue keys from 2^31 on are reserved; choose a lower one"));
         }
         options.pair.check_unconnected()?;
-        // A receive has one more, for the header.
+        // A receive needs two segments: one for the route header, and one for the payload.
         let sizes = options.pair.clone().max_segments(options.pair.max_segments.max(2));
         sizes.check_for(device.info())?;
         let options = options.clone().queue_pair(sizes);
@@ -104,6 +125,12 @@ impl DatagramPair {
     ///
     /// Keep the handle: a RoCE adapter's driver looks the neighbour up here, and blocks for up to
     /// a second if it is not known.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the address is on another link layer or in another partition, and
+    /// `Unreachable` if no route leads there.
+    #[doc(alias("ibv_create_ah"))]
     pub fn address_handle(&self, address: &DatagramAddress) -> Result<AddressHandle> {
         check_number(address.number)?;
         let ours = self.0.address.link_layer;
@@ -153,7 +180,14 @@ impl DatagramPair {
 
     /// Takes the oldest datagram that has arrived.
     ///
-    /// Cancelling loses nothing: the receives belong to the queue pair.
+    /// # Errors
+    ///
+    /// A receive that failed hands its buffer back. See [`error`](Self::error) for whether the
+    /// queue pair goes on.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses nothing, because the receives belong to the queue pair.
     pub async fn recv(&self) -> Result<Datagram, Failure<Buffer>> {
         let completion =
             self.0.pair.recv().await.map_err(|failure| self.without_header(failure))?;

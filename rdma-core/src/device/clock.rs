@@ -30,7 +30,12 @@ impl Clock {
         self.mask
     }
 
-    /// Reads the clock. Some adapters stamp completions and cannot be read.
+    /// Reads the clock.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` on adapters that stamp completions but whose clock cannot be read.
+    #[doc(alias("ibv_query_rt_values_ex"))]
     pub fn now(&self) -> Result<Timestamp> {
         self.device.raw().read_clock().map(Timestamp::from_ticks)
     }

@@ -18,11 +18,16 @@ pub struct DeviceEvents {
 
 impl DeviceEvents {
     /// Subscribes to `device`.
+    ///
+    /// # Errors
+    ///
+    /// `ResourcesExhausted` if the process may open no more descriptors.
     pub fn new(device: &Device) -> Result<Self> {
         Ok(Self { subscription: device.raw().subscribe()?, device: device.clone() })
     }
 
     /// The oldest event, without blocking.
+    #[doc(alias("ibv_get_async_event"))]
     pub fn try_next(&self) -> Option<DeviceEvent> {
         self.subscription.next()
     }

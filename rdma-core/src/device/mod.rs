@@ -25,6 +25,18 @@ use crate::{log, provider};
 
 /// An open adapter, or the embedded provider. A process has one handle for each, which clones
 /// share.
+///
+/// # Examples
+///
+/// ```
+/// for device in rdma_core::Device::list() {
+///     for port in device.ports()? {
+///         println!("{} port {}: {}", device.name(), port.number(), port.link_layer());
+///     }
+/// }
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
+#[doc(alias("ibv_context", "ibv_device", "HCA"))]
 #[derive(Clone)]
 pub struct Device(Arc<DeviceShared>);
 
@@ -41,6 +53,7 @@ impl Device {
     /// Every device: the adapters, then the embedded one. Without libibverbs or kernel support
     /// there are no adapters. One that cannot be opened is left out with a warning, and
     /// [`open`](Self::open) says why.
+    #[doc(alias("ibv_get_device_list"))]
     pub fn list() -> Vec<Self> {
         let open = |name: String| {
             Self::open(&name).inspect_err(|error| log::warn!(%error, "device skipped")).ok()
@@ -49,6 +62,12 @@ impl Device {
     }
 
     /// The device called `name`, such as `mlx5_0`, `rxe0` or `soft`.
+    ///
+    /// # Errors
+    ///
+    /// `NoDevice` if there is none of that name; the text lists those that there are.
+    /// `PermissionDenied` without access to `/dev/infiniband`.
+    #[doc(alias("ibv_open_device"))]
     pub fn open(name: &str) -> Result<Self> {
         static OPEN: Mutex<Vec<(String, Weak<DeviceShared>)>> = Mutex::new(Vec::new());
         let mut open = lock(&OPEN);
@@ -156,12 +175,21 @@ impl Device {
     }
 
     /// The ports, as they are now.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device has been removed.
+    #[doc(alias("ibv_query_port"))]
     pub fn ports(&self) -> Result<Vec<Port>> {
         self.0.provider.ports()
     }
 
     /// The IP addresses at which the device can listen, best first: for an adapter IPv4, and for
     /// the embedded device loopback. Link-local addresses are left out.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the host's network interfaces cannot be listed.
     pub fn addresses(&self) -> Result<Vec<IpAddr>> {
         let interfaces = crate::host::interfaces()?.into_iter();
         let mut addresses: Vec<_> = interfaces

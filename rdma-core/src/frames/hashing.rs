@@ -14,8 +14,9 @@ use crate::queue::{CompletionQueue, QueuePair, QueuePairType, ReceiveQueue};
 /// the kernel's notion of a flow. It needs `CAP_NET_RAW`.
 ///
 /// Dropping it stops the queues.
+#[doc(alias("RSS", "ibv_create_rwq_ind_table", "ibv_create_wq"))]
 pub struct HashingPair {
-    /// `None` only while dropping.
+    /// This is `None` only inside `drop`, which must stop the steering before the queues.
     group: Option<provider::RssGroup>,
     queues: Vec<ReceiveQueue>,
 }
@@ -25,6 +26,11 @@ impl HashingPair {
 
     /// Makes a work queue for each of `queues`, on which its receives finish. Their number is a
     /// power of two up to 256, and they need not differ.
+    ///
+    /// # Errors
+    ///
+    /// As for [`RawPacketPair::new`](crate::RawPacketPair::new), and `InvalidInput` for another
+    /// number of queues.
     pub fn new(
         domain: &ProtectionDomain,
         queues: &[CompletionQueue],

@@ -10,11 +10,17 @@ use crate::work::{Failure, Work};
 
 /// A queue pair that sends and receives Ethernet frames, from the destination address up to but
 /// without the checksum. Clones are the same queue pair. It needs `CAP_NET_RAW`.
+#[doc(alias("IBV_QPT_RAW_PACKET", "ibv_create_flow"))]
 #[derive(Clone, Debug)]
 pub struct RawPacketPair(ReceiveQueue);
 
 impl RawPacketPair {
     /// A queue pair in `domain` whose operations finish on `queue`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`QueuePair::new`]. `PermissionDenied` without `CAP_NET_RAW`, and `Unsupported` if
+    /// the device lacks what the options ask for.
     pub fn new(
         domain: &ProtectionDomain,
         queue: &CompletionQueue,

@@ -13,7 +13,7 @@ pub(crate) enum Purpose {
 
 pub(super) struct Claim {
     purpose: Purpose,
-    /// Sorted, apart and not empty.
+    /// The ranges are sorted, do not touch each other, and none is empty.
     ranges: Vec<Range<usize>>,
 }
 
@@ -38,7 +38,7 @@ impl Claim {
         Ok(Self { purpose, ranges })
     }
 
-    /// An offset that the two cannot both have.
+    /// Returns an offset that both claim, unless both only read.
     fn conflict(&self, other: &Self) -> Option<usize> {
         if (self.purpose, other.purpose) == (Purpose::Source, Purpose::Source) {
             return None;

@@ -16,6 +16,20 @@ use crate::work::Failure;
 ///
 /// A buffer can be posted on any queue pair of its domain, and the key of exposed memory works
 /// from every connection in it. Give peers that must not reach each other's memory their own.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::*;
+///
+/// let domain = ProtectionDomain::new(&Device::open(Device::SOFT)?)?;
+/// let buffer = domain.allocate(4096)?; // for messages
+/// let local = domain.register(vec![0; 1 << 16])?; // for this end's transfers
+/// let exposed = domain.expose(vec![0; 1 << 16], Access::READ)?; // for peers
+/// assert_eq!((buffer.len(), local.len(), exposed.remote().len()), (4096, 1 << 16, 1 << 16));
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
+#[doc(alias("ibv_pd", "PD"))]
 #[derive(Clone)]
 pub struct ProtectionDomain(Arc<DomainShared>);
 
@@ -27,6 +41,11 @@ struct DomainShared {
 
 impl ProtectionDomain {
     /// A new domain, apart from all others.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device has no more domains to give.
+    #[doc(alias("ibv_alloc_pd"))]
     pub fn new(device: &Device) -> Result<Self> {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         Ok(Self(Arc::new(DomainShared {
@@ -37,6 +56,10 @@ impl ProtectionDomain {
     }
 
     /// The domain that this process's connections on `device` share unless given another.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new), on the first call.
     pub fn shared(device: &Device) -> Result<Self> {
         static SHARED: Mutex<Vec<Weak<DomainShared>>> = Mutex::new(Vec::new());
         let mut shared = lock(&SHARED);
@@ -58,6 +81,10 @@ impl ProtectionDomain {
 
     /// Registers a buffer of `len` zeros, at most 2 GiB. Registering is slow and locks whole
     /// pages: take buffers for single messages from a [`BufferPool`].
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` past 2 GiB, and `ResourcesExhausted` if the process may lock no more memory.
     pub fn allocate(&self, len: usize) -> Result<Buffer> {
         let mut buffer = BufferPool::new(self, len, 1)?.try_take()?;
         buffer.set_len(len)?;
@@ -66,12 +93,24 @@ impl ProtectionDomain {
 
     /// Registers `storage`, of one byte or more, for this end's [transfers](crate::Transfer).
     /// An adapter locks every page, which takes time and counts towards `ulimit -l`.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the storage is empty, `ResourcesExhausted` if the process may lock no more
+    /// memory, and `Unsupported` if the device cannot reach this kind of memory. The [`Failure`]
+    /// hands the storage back.
+    #[doc(alias("ibv_reg_mr", "ibv_reg_dmabuf_mr"))]
     pub fn register<T: Storage>(&self, storage: T) -> Result<LocalMemory<T>, Failure<T>> {
         LocalMemory::new(self, storage)
     }
 
     /// Lets peers in this domain access the contents of `storage`, and nothing around them. It
     /// costs as much as to [`register`](Self::register).
+    ///
+    /// # Errors
+    ///
+    /// As for `register`, and `InvalidInput` if `access` allows no operation.
+    #[doc(alias("ibv_reg_mr"))]
     pub fn expose<T: Storage>(
         &self,
         storage: T,

@@ -9,7 +9,7 @@ use crate::buffer::{Access, Buffer, RemoteRegion, Span};
 use crate::error::{Error, Result};
 use crate::work::Failure;
 
-/// Copies hold a software device off for at most this many bytes at a time.
+/// A copy locks the embedded provider out of the memory, so it goes in steps of this many bytes.
 const COPY_STEP: usize = 64 * 1024;
 
 /// [`Storage`] that peers may access at any moment, under a key of its own.
@@ -17,6 +17,22 @@ const COPY_STEP: usize = 64 * 1024;
 /// Since a peer may be writing, the bytes are never lent: copy them in and out, or
 /// [`revoke`](Self::revoke) access to get the storage back. A copy that overlaps a peer's WRITE may
 /// see part of it. Dropping revokes access too.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::*;
+///
+/// let domain = ProtectionDomain::new(&Device::open(Device::SOFT)?)?;
+/// let memory = domain.expose(vec![0; 8], Access::READ | Access::WRITE)?;
+/// let for_the_peer = memory.remote().to_bytes();
+/// assert_eq!(RemoteRegion::from_bytes(&for_the_peer)?.len(), 8);
+///
+/// memory.write_at(3, b"hello")?;
+/// assert_eq!(memory.revoke()?, b"\0\0\0hello");
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
+#[doc(alias("ibv_mr", "MR"))]
 pub struct ExposedMemory<T = Buffer> {
     pinned: Pinned,
     /// This is invariant, because the storage comes back as exactly the type that went in.
@@ -43,6 +59,10 @@ impl<T: Storage> ExposedMemory<T> {
     }
 
     /// Copies the bytes from `offset` on into `bytes`.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the range is not within the memory, and `Unsupported` for a GPU's memory.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.copy_in_steps(offset, bytes.len(), |part, done| {
             part.read_volatile(&mut bytes[done..][..part.len()]);
@@ -50,6 +70,10 @@ impl<T: Storage> ExposedMemory<T> {
     }
 
     /// Copies `bytes` in at `offset`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`read_at`](Self::read_at).
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.copy_in_steps(offset, bytes.len(), |part, done| {
             part.write_volatile(&bytes[done..][..part.len()]);
@@ -57,12 +81,18 @@ impl<T: Storage> ExposedMemory<T> {
     }
 
     /// Ends remote access and returns the storage. A peer that uses the key afterwards fails its
-    /// connection. If the device will not let go of the memory, the storage is leaked.
+    /// connection.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device will not let go of the memory. The storage is then leaked.
+    #[doc(alias("ibv_dereg_mr"))]
     pub fn revoke(self) -> Result<T> {
         self.pinned.into_inner()
     }
 
-    /// This thread takes turns with others, a software device's included.
+    /// Calls `copy` for each step, while no other thread touches the memory. Between the steps the
+    /// embedded provider can serve peers.
     fn copy_in_steps(
         &self,
         offset: usize,

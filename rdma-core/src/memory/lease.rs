@@ -31,7 +31,7 @@ pub(crate) struct Lender {
 }
 
 struct State {
-    /// Taken only while there is no claim.
+    /// The storage. It is taken out only while there is no claim.
     pinned: Option<Pinned>,
     claims: Claims,
     /// The claims that only posted requests still hold, each with a latch for every queue pair that
@@ -52,7 +52,7 @@ impl Lender {
         self.location.span.len()
     }
 
-    /// Claims each offset and length.
+    /// Claims each of `parts`, given as an offset and a length.
     pub fn lease(
         self: &Arc<Self>,
         purpose: Purpose,
@@ -117,7 +117,7 @@ impl Lender {
         Ok(())
     }
 
-    /// The storage, unless some of it is claimed.
+    /// Takes the storage out, unless some of it is claimed.
     pub(super) fn take(&self) -> Option<Pinned> {
         let mut state = lock(&self.state);
         if state.claims.is_empty() { state.pinned.take() } else { None }

@@ -18,6 +18,19 @@ use crate::work::Failure;
 ///
 /// Dropping it does not wait. If a cancelled transfer is still in flight, the storage is dropped
 /// once the device has let go of it, on a background thread.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::*;
+///
+/// let domain = ProtectionDomain::new(&Device::open(Device::SOFT)?)?;
+/// let memory = domain.register(vec![0; 8])?;
+/// memory.with_bytes_mut(..5, |bytes| bytes.copy_from_slice(b"hello"))?;
+/// assert_eq!(memory.with_bytes(1..3, <[u8]>::to_vec)?, b"el");
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
+#[doc(alias("ibv_mr"))]
 pub struct LocalMemory<T> {
     lender: Arc<Lender>,
     /// This is invariant, because the storage comes back as exactly the type that went in.
@@ -38,6 +51,11 @@ impl<T: Storage> LocalMemory<T> {
     }
 
     /// Lends `range` to `look`, unless something is writing there.
+    ///
+    /// # Errors
+    ///
+    /// `WouldBlock` if something is, `InvalidInput` if the range is not within the memory, and
+    /// `Unsupported` for a GPU's memory.
     pub fn with_bytes<R>(
         &self,
         range: impl RangeBounds<usize>,
@@ -47,6 +65,10 @@ impl<T: Storage> LocalMemory<T> {
     }
 
     /// Lends `range` to `change`, unless something is reading or writing there.
+    ///
+    /// # Errors
+    ///
+    /// As for [`with_bytes`](Self::with_bytes).
     pub fn with_bytes_mut<R>(
         &self,
         range: impl RangeBounds<usize>,
@@ -58,8 +80,14 @@ impl<T: Storage> LocalMemory<T> {
     /// Waits until the device has let go of the transfers that have been cancelled so far.
     ///
     /// Their posted requests run to the end; to cut that short, drop the connection or
-    /// [fail](crate::QueuePair::fail) the queue pair. Fails if the device or the runtime has gone,
-    /// in which case the memory is held until the queue pair is dropped.
+    /// [fail](crate::QueuePair::fail) the queue pair.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device or the runtime has gone, in which case the memory is held until the
+    /// queue pair is dropped.
+    ///
+    /// # Cancel safety
     ///
     /// Cancelling changes nothing.
     pub async fn settled(&self) -> Result<()> {
@@ -67,7 +95,13 @@ impl<T: Storage> LocalMemory<T> {
     }
 
     /// Waits until the memory has [settled](Self::settled), deregisters it and returns the storage.
-    /// If the device will not deregister it, the storage is leaked.
+    ///
+    /// # Errors
+    ///
+    /// As for `settled`, with the memory handed back. If the device will not deregister the memory,
+    /// the storage is leaked.
+    ///
+    /// # Cancel safety
     ///
     /// Cancelling drops the memory. After `settled` this does not wait, so it cannot be cancelled.
     pub async fn release(self) -> Result<T, Failure<Self>> {

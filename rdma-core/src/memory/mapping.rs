@@ -37,11 +37,19 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Maps `len` bytes, at least one.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `len` is zero, or the kernel has no room for it.
     pub fn new(len: usize) -> Result<Self> {
         Self::map(len, len, MapFlags::empty()).map_err(|error| not_mapped(len, error))
     }
 
     /// Maps `len` bytes, at least one, in whole huge pages.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new), and `ResourcesExhausted` if too few reserved pages are free.
     pub fn with_huge_pages(len: usize, pages: HugePages) -> Result<Self> {
         let mapped = len.checked_next_multiple_of(HUGE_PAGE).unwrap_or(usize::MAX);
         if pages == HugePages::Reserved {

@@ -14,17 +14,40 @@ use crate::sync::Acquire;
 /// Equal registered buffers, which come back when dropped. Clones share the buffers.
 ///
 /// Taking and returning one allocates nothing, and takes a lock only while somebody waits.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::*;
+///
+/// let domain = ProtectionDomain::new(&Device::open(Device::SOFT)?)?;
+/// let pool = BufferPool::new(&domain, 4096, 1)?;
+/// let buffer = pool.try_take()?;
+/// assert_eq!(pool.try_take().unwrap_err().kind(), ErrorKind::WouldBlock);
+/// drop(buffer);
+/// assert!(pool.try_take()?.is_empty());
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct BufferPool(Arc<BufferStore>);
 
 impl BufferPool {
     /// Registers `count` buffers of `capacity` bytes each.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if `count` is zero or a size is past its limit, and `ResourcesExhausted` if
+    /// the process may lock no more memory.
     pub fn new(domain: &ProtectionDomain, capacity: usize, count: usize) -> Result<Self> {
         Self::growing(domain, capacity, count, count)
     }
 
     /// Registers `initial` buffers now, and more on demand up to `limit` (at most 1,048,576).
     /// The pool never shrinks.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new), and `InvalidInput` if `initial` is past `limit`.
     pub fn growing(
         domain: &ProtectionDomain,
         capacity: usize,
@@ -41,7 +64,11 @@ impl BufferPool {
         self.0.buffer_len()
     }
 
-    /// An empty buffer, or [`ErrorKind::WouldBlock`] if all are out.
+    /// Takes an empty buffer without waiting.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::WouldBlock`] if all are in use, and otherwise as for [`take`](Self::take).
     #[inline]
     pub fn try_take(&self) -> Result<Buffer> {
         if !self.0.semaphore.try_acquire(1) {
@@ -50,7 +77,13 @@ impl BufferPool {
         self.0.take()
     }
 
-    /// An empty buffer, waiting in turn if all are out. Fails only if the pool cannot grow.
+    /// Takes an empty buffer, and waits its turn if all are in use.
+    ///
+    /// # Errors
+    ///
+    /// Fails only if the pool has to grow and cannot register more memory.
+    ///
+    /// # Cancel safety
     ///
     /// Cancelling loses no buffer.
     #[inline]

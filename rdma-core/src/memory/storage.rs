@@ -1,4 +1,4 @@
-//! Memory that a user owns, and its time with the device.
+//! Memory that a user owns, and keeping it in place while it is registered.
 
 #![allow(unsafe_code)]
 
@@ -22,7 +22,8 @@ pub trait Storage: Locate + Send + 'static {}
 
 impl<T: AsMut<[u8]> + Send + 'static> Storage for T {}
 
-/// Not exported, which seals [`Storage`].
+/// Finds the bytes of a storage. Users cannot name this trait, so they cannot implement
+/// [`Storage`].
 pub trait Locate {
     /// The result holds for as long as `self` is neither moved nor used.
     fn locate(&mut self) -> Location;
@@ -38,8 +39,8 @@ impl<T: AsMut<[u8]>> Locate for T {
 
 /// Registered storage, which nothing moves or uses until the device has let go of it.
 pub(super) struct Pinned {
-    /// `None` once withdrawn. The owner is a leaked box, since moving a live one would assert
-    /// that nothing points into it.
+    /// The storage and its registration, or `None` once it has been deregistered. The storage is in
+    /// a leaked box, because moving a live `Box` would assert that nothing points into it.
     parts: Option<(NonNull<dyn Any + Send>, Registration)>,
     pub location: Location,
 }

@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::wire::roce::rnr_delay;
 
 /// How to make a [`QueuePair`](crate::QueuePair).
+#[doc(alias("ibv_qp_init_attr", "ibv_qp_attr", "ibv_qp_cap"))]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct QueuePairOptions {
@@ -64,22 +65,26 @@ impl QueuePairOptions {
 
     /// How many sends, writes and reads may be in flight; more wait their turn. 64 by default,
     /// at most 32,767.
+    #[doc(alias("max_send_wr"))]
     pub fn send_depth(self, send_depth: usize) -> Self {
         Self { send_depth, ..self }
     }
 
     /// How many receives may be posted or waiting to be taken. 64 by default, at most 32,767.
+    #[doc(alias("max_recv_wr"))]
     pub fn receive_depth(self, receive_depth: usize) -> Self {
         Self { receive_depth, ..self }
     }
 
     /// How many buffers one request may gather or scatter. 1 by default.
+    #[doc(alias("max_send_sge", "max_recv_sge"))]
     pub fn max_segments(self, max_segments: usize) -> Self {
         Self { max_segments, ..self }
     }
 
     /// Sends and writes up to this length travel inside the request, which saves an adapter one
     /// read of memory. 64 by default. A device that cannot do so much does none.
+    #[doc(alias("max_inline_data"))]
     pub fn max_inline(self, max_inline: usize) -> Self {
         Self { max_inline, ..self }
     }
@@ -92,6 +97,7 @@ impl QueuePairOptions {
     /// The source GID for connecting by hand. By default an adapter takes the first RoCE v2 GID of
     /// this network namespace that is IPv4, else not link-local; the embedded provider takes
     /// 127.0.0.1. The queue pair keeps the GID that its first endpoint named.
+    #[doc(alias("sgid_index"))]
     pub fn gid(self, gid: Gid) -> Self {
         Self { gid: Some(gid), ..self }
     }
@@ -112,6 +118,7 @@ impl QueuePairOptions {
     /// that one takes its port's `default_roce_tos`, or 0 on the embedded provider. A non-zero
     /// [`Path::traffic_class`](crate::Path::traffic_class) takes precedence for its peer.
     /// InfiniBand ports refuse the option: they have service levels.
+    #[doc(alias("tos", "RDMA_OPTION_ID_TOS"))]
     pub fn traffic_class(self, traffic_class: u8) -> Self {
         Self { traffic_class: Some(traffic_class), ..self }
     }
@@ -121,6 +128,7 @@ impl QueuePairOptions {
     ///
     /// By default adapters retry 6 times, and the embedded provider as often as the measured round
     /// trip suggests, which repairs a loss sooner. Soft-RoCE refuses 7, as it would never give up.
+    #[doc(alias("retry_cnt"))]
     pub fn retry_count(self, retry_count: u8) -> Self {
         Self { retry_count: Some(retry_count), ..self }
     }
@@ -129,6 +137,7 @@ impl QueuePairOptions {
     /// ready), from 0 to 7. After that the queue pair fails with
     /// [`Status::RNR_RETRY_EXCEEDED`](crate::Status::RNR_RETRY_EXCEEDED). 7, the default, means
     /// for ever.
+    #[doc(alias("rnr_retry"))]
     pub fn rnr_retry_count(self, rnr_retry_count: u8) -> Self {
         Self { rnr_retry_count: Some(rnr_retry_count), ..self }
     }
@@ -136,6 +145,7 @@ impl QueuePairOptions {
     /// How long the peer is told to wait when this end has no receive for its message. 0.32 ms by
     /// default, and at most 655.36 ms. It is rounded up to one of the 32 times that packets can
     /// state.
+    #[doc(alias("min_rnr_timer"))]
     pub fn rnr_timer(self, rnr_timer: Duration) -> Self {
         Self { rnr_timer: Some(rnr_timer), ..self }
     }
@@ -145,6 +155,7 @@ impl QueuePairOptions {
     ///
     /// From 1 to [`Limits::read_depth`](crate::Limits::read_depth). By default that limit, or 16
     /// if it is higher.
+    #[doc(alias("max_rd_atomic", "max_dest_rd_atomic"))]
     pub fn read_depth(self, read_depth: u8) -> Self {
         Self { read_depth: Some(read_depth), ..self }
     }
@@ -185,6 +196,10 @@ impl QueuePairOptions {
     }
 
     /// Refuses values that no device takes.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput`, with the option and its range.
     pub fn check(&self) -> Result<()> {
         self.check_limits(Self::MAX_DEPTH, MAX_SEGMENTS, u8::MAX, "any device")
     }

@@ -23,6 +23,8 @@ mod completion_options;
 mod completion_queue;
 mod drain;
 #[cfg(all(test, rdma_loom))]
+mod loom_device;
+#[cfg(all(test, rdma_loom))]
 mod loom_models;
 mod members;
 mod operation;
@@ -47,6 +49,6 @@ pub use wait::Wait;
 
 // Loom's models put a device of their own under the completion path.
 #[cfg(all(test, rdma_loom))]
-use self::loom_models::device::{CompletionQueue as RawCompletionQueue, WorkQueue as RawWorkQueue};
+use self::loom_device::{CompletionQueue as RawCompletionQueue, WorkQueue as RawWorkQueue};
 #[cfg(not(all(test, rdma_loom)))]
 use crate::provider::{CompletionQueue as RawCompletionQueue, WorkQueue as RawWorkQueue};

@@ -14,11 +14,13 @@ use crate::work::{Completion, Failure, Work};
 /// Posted receives that belong to no single connection. Clones are the same queue.
 ///
 /// One receive can fail while the queue goes on. [`error`](Self::error) tells the two apart.
+#[doc(alias("ibv_wq"))]
 #[derive(Clone, Debug)]
 pub struct ReceiveQueue(pub(crate) QueuePair);
 
 impl ReceiveQueue {
     /// See [`QueuePair::post_recv`].
+    #[doc(alias("ibv_post_srq_recv", "ibv_post_wq_recv"))]
     #[inline]
     pub fn post_recv(&self, buffers: impl Into<Buffers>) -> Result<(), Failure<Work>> {
         self.0.post_recv(buffers)
@@ -38,7 +40,14 @@ impl ReceiveQueue {
 
     /// Takes the oldest finished receive from [`post_recv`](Self::post_recv).
     ///
-    /// Cancelling loses nothing: the receives belong to the queue.
+    /// # Errors
+    ///
+    /// A receive that failed hands its buffers back. See [`error`](Self::error) for whether the
+    /// queue goes on.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses nothing, because the receives belong to the queue.
     pub async fn recv(&self) -> Result<Completion, Failure<Work>> {
         self.0.recv().await
     }
@@ -58,12 +67,34 @@ impl ReceiveQueue {
 /// of connections. Clones are the same queue, and it lives as long as its queue pairs.
 ///
 /// [`Completion::queue_pair_number`] says which of them a message came from.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::*;
+///
+/// let domain = ProtectionDomain::new(&Device::open(Device::SOFT)?)?;
+/// let (queue, _channel) = CompletionQueue::new(domain.device(), &CompletionQueueOptions::new())?;
+/// let shared = SharedReceiveQueue::new(&domain, &queue, &QueuePairOptions::new())?;
+/// shared.post_recv(domain.allocate(4096)?)?;
+/// // A message to either of these takes that receive.
+/// let first = shared.queue_pair(&QueuePairOptions::new())?;
+/// let second = shared.queue_pair(&QueuePairOptions::new())?;
+/// assert_ne!(first.number(), second.number());
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
+#[doc(alias("ibv_srq", "SRQ"))]
 #[derive(Clone, Debug)]
 pub struct SharedReceiveQueue(ReceiveQueue);
 
 impl SharedReceiveQueue {
     /// A queue with the `receive_depth` and `max_segments` of `options`. Its receives, and the
     /// operations of its queue pairs, finish on `queue`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`QueuePair::new`], and `Unsupported` if the device has no shared receive queues.
+    #[doc(alias("ibv_create_srq"))]
     pub fn new(
         domain: &ProtectionDomain,
         queue: &CompletionQueue,
@@ -78,6 +109,10 @@ impl SharedReceiveQueue {
     }
 
     /// A queue pair that takes its receives from here. The `receive_depth` is ignored.
+    ///
+    /// # Errors
+    ///
+    /// As for [`QueuePair::new`].
     pub fn queue_pair(&self, options: &QueuePairOptions) -> Result<QueuePair> {
         let receives = &self.0.0.0;
         let (domain, queue) = (self.domain(), &receives.queue);

@@ -10,20 +10,46 @@ use crate::error::{Error, Result};
 use crate::memory::{Lease, Lender, LocalMemory, Purpose, Storage};
 use crate::queue::QueuePair;
 
-/// A page with an immediate value of its own must be one write, and every device takes this much.
+/// The longest page that can have its own immediate value. Such a page must go as one write, and
+/// every device takes a write of this length.
 const MAX_NOTIFYING_PAGE: usize = 8 << 20;
 
 /// A copy of any size between [`LocalMemory`] and a peer's exposed memory, as one future.
 ///
 /// It is cut into requests of at most 1 MiB, which are posted in batches with one completion
 /// each, four batches at a time on each connection. Pages may arrive in any order.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::*;
+///
+/// let domain = ProtectionDomain::new(&Device::open(Device::SOFT)?)?;
+/// let (queue, _channel) = CompletionQueue::new(domain.device(), &CompletionQueueOptions::new())?;
+/// # let pair = QueuePair::new(&domain, &queue, &QueuePairOptions::new())?;
+/// # let peer = QueuePair::new(&domain, &queue, &QueuePairOptions::new())?;
+/// # pair.connect(&peer.endpoint()?)?;
+/// # peer.connect(&pair.endpoint()?)?;
+/// let source = domain.register(b"abcdef".to_vec())?;
+/// let target = domain.expose(vec![b'.'; 6], Access::WRITE)?;
+/// let pages = [Page::new(0, 4, 2), Page::new(4, 0, 2)];
+/// let transfer = Transfer::write(&source, target.remote()).pages(pages).over([&pair]);
+/// # let mut transfer = transfer;
+/// # let result = loop {
+/// #     if let Some(result) = futures::FutureExt::now_or_never(&mut transfer) { break result }
+/// # };
+/// # result?;
+/// // Once `transfer` has been awaited:
+/// assert_eq!(target.revoke()?, b"ef..ab");
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
 #[must_use = "a transfer starts when the result of `over` is awaited"]
 pub struct Transfer<'a> {
     job: Job<'a>,
     pages: Vec<Page>,
 }
 
-/// All of a transfer but its pages.
+/// What a transfer's requests have in common.
 pub(super) struct Job<'a> {
     lender: &'a Arc<Lender>,
     pub purpose: Purpose,

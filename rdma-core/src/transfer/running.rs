@@ -16,15 +16,20 @@ use crate::memory::{Purpose, SharedLease};
 use crate::queue::{Operation, QueuePair};
 use crate::work::{Failure, Request, Work};
 
-/// Batches in flight on each queue pair. Together they take at most its send queue.
+/// How many batches are in flight on each queue pair. Together they fill at most its send queue.
 const WINDOW: usize = 4;
 /// Passes over the queue pairs in one poll, after which other tasks get to run.
 const ROUNDS: usize = 2 * WINDOW;
 
 /// The future of a [`Transfer`](crate::Transfer).
 ///
-/// After a failure on one connection it posts no more, waits for what is in flight on the others,
-/// and hands back its [`Progress`].
+/// # Errors
+///
+/// A page outside either memory, or one that is in use, fails it before any byte moves. After a
+/// failure on one connection it posts no more, waits for what is in flight on the others, and hands
+/// back its [`Progress`].
+///
+/// # Cancel safety
 ///
 /// Cancelling does not block. Nothing more is posted, but what has been runs to its end, and keeps
 /// the transfer's pages in use until the memory has [settled](crate::LocalMemory::settled).
@@ -44,8 +49,8 @@ enum Phase {
 /// One queue pair's share of the transfer.
 struct Lane<'a> {
     pair: &'a QueuePair,
-    /// In the order of posting. Only the last can still be waiting for room. A notice is in no
-    /// batch.
+    /// The batches in the order of posting, of which only the last can still be waiting for room.
+    /// The write that carries the immediate value has no cursor.
     in_flight: VecDeque<(Option<Cursor>, Operation<'a>)>,
     has_notified: bool,
 }
@@ -55,7 +60,7 @@ struct Dispatcher<'a> {
     job: Job<'a>,
     plan: Plan,
     failure: Option<Error>,
-    /// A finished batch's list, for the next.
+    /// The emptied list of a finished batch, which the next batch reuses.
     spare: Vec<Request>,
 }
 

@@ -9,6 +9,7 @@ use crate::error::{Error, ErrorKind};
 use crate::work::Timestamp;
 
 /// An operation that succeeded.
+#[doc(alias("ibv_wc", "CQE"))]
 #[derive(Debug)]
 #[repr(C)]
 pub struct Completion {
@@ -51,12 +52,14 @@ impl Completion {
 
     /// The customer VLAN tag that was stripped from this frame, if the completion queue has
     /// [`Fields::CVLAN`](crate::Fields::CVLAN). Adapters report a tag of all zeros as none.
+    #[doc(alias("ibv_wc_read_cvlan"))]
     pub fn cvlan(&self) -> Option<VlanTag> {
         self.report.cvlan()
     }
 
     /// When the operation completed on the device's [`Clock`](crate::Clock), if the completion
     /// queue has [`Fields::TIMESTAMP`](crate::Fields::TIMESTAMP).
+    #[doc(alias("ibv_wc_read_completion_ts"))]
     pub fn timestamp(&self) -> Option<Timestamp> {
         self.report.ticks().map(Timestamp::from_ticks)
     }
@@ -64,6 +67,7 @@ impl Completion {
     /// When the operation completed, if the completion queue has
     /// [`Fields::WALL_CLOCK`](crate::Fields::WALL_CLOCK). An adapter's wall clock is the system's
     /// only while something synchronises the two.
+    #[doc(alias("ibv_wc_read_completion_wallclock_ns"))]
     pub fn wall_clock(&self) -> Option<SystemTime> {
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_nanos(self.report.wall_clock()?))
     }

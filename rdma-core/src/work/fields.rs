@@ -26,6 +26,10 @@ impl VlanTag {
     pub const ETHER_TYPE: u16 = 0x8100;
 
     /// A tag for VLAN `id` (0 to 4095) at `priority` (0 to 7).
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if either is out of its range.
     pub fn new(id: u16, priority: u8, drop_eligible: bool) -> Result<Self> {
         if id > 0xfff || priority > 7 {
             return Err(Error::invalid(format!(

@@ -10,13 +10,13 @@ use crate::work::{Fields, VlanTag};
 pub(crate) struct Report {
     status: u8,
     flags: u8,
-    /// Of a failure, how many requests follow in its batch. Of a success, the VLAN tag if there
-    /// is one, or else the sender's LID or UDP port.
+    /// After a failure, this is how many requests follow in the batch. After a success it is the
+    /// VLAN tag if there is one, or else the sender's LID or UDP port.
     detail: u16,
-    /// Of a receive.
+    /// How many bytes a receive took.
     pub len: u32,
     immediate: u32,
-    /// A queue pair's number, under the service level.
+    /// A queue pair's number in the low 24 bits, and a datagram's service level above them.
     origin: u32,
     ticks: u64,
     wall_clock: u64,
@@ -87,7 +87,7 @@ impl Report {
         Status::new(self.status)
     }
 
-    /// Whether a send's success says more than that.
+    /// Whether the report of a successful send has any optional field.
     #[inline]
     pub fn has_fields(&self) -> bool {
         self.flags != 0
@@ -136,7 +136,7 @@ impl Report {
         self.flags & field.bits() != 0
     }
 
-    /// The first word of a failure is never zero.
+    /// Turns the report into words for a slot. The first word of a failure is never zero.
     #[inline]
     pub fn pack(self) -> [u64; 4] {
         zerocopy::transmute!(self)

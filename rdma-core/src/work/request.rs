@@ -41,8 +41,26 @@ impl RequestKind {
 /// One operation, with the buffers that it owns.
 ///
 /// Sends and writes no longer than the queue pair's inline limit are posted inline.
-// The enums around a request keep their tags in `kind`. As its last word, after whole 16-byte
-// pieces, that is copied the same way in every move, and no load straddles two recent stores.
+///
+/// # Examples
+///
+/// ```
+/// use rdma_core::*;
+///
+/// let domain = ProtectionDomain::new(&Device::open(Device::SOFT)?)?;
+/// # let remote = RemoteRegion::new(0, 4096, 0);
+/// // One doorbell writes a page, and then tells the peer with a message.
+/// let batch = Work::from(vec![
+///     Request::write(domain.allocate(4096)?, remote),
+///     Request::send(Buffers::default()).with_immediate(7),
+/// ]);
+/// assert_eq!(batch.requests()[1].kind(), RequestKind::Send);
+/// # Ok::<_, rdma_core::Error>(())
+/// ```
+#[doc(alias("ibv_send_wr", "ibv_recv_wr", "WQE"))]
+// The layout is chosen for speed. The enums that wrap a request store their tags in `kind`, which
+// is a whole word after whole 16-byte pieces. So every move copies a request in the same pieces,
+// and no load spans two recent stores, which would stall the CPU's store forwarding.
 #[derive(Debug)]
 #[repr(C)]
 pub struct Request {
@@ -52,7 +70,7 @@ pub struct Request {
     /// How much the remote region holds, saturated; longer requests are refused before posting.
     pub(crate) remote_len: u32,
     pub(crate) immediate: Option<u32>,
-    /// Of an atomic operation: what is added or expected, and what is swapped in.
+    /// An atomic operation's operands: what is added or expected, and what is swapped in.
     pub(crate) operands: [u64; 2],
     pub(crate) destination: Option<AddressHandle>,
     /// Non-zero if the request is fenced. It is a whole word to keep the layout described above.
@@ -79,12 +97,14 @@ impl Request {
     }
 
     /// Sends the contents of `buffers` as one message.
+    #[doc(alias("IBV_WR_SEND"))]
     #[inline]
     pub fn send(buffers: impl Into<Buffers>) -> Self {
         Self::new(RequestKind::Send, buffers.into(), Self::NOWHERE)
     }
 
     /// Writes the contents of `buffers` to the start of `remote`.
+    #[doc(alias("IBV_WR_RDMA_WRITE"))]
     #[inline]
     pub fn write(buffers: impl Into<Buffers>, remote: RemoteRegion) -> Self {
         Self::new(RequestKind::Write, buffers.into(), remote)
@@ -92,6 +112,7 @@ impl Request {
 
     /// Fills `buffers`, up to their lengths, from the start of `remote`. If they are all empty, as
     /// they come from a pool, they take as much of `remote` as they have room for.
+    #[doc(alias("IBV_WR_RDMA_READ"))]
     #[inline]
     pub fn read(buffers: impl Into<Buffers>, remote: RemoteRegion) -> Self {
         let mut request = Self::new(RequestKind::Read, buffers.into(), remote);
@@ -107,6 +128,7 @@ impl Request {
     /// into `result`, which must be 8 bytes long; see [`fetched`](crate::Completion::fetched).
     ///
     /// It is atomic among the operations of the peer's device, not with the peer's own accesses.
+    #[doc(alias("IBV_WR_ATOMIC_FETCH_AND_ADD"))]
     #[inline]
     pub fn fetch_add(result: Buffer, remote: RemoteRegion, addend: u64) -> Self {
         Self { operands: [addend, 0], ..Self::new(RequestKind::FetchAdd, result.into(), remote) }
@@ -114,6 +136,7 @@ impl Request {
 
     /// Replaces the word at the start of `remote` with `new` if it is `expected`. Otherwise as
     /// [`fetch_add`](Self::fetch_add).
+    #[doc(alias("IBV_WR_ATOMIC_CMP_AND_SWP"))]
     #[inline]
     pub fn compare_swap(result: Buffer, remote: RemoteRegion, expected: u64, new: u64) -> Self {
         let request = Self::new(RequestKind::CompareSwap, result.into(), remote);
@@ -139,7 +162,8 @@ impl Request {
         self.buffers.is_empty() && self.kind == RequestKind::Write && self.immediate.is_none()
     }
 
-    /// Not public: a receive that a future owned would lose its message when cancelled.
+    /// This is not public, because a receive that a future owned would lose its message when that
+    /// future was cancelled.
     #[inline]
     pub(crate) fn receive(buffers: Buffers) -> Self {
         Self::new(RequestKind::Receive, buffers, Self::NOWHERE)
@@ -149,6 +173,7 @@ impl Request {
     /// write then uses up one of the peer's receives. The value is big-endian on the wire.
     ///
     /// [`Completion::immediate`]: crate::Completion::immediate
+    #[doc(alias("imm_data", "IBV_WR_RDMA_WRITE_WITH_IMM", "IBV_WR_SEND_WITH_IMM"))]
     #[inline]
     #[must_use]
     pub fn with_immediate(mut self, value: u32) -> Self {
@@ -168,6 +193,7 @@ impl Request {
     ///     vec![Request::read(old, remote), Request::write(new, remote).with_fence()]
     /// }
     /// ```
+    #[doc(alias("IBV_SEND_FENCE"))]
     #[inline]
     #[must_use]
     pub fn with_fence(mut self) -> Self {

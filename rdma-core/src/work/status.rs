@@ -3,6 +3,7 @@
 use crate::error::{Error, ErrorKind};
 
 /// A work completion's status, numbered as in verbs. Devices may report values not named here.
+#[doc(alias("ibv_wc_status"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Status(u8);
 
@@ -70,7 +71,8 @@ impl Status {
         self.0
     }
 
-    /// `None` for a flush that says nothing about its cause.
+    /// Turns a failure into an error, or into `None` if it is a flush that says nothing of its
+    /// cause.
     #[cold]
     pub(crate) fn explain(self, reason: Reason, work: WorkKind) -> Option<Error> {
         let (kind, message) = match (reason, self) {

@@ -93,7 +93,7 @@ pub(crate) fn nobody_listens(peer: SocketAddr) -> Error {
 pub(crate) fn unreachable_host(peer: SocketAddr, cause: std::io::Error) -> Error {
     let message =
         format!("cannot reach {peer}: {cause}; check the address, and that the host is up");
-    Error::with_source(ErrorKind::Unreachable, message, cause)
+    Error::with_os_error(ErrorKind::Unreachable, message, cause)
 }
 
 pub(crate) fn no_answer(peer: SocketAddr) -> Error {

@@ -60,7 +60,7 @@ fn socket_error(interface: &str, error: io::Error) -> Error {
         _ => return Error::os(format_args!("take frames from {interface:?}"), error),
     };
     let message = format!("cannot take frames from {interface:?}: {error}; {remedy}");
-    Error::with_source(kind, message, error)
+    Error::with_os_error(kind, message, error)
 }
 
 impl FrameQueue {

@@ -274,6 +274,6 @@ pub(super) fn standard_adapter(local: SocketAddr) -> Result<Arc<Adapter>> {
             "standard RoCE peers send only to UDP port {ROCE_PORT}, which on {ip} belongs to another \
              process or to Soft-RoCE; give this process an address of its own"
         );
-        Error::with_source(ErrorKind::AddressInUse, message, error)
+        Error::with_os_error(ErrorKind::AddressInUse, message, error)
     })
 }

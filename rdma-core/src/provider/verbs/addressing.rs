@@ -32,8 +32,8 @@ pub(super) fn source_gid(port: &Port, wanted: Option<Gid>, peer: Option<Gid>) ->
     best_gid(port, wanted, peer, |entry| is_in_this_namespace(entry, &interfaces))
 }
 
-/// The kernel's table has the addresses of every network namespace, and their interface indices
-/// can coincide.
+/// Whether `entry` belongs to this network namespace. The kernel's table has the addresses of every
+/// namespace, and their interface indices can coincide, so the index alone does not tell.
 fn is_in_this_namespace(entry: &GidEntry, interfaces: &[if_addrs::Interface]) -> bool {
     let has_address = |interface: &if_addrs::Interface| {
         interface.ip() == entry.gid.to_ip()
@@ -50,9 +50,9 @@ fn is_in_this_namespace(entry: &GidEntry, interfaces: &[if_addrs::Interface]) ->
     interfaces.iter().any(has_address) || is_default()
 }
 
-/// On Ethernet each address is in the table once for each RoCE version, and index 0 is usually a
-/// link-local v1 entry that no router passes.
-/// A `peer` that is known beforehand chooses the address family.
+/// Picks the default source GID. The first entry will not do: on Ethernet each address is in the
+/// table once for each RoCE version, and index 0 is usually a link-local v1 entry that no router
+/// passes. If the `peer` is known, it chooses the address family.
 fn best_gid(
     port: &Port,
     wanted: Option<Gid>,
@@ -68,7 +68,7 @@ fn best_gid(
             entry.index,
         )
     };
-    // An address handle has one byte for the index.
+    // An address handle has one byte for the GID's index, so later entries cannot be used.
     let usable = |entry: &&GidEntry| {
         entry.index < 256 && wanted.map_or_else(|| is_ours(entry), |gid| gid == entry.gid)
     };
@@ -117,7 +117,8 @@ impl From<&DatagramAddress> for Peer {
     }
 }
 
-/// InfiniBand goes by LID, with a global header only across subnets. Ethernet always has one.
+/// Builds the address of `peer`. InfiniBand routes by LID, and adds a global route header only
+/// across subnets. On Ethernet every packet has that header.
 pub(super) fn address_vector(
     port: u8,
     source: &GidEntry,

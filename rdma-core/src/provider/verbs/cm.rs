@@ -111,14 +111,14 @@ impl api::ConnectRequest for ConnectRequest {
 pub(crate) struct CmId {
     id: Id,
     peer: SocketAddr,
-    /// Only the connecting side has one.
+    /// What this end asks for. It is `None` on the accepting side.
     request: Option<Request>,
 }
 
 /// What the connecting side asks for, once the address is resolved.
 struct Request {
     private_data: Vec<u8>,
-    /// In place of the kernel's route, whose MTU the peer has refused.
+    /// A path that replaces the kernel's route, after the peer has refused that route's MTU.
     path: Mutex<Option<ibv_path_data>>,
 }
 
@@ -221,7 +221,8 @@ impl api::CmId for CmId {
     }
 
     fn disconnect(&self) {
-        // It fails when there is no connection yet, or none any more.
+        // The call fails when there is no connection yet, or none any more, and then nothing is
+        // owed.
         let _ = self.id.disconnect();
     }
 

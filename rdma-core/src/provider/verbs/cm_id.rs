@@ -69,7 +69,8 @@ impl Drop for Channel {
     }
 }
 
-/// A copy of an event, which has been acknowledged: destroying an identifier waits for that.
+/// A copy of an event. The original is acknowledged at once, because destroying an identifier waits
+/// for all of its events to be.
 pub(super) struct Event {
     pub kind: u32,
     pub status: c_int,
@@ -100,7 +101,8 @@ impl Id {
         Ok(Self { raw: Mutex::new(raw), channel })
     }
 
-    /// Starts afresh on the same descriptor: an identifier that was rejected cannot ask again.
+    /// Replaces the identifier and keeps its descriptor, because an identifier that was rejected
+    /// cannot connect again.
     pub fn renew(&self) -> io::Result<()> {
         let old = std::mem::replace(&mut *lock(&self.raw), self.channel.create_id()?);
         // SAFETY: nothing has the old identifier any more, and each event is acknowledged at once.
@@ -208,7 +210,7 @@ impl Id {
         })
     }
 
-    /// Takes the place of [`resolve_route`](Self::resolve_route).
+    /// Sets the route by hand, instead of calling [`resolve_route`](Self::resolve_route).
     pub fn set_path(&self, mut path: ibv_path_data) -> io::Result<()> {
         let (path, len) = ((&raw mut path).cast(), size_of::<ibv_path_data>());
         // SAFETY: the option is a whole struct of that length, which outlives the call.
@@ -241,7 +243,8 @@ impl Id {
         Ok((attributes, mask))
     }
 
-    /// Sends the request, or if `accepting` the reply. `reads` are served and issued.
+    /// Sends the request to connect, or the reply to one if `accepting`. `reads` is how many READs
+    /// this end serves at once, and how many it issues.
     pub fn propose(
         &self,
         accepting: bool,

@@ -32,8 +32,9 @@ impl Channel {
         unsafe { BorrowedFd::borrow_raw(self.raw.as_ref().fd) }
     }
 
-    /// No query says which fields a device has, or which go together, so this tries them. With none
-    /// the queue is a plain one, which also keeps clear of Soft-RoCE's phantom completions.
+    /// Makes the queue with the best set of optional fields. No query says which fields a device
+    /// has, or which go together, so this tries each set. Without any it makes a plain queue, which
+    /// also avoids the phantom completions that older Soft-RoCE gives in an extended one.
     fn create_queue(
         &self,
         capacity: usize,
@@ -45,16 +46,17 @@ impl Channel {
             subsets.filter(|&set| (required | wanted).contains(set)).collect();
         subsets
             .sort_by_key(|&set| Reverse([set & required, set].map(|set| set.bits().count_ones())));
-        for (fields, names_lids) in subsets.into_iter().flat_map(|set| [(set, true), (set, false)])
+        for (fields, reports_lids) in
+            subsets.into_iter().flat_map(|set| [(set, true), (set, false)])
         {
-            match self.create_extended(capacity, fields, names_lids) {
+            match self.create_extended(capacity, fields, reports_lids) {
                 Ok(raw) => {
                     // SAFETY: the queue was just made.
                     let mut readable = unsafe { entries::readable_fields(raw.as_ptr()) };
                     if self.device.tick_converter.is_some() {
                         readable.set(Fields::WALL_CLOCK, readable.contains(Fields::TIMESTAMP));
                     }
-                    return Ok((raw.cast(), Some(fields & readable), names_lids));
+                    return Ok((raw.cast(), Some(fields & readable), reports_lids));
                 }
                 Err(error)
                     if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EINVAL)) => {}
@@ -72,7 +74,7 @@ impl Channel {
         &self,
         capacity: usize,
         fields: Fields,
-        names_lids: bool,
+        reports_lids: bool,
     ) -> io::Result<NonNull<ibv_cq_ex>> {
         let fields = self.device.fields_from_driver(fields);
         let flag = |wanted, flag| if wanted { flag } else { 0 };
@@ -83,7 +85,7 @@ impl Channel {
                 | IBV_WC_EX_WITH_IMM
                 | IBV_WC_EX_WITH_QP_NUM
                 | IBV_WC_EX_WITH_SRC_QP
-                | flag(names_lids, IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL)
+                | flag(reports_lids, IBV_WC_EX_WITH_SLID | IBV_WC_EX_WITH_SL)
                 | flag(fields.contains(Fields::CVLAN), IBV_WC_EX_WITH_CVLAN)
                 | flag(fields.contains(Fields::TIMESTAMP), IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
                 | flag(
@@ -108,15 +110,16 @@ impl Drop for Channel {
 
 pub(crate) struct CompletionQueue {
     pub(super) raw: NonNull<ibv_cq>,
-    /// `None` if the queue is not an extended one.
+    /// The optional fields, or `None` if the queue is not an extended one.
     fields: Option<Fields>,
-    /// Its entries have a datagram's source LID and service level.
-    pub(super) names_lids: bool,
+    /// Whether its entries give a datagram's source LID and service level.
+    pub(super) reports_lids: bool,
     poll: PollCq,
     request_event: ReqNotifyCq,
-    /// An event has been asked for and not taken. There is never more than one.
+    /// Whether an event has been asked for and not yet taken. There is never more than one.
     armed: AtomicBool,
-    /// Makes the channel's descriptor, and a descriptor that [`wake`](Self::wake) signals, into one.
+    /// The descriptor that users watch. It covers the channel's, and can also be signalled by
+    /// `wake`.
     wake_up: WakeUp,
     channel: Channel,
 }
@@ -144,7 +147,7 @@ impl CompletionQueue {
         let channel = Channel { raw, device: device.clone() };
         set_nonblocking(channel.descriptor())?;
         let wake_up = WakeUp::beside(channel.descriptor())?;
-        let (raw, fields, names_lids) =
+        let (raw, fields, reports_lids) =
             channel.create_queue(capacity, required, wanted).map_err(|error| {
                 locking_error(
                     format_args!("make a completion queue of {capacity} on {name}"),
@@ -152,10 +155,20 @@ impl CompletionQueue {
                 )
             })?;
         let armed = AtomicBool::new(false);
-        Ok(Arc::new(Self { raw, fields, names_lids, poll, request_event, armed, wake_up, channel }))
+        Ok(Arc::new(Self {
+            raw,
+            fields,
+            reports_lids,
+            poll,
+            request_event,
+            armed,
+            wake_up,
+            channel,
+        }))
     }
 
-    /// Acknowledges at once: destroying the queue waits for ever for an unacknowledged event.
+    /// Takes the channel's event, if there is one. It is acknowledged at once, because destroying
+    /// the queue would wait for ever for that.
     fn take_event(&self) -> Result<bool> {
         let verbs = self.channel.device.verbs;
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
@@ -179,7 +192,7 @@ impl CompletionQueue {
         let message = format!(
             "cannot {action} a completion queue: {error}; {name} has failed or was removed"
         );
-        Error::with_source(ErrorKind::DeviceLost, message, error)
+        Error::with_os_error(ErrorKind::DeviceLost, message, error)
     }
 }
 
@@ -221,7 +234,7 @@ impl api::CompletionQueue for CompletionQueue {
 
     fn arm(&self) -> Result<()> {
         self.wake_up.reset();
-        // With no event to take, the last request still stands.
+        // If there is no event to take, the queue is still armed from the last time.
         if self.armed.load(Ordering::Relaxed) && !self.take_event()? {
             return Ok(());
         }

@@ -54,7 +54,7 @@ impl QueuePair {
         let kind = ibv_qp_init_attr_ex { qp_type: IBV_QPT_UD, ..FromZeros::new_zeroed() };
         Self::create(domain, queue, &options.pair, kind, |pair| {
             let device = &domain.device;
-            if !queue.names_lids && device.port(pair.port)?.link_layer == LinkLayer::InfiniBand {
+            if !queue.reports_lids && device.port(pair.port)?.link_layer == LinkLayer::InfiniBand {
                 let message = format!(
                     "{} cannot report a datagram's sender together with this completion queue's \
                      fields; use a queue without them",

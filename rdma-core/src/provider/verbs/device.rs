@@ -68,7 +68,7 @@ pub(super) unsafe fn query_port(
     context: NonNull<ibv_context>,
     number: u8,
 ) -> io::Result<ibv_port_attr> {
-    // Later releases have lengthened the struct, and write all of theirs.
+    // Later releases of libibverbs have a longer struct and fill all of it, so this leaves room.
     let mut room = <[ibv_port_attr; 4]>::new_zeroed();
     // SAFETY: the caller's promise, and `room` is larger than any release's struct.
     status(unsafe { (verbs.ibv_query_port)(context.as_ptr(), number, room.as_mut_ptr()) })?;
@@ -79,7 +79,7 @@ pub(crate) fn adapter_names() -> Vec<String> {
     DeviceList::get().map_or(Vec::new(), |list| list.devices().map(|(_, name)| name).collect())
 }
 
-/// `None` if there are adapters.
+/// Explains why libibverbs offers no adapter, or returns `None` if it offers some.
 pub(crate) fn why_no_adapters() -> Option<String> {
     match DeviceList::get() {
         Err(error) => Some(error.to_string()),
@@ -104,7 +104,7 @@ pub(crate) struct Device {
     pub(super) name: String,
     pub(super) transport: c_int,
     pub(super) attributes: ibv_device_attr,
-    /// Zeros where the provider has none.
+    /// The driver's extended verbs. Those that it lacks are null.
     pub(super) extensions: verbs_context,
     pub(super) extended_attributes: ibv_device_attr_ex,
     pub(super) capabilities: Capabilities,
@@ -153,7 +153,8 @@ impl Device {
         Ok(Some(Arc::new(device)))
     }
 
-    /// One of the provider's fast-path functions, which C reaches through inline wrappers.
+    /// Looks up one of the driver's fast-path functions. C programs reach them through inline
+    /// wrappers in the header, so the library does not export them.
     pub(super) fn operation<F>(&self, pick: impl FnOnce(&ibv_context) -> Option<F>) -> Result<F> {
         // SAFETY: the context is open, and nothing declared in it but the mutex changes.
         pick(unsafe { self.context.as_ref() }).ok_or_else(|| {
@@ -173,7 +174,7 @@ impl Device {
         }
     }
 
-    /// `number` must be one of the device's.
+    /// Describes the port called `number`, which the device must have.
     pub(super) fn port(&self, number: u8) -> Result<Port> {
         Ok(self.ports()?.swap_remove(usize::from(number) - 1))
     }

@@ -9,14 +9,16 @@ use super::abi::*;
 use crate::provider::api::POLL_BATCH;
 use crate::work::{Fields, RawCompletion, Report, Sender, Status, VlanTag, WorkId};
 
-/// Marks the id of a datagram's receive, the only kind whose entry names a sender. No batch is long
-/// enough to use the bit.
+/// This bit is set in the id of a datagram's receive, since only those completions name a sender.
+/// It is the top bit of the count of followers, which no batch is long enough to reach.
 pub(super) const FROM_DATAGRAM: u64 = 1 << 15;
 
-/// A wall clock that is being adjusted makes a poll ask to be repeated.
+/// How often a poll is repeated after `EBUSY`, which a driver returns while its wall clock is being
+/// adjusted.
 const BUSY_TRIES: usize = 1000;
 
-/// The current entry of a queue. Each method is called only when those before say that it is valid.
+/// One completion in a queue's own format. Which fields are valid depends on the status and the
+/// opcode, and `translate` reads no others.
 trait Entry {
     fn id(&self) -> u64;
     fn status(&self) -> u32;
@@ -59,7 +61,7 @@ fn translate(entry: &impl Entry) -> RawCompletion {
             report.set_sender(Sender { number, link, service_level, has_route_header });
         }
     }
-    // Datagrams have no tag, and keep their sender's LID in its place.
+    // A datagram has no VLAN tag, and its report keeps the sender's LID in the tag's field.
     entry.add_fields(&mut report, is_receive && entry.id() & FROM_DATAGRAM == 0);
     RawCompletion { number, ..RawCompletion::new(id, report) }
 }

@@ -63,7 +63,8 @@ impl Device {
         .collect()
     }
 
-    /// What a connected queue pair allows. Each region decides for itself.
+    /// The remote access that a connected queue pair allows. It is all that the device has, because
+    /// each memory region restricts access for itself.
     pub(super) fn remote_access(&self) -> u32 {
         let atomics = self.capabilities.contains(Capabilities::ATOMICS);
         let atomics = if atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };

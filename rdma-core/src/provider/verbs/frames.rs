@@ -46,7 +46,7 @@ pub(super) fn raw_error(action: &str, device: &Device, error: io::Error) -> Erro
     let message = format!(
         "cannot {action}: {error}; that needs CAP_NET_RAW, so run as root or grant it with `setcap`"
     );
-    Error::with_source(ErrorKind::PermissionDenied, message, error)
+    Error::with_os_error(ErrorKind::PermissionDenied, message, error)
 }
 
 /// The Ethernet port that `options` choose, by its number or its interface.
@@ -128,7 +128,7 @@ impl QueuePair {
     }
 }
 
-/// In the order of destruction.
+/// The objects that spread frames over work queues. The fields are in the order of destruction.
 pub(crate) struct RssGroup {
     _flows: Vec<Flow>,
     _pair: Owned<ibv_qp>,
@@ -170,7 +170,7 @@ impl RssGroup {
                     rx_hash_function: IBV_RX_HASH_FUNC_TOEPLITZ,
                     rx_hash_key_len: size_of_val(&key) as u8,
                     rx_hash_key: key.as_flattened_mut().as_mut_ptr(),
-                    // One queue pair hashes one version of IP.
+                    // A queue pair can hash only one version of IP, so IPv6 frames are not spread.
                     rx_hash_fields_mask: IBV_RX_HASH_SRC_IPV4 | IBV_RX_HASH_DST_IPV4,
                 },
                 ..FromZeros::new_zeroed()

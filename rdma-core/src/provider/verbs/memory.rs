@@ -45,7 +45,7 @@ impl Drop for Domain {
 pub(crate) struct Registration {
     raw: NonNull<ibv_mr>,
     keys: (u32, u32),
-    /// Keeps this process's threads apart. The adapter is not one of them.
+    /// This keeps two threads from copying in the memory at once. It cannot hold off the adapter.
     copying: Mutex<()>,
     domain: Arc<Domain>,
 }
@@ -103,7 +103,11 @@ fn refusal(memory: Location, device: &str, error: io::Error) -> Error {
         }
         _ => return locking_error(format_args!("{action}"), error),
     };
-    Error::with_source(ErrorKind::Unsupported, format!("cannot {action}: {error}; {remedy}"), error)
+    Error::with_os_error(
+        ErrorKind::Unsupported,
+        format!("cannot {action}: {error}; {remedy}"),
+        error,
+    )
 }
 
 impl api::Registration for Registration {

@@ -74,7 +74,7 @@ fn locking_error(action: impl Display, error: io::Error) -> Error {
                  or smaller buffers",
                 limit / 1024
             );
-            Error::with_source(ErrorKind::ResourcesExhausted, message, error)
+            Error::with_os_error(ErrorKind::ResourcesExhausted, message, error)
         }
         _ => Error::os(action, error),
     }

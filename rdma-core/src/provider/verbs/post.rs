@@ -21,7 +21,8 @@ use crate::work::{Posted, Request, RequestKind, WorkId};
 type Segments = ArrayVec<ibv_sge, MAX_SEGMENTS>;
 
 thread_local! {
-    /// A batch's chain. It keeps its capacity, so that posting allocates only when it grows.
+    /// Scratch space for a batch's work requests and segments. It keeps its capacity, so posting
+    /// allocates only when a batch is larger than any before.
     static CHAIN: Cell<(Vec<ibv_send_wr>, Vec<ibv_sge>)> = const { Cell::new((Vec::new(), Vec::new())) };
 }
 
@@ -29,7 +30,8 @@ thread_local! {
 /// element whatever its length, and irdma then sends the bytes that the element names.
 const NO_SEGMENT: ibv_sge = ibv_sge { addr: 0, length: 0, lkey: 0 };
 
-/// An empty buffer has none: some devices take a length of 0 for 2 GiB.
+/// Returns the buffer's segment, or `None` if it is empty, because some devices read a length of 0
+/// as 2 GiB.
 #[inline(always)]
 fn segment_of(buffer: &Buffer, whole: bool) -> Option<ibv_sge> {
     // SAFETY: only the span's address and length are used here.
@@ -38,7 +40,7 @@ fn segment_of(buffer: &Buffer, whole: bool) -> Option<ibv_sge> {
     (length > 0).then(|| ibv_sge { addr: span.address(), length, lkey: buffer.local_key() })
 }
 
-/// Has `post` post a receive.
+/// Builds the work request of a receive, and passes it to `post`.
 ///
 /// # Safety
 ///
@@ -88,7 +90,7 @@ fn target_of(request: &Request) -> Target {
     target
 }
 
-/// All but the segments.
+/// Builds a work request, except for its list of segments.
 #[inline(always)]
 fn describe(request: &Request, id: WorkId, followers: usize, inline: bool) -> ibv_send_wr {
     let opcode = match (request.kind, request.immediate) {
@@ -163,7 +165,8 @@ impl QueuePair {
         posted
     }
 
-    /// Resumes from a refused request for as long as the device takes some more.
+    /// Posts a chain of requests. If the device refuses one, this tries again from there, for as
+    /// long as each attempt gets further.
     ///
     /// # Safety
     ///
@@ -179,7 +182,8 @@ impl QueuePair {
             if code == 0 {
                 return Ok(Posted::Now);
             }
-            // Soft-RoCE names no request when it queued them all and only its doorbell failed.
+            // Soft-RoCE leaves `refused` null when it has queued them all and only its doorbell
+            // failed.
             if refused == next || refused.is_null() {
                 return Err(self.refusal("a request", code, refused != first));
             }

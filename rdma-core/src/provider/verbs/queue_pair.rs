@@ -23,13 +23,13 @@ use crate::provider::api::{
 };
 use crate::work::{Request, WorkId};
 
-/// Must be destroyed: dropping it leaks the device's queue pair.
+/// A connected, datagram or raw packet queue pair. Dropping it without `destroy` leaks it.
 pub(crate) struct QueuePair {
     pub(super) raw: NonNull<ibv_qp>,
     pub(super) post_send: PostSend,
     pub(super) post_receive: PostRecv,
     pub(super) max_inline: usize,
-    /// Added to the ids of receives.
+    /// The bits that are set in the id of each receive: `FROM_DATAGRAM`, or none.
     pub(super) receive_mark: u64,
     pub(super) flows: Vec<Flow>,
     pub(super) options: QueuePairOptions,
@@ -113,7 +113,7 @@ impl QueuePair {
             });
             raw.map(|raw| (raw, max_inline.min(attributes.cap.max_inline_data as usize)))
         };
-        // No query gives a device's inline limit.
+        // No query gives a device's inline limit, so after a refusal this tries again without.
         let (raw, max_inline) =
             create(options.max_inline).or_else(|_| create(0)).map_err(|error| {
                 match kind.qp_type {

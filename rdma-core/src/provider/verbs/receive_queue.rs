@@ -21,7 +21,7 @@ enum Raw {
     Work(NonNull<ibv_wq>),
 }
 
-/// Must be destroyed: dropping it leaks the device's queue.
+/// A shared receive queue or a work queue. Dropping it without `destroy` leaks it.
 pub(crate) struct ReceiveQueue {
     raw: Raw,
     domain: Arc<Domain>,
@@ -92,7 +92,7 @@ impl ReceiveQueue {
         Ok(this)
     }
 
-    /// Null for the other kind, which devices refuse.
+    /// Returns the shared receive queue, or null if this is a work queue.
     pub(super) fn as_shared(&self) -> *mut ibv_srq {
         if let Raw::Shared(raw, _) = self.raw { raw.as_ptr() } else { ptr::null_mut() }
     }
@@ -101,7 +101,7 @@ impl ReceiveQueue {
         if let Raw::Work(raw) = self.raw { raw.as_ptr() } else { ptr::null_mut() }
     }
 
-    /// A shared receive queue has no states.
+    /// Changes a work queue's state. A shared receive queue has no states, so it is left alone.
     fn move_to(&self, wq_state: u32) -> io::Result<()> {
         let Raw::Work(raw) = self.raw else { return Ok(()) };
         let mut attributes =

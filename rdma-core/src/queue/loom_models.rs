@@ -2,8 +2,6 @@
 //! modelled device. A lost wake-up shows as a deadlock, a report that is read too early as a wrong
 //! value, and work that two threads touch as a race on its slot's cell.
 
-pub(super) mod device;
-
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::LazyLock;
@@ -14,7 +12,7 @@ use futures::future::{Either, select};
 use loom::future::block_on;
 use loom::thread::JoinHandle;
 
-use self::device::{Device, Model, REFUSED};
+use super::loom_device::{self, Device, Model, REFUSED};
 use super::work_queues::WorkQueues;
 use super::{
     CompletionChannel, CompletionQueue, CompletionQueueOptions, QueuePair, QueuePairType, Turn,
@@ -53,11 +51,14 @@ impl Host {
         });
         let device = Device::new(defers);
         let options = CompletionQueueOptions::new().capacity(depth + 1).wait(Wait::Sleep);
-        let (queue, channel) =
-            CompletionQueue::on(DOMAIN.device(), device::CompletionQueue::on(&device), &options)
-                .unwrap();
+        let (queue, channel) = CompletionQueue::on(
+            DOMAIN.device(),
+            loom_device::CompletionQueue::on(&device),
+            &options,
+        )
+        .unwrap();
         let options = QueuePairOptions::new().send_depth(depth).receive_depth(1);
-        let create = || Ok::<device::WorkQueue, _>(Model::on(&device));
+        let create = || Ok::<loom_device::WorkQueue, _>(Model::on(&device));
         let queues =
             WorkQueues::new(&DOMAIN, &queue, (QueuePairType::Connected, &options), None, create);
         let pair = QueuePair(queues.unwrap());
@@ -236,7 +237,12 @@ fn a_flush_does_not_miss_a_failure_that_its_future_has_taken() {
         let mut sending = host.pair.execute(send(REFUSED));
         assert!((&mut sending).now_or_never().is_none());
         host.device.complete_one();
-        let flusher = host.spawn(|host| host.pair.flush().now_or_never());
+        // The flush hears of the failure only through the slot, which a third thread has freed.
+        let flusher = host.spawn(|host| {
+            loom::thread::yield_now();
+            host.pair.flush().now_or_never()
+        });
+        host.spawn(Host::drain).join().unwrap();
         let _ = (&mut sending).now_or_never();
         assert!(!matches!(flusher.join().unwrap(), Some(Ok(()))));
     });
