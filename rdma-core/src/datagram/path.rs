@@ -5,8 +5,7 @@ use std::net::SocketAddr;
 use super::DatagramPair;
 use crate::address::{DatagramAddress, LinkLayer, Mtu};
 use crate::host::RouteProbe;
-use crate::provider::path_mtu;
-use crate::wire::roce::ROCE_PORT;
+use crate::wire::roce::{ROCE_PORT, path_mtu};
 
 impl DatagramPair {
     /// The longest datagram that is known to reach `address`: the [MTU](Self::mtu), or less if the

@@ -191,7 +191,7 @@ impl QueuePairOptions {
     }
 
     /// How long all tries take together.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn total_timeout(&self) -> Duration {
         Duration::from_nanos((4096 << self.ack_timeout_code()) * (u64::from(self.retries()) + 1))
     }
 
@@ -255,7 +255,7 @@ mod tests {
     fn the_peer_timeout_rounds_up_and_never_becomes_infinite() {
         let with = |timeout| QueuePairOptions::new().peer_timeout(timeout);
         assert_eq!(QueuePairOptions::new().ack_timeout_code(), 17);
-        assert_eq!(QueuePairOptions::new().patience().as_millis(), 3758);
+        assert_eq!(QueuePairOptions::new().total_timeout().as_millis(), 3758);
         assert_eq!(with(Duration::ZERO).ack_timeout_code(), 1);
         assert_eq!(with(Duration::MAX).ack_timeout_code(), 31);
     }
@@ -263,8 +263,11 @@ mod tests {
     #[test]
     fn the_tries_share_the_peer_timeout_however_many_they_are() {
         for retries in 0..=7 {
-            let patience = QueuePairOptions::new().retry_count(retries).patience();
-            assert!((3000..6000).contains(&patience.as_millis()), "{retries}: {patience:?}");
+            let total_timeout = QueuePairOptions::new().retry_count(retries).total_timeout();
+            assert!(
+                (3000..6000).contains(&total_timeout.as_millis()),
+                "{retries}: {total_timeout:?}"
+            );
         }
     }
 

@@ -16,7 +16,6 @@ pub(crate) use dispatch::{
     CmId, CompletionQueue, ConnectRequest, Device, Domain, Listener, Registration, RssGroup,
     Subscription, WorkQueue,
 };
-pub(crate) use soft::path_mtu;
 pub(crate) use verbs::{
     adapter_at, adapter_names, kernel_has_adapters, load_libraries, why_no_adapters,
 };

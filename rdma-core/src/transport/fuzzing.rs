@@ -2,43 +2,31 @@
 //!
 //! Packets get a right ICRC and mostly real keys, which a fuzzer would never find by itself.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{
-    Arrival, DatagramSettings, Engine, Fault, Flow, GSI, Outbox, PairSettings, SendWork, Sink,
+    Arrival, DatagramSettings, Engine, Fault, Flow, KeyTable, Packet, PairSettings, Retries,
+    SendBatch, SendRequest,
 };
 use crate::address::{Guid, Mtu};
 use crate::buffer::{Access, Span};
-use crate::transport::{KeyTable, Registration};
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
 use crate::wire::icrc;
 use crate::wire::mad::GSI_Q_KEY;
-use crate::wire::roce::{Header, MASK_24, Operation, Reth, padding};
-use crate::work::{RawCompletion, Reason, RequestKind, WorkId};
+use crate::wire::roce::{GSI, Header, MASK_24, Operation, Reth, padding};
+use crate::work::{Reason, RequestKind, WorkId};
 
 const MTU: usize = 256;
 const CONNECTED: u32 = 2;
 const DATAGRAMS: u32 = 3;
-/// Both directions soon wrap.
+/// Sequence numbers soon wrap in both directions.
 const FIRST_PSN: u32 = MASK_24 - 5;
 const DEPTH: usize = 8;
 const FILLING: u8 = 0xa5;
 
-/// The requests that have yet to complete.
-#[derive(Clone, Default)]
-struct Pending(Rc<RefCell<BTreeSet<u64>>>);
-
-impl Sink for Pending {
-    fn complete(&self, completion: RawCompletion) {
-        assert!(self.0.borrow_mut().remove(&completion.id.0), "a request completed twice");
-    }
-}
-
-/// Yields zeros once it has run out.
+/// The fuzzer's bytes. Zeros follow once they have run out.
 struct Script<'a>(&'a [u8]);
 
 impl Script<'_> {
@@ -50,7 +38,7 @@ impl Script<'_> {
         choices[usize::from(self.byte()) % choices.len()].clone()
     }
 
-    /// Mostly small, and near the edges that matter.
+    /// Returns a number that is usually small, or near a multiple of the MTU, or near the maximum.
     fn number(&mut self) -> u64 {
         match self.byte() {
             small @ ..0x80 => small.into(),
@@ -61,16 +49,17 @@ impl Script<'_> {
     }
 }
 
-struct Bench {
-    engine: Engine<Pending>,
+struct Harness {
+    engine: Engine,
     flow: Flow,
     now: Instant,
-    outbox: Outbox,
-    pending: Pending,
-    /// One allocation each, so that a sanitiser sees any overrun.
+    batch: SendBatch,
+    /// The ids of the requests that have yet to complete.
+    pending: BTreeSet<u64>,
+    /// Each buffer is an allocation of its own, so that a sanitiser sees any overrun.
     memory: Vec<Vec<u8>>,
     regions: Vec<(Span, u32)>,
-    /// What nothing may write to.
+    /// The memory that nothing may write to.
     constant: Vec<Span>,
     next_psn: u32,
     /// The sessions that the application owns.
@@ -79,35 +68,36 @@ struct Bench {
 
 pub(crate) fn run(input: &[u8]) {
     let mut script = Script(input);
-    let mut bench = Bench::new();
+    let mut harness = Harness::new();
     while !script.0.is_empty() {
         match script.byte() % 10 {
-            0..=2 => bench.request(&mut script),
-            3 => bench.response(&mut script),
-            4 => bench.post(&mut script),
-            5 => bench.management(&mut script),
-            6 => bench.decide(&mut script),
-            7 => bench.now += Duration::from_millis(script.number() % 5000),
+            0..=2 => harness.request(&mut script),
+            3 => harness.response(&mut script),
+            4 => harness.post(&mut script),
+            5 => harness.management(&mut script),
+            6 => harness.decide(&mut script),
+            7 => harness.now += Duration::from_millis(script.number() % 5000),
             8 => {
                 let len = usize::from(script.byte()).min(script.0.len());
-                bench.deliver(script.0.split_off(..len).unwrap_or_default().to_vec());
+                harness.deliver(script.0.split_off(..len).unwrap_or_default().to_vec());
             }
-            _ => bench.transmit(),
+            _ => harness.transmit(),
         }
+        harness.take_output();
     }
-    bench.finish();
+    harness.finish();
 }
 
-impl Bench {
+impl Harness {
     fn new() -> Self {
         let (local, remote) = (([192, 0, 2, 1], 4791).into(), ([192, 0, 2, 2], 4791).into());
         let (flow, keys) = (Flow::new(local, remote), Arc::<KeyTable>::default());
-        let mut bench = Self {
-            engine: Engine::for_tests(425_984),
+        let mut harness = Self {
+            engine: Engine::new(425_984),
             flow,
             now: Instant::now(),
-            outbox: Outbox::new(true),
-            pending: Pending::default(),
+            batch: SendBatch::new(true),
+            pending: BTreeSet::new(),
             memory: Vec::new(),
             regions: Vec::new(),
             constant: Vec::new(),
@@ -115,11 +105,9 @@ impl Bench {
             sessions: Vec::new(),
         };
         for access in [Access::all(), Access::WRITE, Access::READ, Access::empty()] {
-            let span = bench.lend(4 * MTU + 3);
-            bench
-                .regions
-                .push((span, Registration::new(&keys, span, access).unwrap().remote_key()));
-            bench.constant.extend((!access.contains(Access::WRITE)).then_some(span));
+            let span = harness.lend(4 * MTU + 3);
+            harness.regions.push((span, keys.expose(span, access)));
+            harness.constant.extend((!access.contains(Access::WRITE)).then_some(span));
         }
         let settings = PairSettings {
             number: CONNECTED,
@@ -128,17 +116,17 @@ impl Bench {
             send_psn: FIRST_PSN,
             receive_psn: FIRST_PSN,
             mtu: MTU,
-            reads_issued: 2,
-            patience: Duration::from_secs(3),
-            retries: super::Retries::of(&crate::options::QueuePairOptions::new()),
+            read_depth: 2,
+            peer_timeout: Duration::from_secs(3),
+            retries: Retries { rnr_timer: 10, ..Retries::default() },
             send_depth: DEPTH,
             receive_depth: DEPTH,
             max_segments: 2,
             keys,
-            setbacks: Arc::default(),
+            stats: Arc::default(),
             shared_receives: None,
         };
-        bench.engine.transport.add(settings, bench.pending.clone());
+        harness.engine.rc.add(settings);
         let settings = DatagramSettings {
             number: DATAGRAMS,
             local,
@@ -148,9 +136,9 @@ impl Bench {
             receive_depth: DEPTH,
             max_segments: 2,
         };
-        bench.engine.datagrams.add(settings, bench.pending.clone());
-        bench.engine.handshakes.listen(local, 2);
-        bench
+        harness.engine.ud.add(settings);
+        harness.engine.cm.listen(local, 2);
+        harness
     }
 
     fn lend(&mut self, len: usize) -> Span {
@@ -159,8 +147,20 @@ impl Bench {
 
     fn deliver(&mut self, mut packet: Vec<u8>) {
         packet.extend(icrc::compute(self.flow.remote, self.flow.local, 0, &packet).to_le_bytes());
-        let arrival = Arrival { flow: &self.flow, position: 0, stamp: None };
-        self.engine.receive(arrival, &packet, self.now);
+        let arrival = Arrival { flow: &self.flow, position: 0, timestamp: None };
+        if let Some(packet) = Packet::parse(arrival, &packet) {
+            let _ = self.engine.receive(&packet, self.now);
+        }
+    }
+
+    fn take_output(&mut self) {
+        let Engine { rc, output, .. } = &mut self.engine;
+        for number in std::mem::take(&mut output.disconnected) {
+            rc.fail(number, Fault::flush(Reason::PeerDisconnected), output);
+        }
+        for completion in output.completions.drain(..) {
+            assert!(self.pending.remove(&completion.id.0), "a request completed twice");
+        }
     }
 
     /// Any opcode with any extended headers, and a payload whose length is the script's.
@@ -201,7 +201,7 @@ impl Bench {
 
     fn post(&mut self, script: &mut Script<'_>) {
         use RequestKind::{CompareSwap, FetchAdd, Read, Send, Write};
-        if self.pending.0.borrow().len() == DEPTH {
+        if self.pending.len() == DEPTH {
             return;
         }
         let (id, queue) = (WorkId(self.memory.len() as u64), script.byte() % 3);
@@ -213,11 +213,12 @@ impl Bench {
             [40 * MTU, MTU].map(|most| script.number() as usize % most)
         };
         let spans = lens.map(|len| self.lend(len));
-        self.pending.0.borrow_mut().insert(id.0);
+        self.pending.insert(id.0);
+        let Engine { rc, ud, output, .. } = &mut self.engine;
         match queue {
             0 => {
                 self.constant.extend(spans.into_iter().filter(|_| !kind.fetches()));
-                let work = SendWork {
+                let work = SendRequest {
                     id,
                     signalled: true,
                     fenced: id.0.is_multiple_of(3),
@@ -227,10 +228,10 @@ impl Bench {
                     immediate: script.pick(&[None, Some(1)]).filter(|_| !kind.fetches()),
                     operands: [1, 2],
                 };
-                self.engine.transport.post_send(CONNECTED, [(work, spans)].into_iter());
+                rc.post_send(CONNECTED, [(work, spans)].into_iter(), output);
             }
-            1 => self.engine.transport.post_receive(CONNECTED, id, spans),
-            _ => self.engine.datagrams.post_receive(DATAGRAMS, id, spans),
+            1 => rc.post_receive(CONNECTED, id, spans, output),
+            _ => ud.post_receive(DATAGRAMS, id, spans),
         }
     }
 
@@ -272,10 +273,10 @@ impl Bench {
         self.deliver(packet);
     }
 
-    /// What an application does about connections.
+    /// Connects, accepts, rejects or disconnects, as an application would.
     fn decide(&mut self, script: &mut Script<'_>) {
         let (request, now) = (self.connection_request(0), self.now);
-        let (handshakes, index) = (&mut self.engine.handshakes, usize::from(script.byte() % 4));
+        let (handshakes, index) = (&mut self.engine.cm, usize::from(script.byte() % 4));
         match (script.byte() % 6, self.sessions.get(index).copied()) {
             (0, None) => self.sessions.push(handshakes.connect(self.flow, request, now)),
             (_, None) => {
@@ -285,45 +286,47 @@ impl Bench {
             (2, Some(id)) => handshakes.confirm(id),
             (3, Some(id)) => handshakes.reject(id, RejectReason::CONSUMER, &[]),
             (4, Some(id)) => handshakes.disconnect(id, now),
-            _ => handshakes.abandon(self.sessions.remove(index), now),
+            _ => handshakes.release(self.sessions.remove(index), now),
         }
     }
 
     /// All that the engine sends must be valid, and must come to an end.
     fn transmit(&mut self) {
-        self.engine.transport.release();
+        self.engine.rc.flush_deferred();
         for _ in 0..1000 {
-            let more = self.engine.transmit(&mut self.outbox, self.now);
-            for batch in &self.outbox.batches {
-                let packets = self.outbox.bytes[batch.bytes.clone()].chunks(batch.segment_len);
+            self.engine.transmit(&mut self.batch, self.now);
+            if self.batch.is_empty() {
+                return;
+            }
+            self.batch.write_icrcs();
+            for group in &self.batch.groups {
+                let packets = self.batch.bytes[group.bytes.clone()].chunks(group.segment_len);
                 for (id, packet) in (0..).zip(packets) {
-                    let packet = icrc::verify(batch.flow.local, batch.flow.remote, id, packet);
+                    let packet = icrc::verify(group.flow.local, group.flow.remote, id, packet);
                     assert!(packet.and_then(Header::parse).is_some_and(|sent| sent.1.len() <= MTU));
                 }
             }
-            self.outbox.clear();
-            if !more {
-                return;
-            }
+            self.batch.clear();
         }
         panic!("the engine never stops sending");
     }
 
     fn finish(mut self) {
         self.transmit();
-        self.engine.transport.fail(CONNECTED, Fault::flush(Reason::Unstated));
-        self.engine.datagrams.remove(DATAGRAMS);
-        assert!(self.pending.0.borrow().is_empty(), "a request never completed");
+        self.engine.rc.fail(CONNECTED, Fault::flush(Reason::Unstated), &mut self.engine.output);
+        self.engine.ud.remove(DATAGRAMS, &mut self.engine.output);
+        self.take_output();
+        assert!(self.pending.is_empty(), "a request never completed");
         let is_intact = |span: &Span| span.to_vec() == vec![FILLING; span.len()];
         assert!(self.constant.iter().all(is_intact), "memory changed without permission");
 
-        self.engine.handshakes.unlisten(self.flow.local, self.now);
-        self.sessions.drain(..).for_each(|id| self.engine.handshakes.abandon(id, self.now));
+        self.engine.cm.unlisten(self.flow.local, self.now);
+        self.sessions.drain(..).for_each(|id| self.engine.cm.release(id, self.now));
         while let Some(deadline) = self.engine.deadline() {
             self.now = self.now.max(deadline);
             self.transmit();
         }
-        assert!(self.engine.handshakes.is_empty(), "a session was never forgotten");
+        assert!(self.engine.cm.is_empty(), "a session was never forgotten");
     }
 }
 

@@ -3,20 +3,19 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use super::Sink;
-use super::scatter_gather::{Extent, SpanQueue};
+use super::scatter_gather::{SgList, SgQueue};
 use crate::buffer::Span;
 use crate::sync::lock;
 use crate::work::{RawCompletion, Reason, Status, WorkId};
 
-pub(crate) struct Receives {
-    posted: VecDeque<(WorkId, Extent)>,
-    spans: SpanQueue,
+pub(crate) struct ReceiveQueue {
+    posted: VecDeque<(WorkId, SgList)>,
+    buffers: SgQueue,
 }
 
-impl Receives {
+impl ReceiveQueue {
     pub fn new(depth: usize, max_segments: usize) -> Self {
-        Self { posted: VecDeque::with_capacity(depth), spans: SpanQueue::new(depth * max_segments) }
+        Self { posted: VecDeque::with_capacity(depth), buffers: SgQueue::new(depth * max_segments) }
     }
 
     pub fn len(&self) -> usize {
@@ -29,61 +28,63 @@ impl Receives {
 
     #[inline]
     pub fn push(&mut self, id: WorkId, spans: impl IntoIterator<Item = Span>) {
-        self.posted.push_back((id, self.spans.push(spans)));
+        self.posted.push_back((id, self.buffers.push(spans)));
     }
 
-    /// Copies `bytes` into the oldest. False, and nothing is copied, if they do not fit.
+    /// Copies `bytes` into the oldest receive. Returns false, and copies nothing, if there is no
+    /// receive or they do not fit.
     #[inline]
     pub fn fill(&self, offset: usize, bytes: &[u8]) -> bool {
-        let fits = |(_, extent): &&(WorkId, Extent)| offset + bytes.len() <= extent.len;
-        let oldest = self.posted.front().filter(fits);
-        oldest.map(|&(_, extent)| self.spans.scatter(extent, offset, bytes)).is_some()
+        let oldest = self.posted.front().filter(|(_, list)| offset + bytes.len() <= list.len);
+        oldest.map(|&(_, list)| self.buffers.scatter(list, offset, bytes)).is_some()
     }
 
     #[inline]
     pub fn pop(&mut self) -> Option<WorkId> {
-        let (id, extent) = self.posted.pop_front()?;
-        self.spans.release(extent);
+        let (id, list) = self.posted.pop_front()?;
+        self.buffers.pop(list);
         Some(id)
     }
 
-    /// Fails them all, the oldest with `status`.
-    pub fn flush(&mut self, mut status: Status, reason: Reason, sink: &impl Sink) {
-        while let Some(id) = self.pop() {
-            sink.complete(RawCompletion { reason, ..RawCompletion::of(id, status) });
-            status = Status::FLUSHED;
-        }
+    /// Removes each receive and yields its completion. The oldest gets `status`, and the others are
+    /// flushed.
+    pub fn flush(
+        &mut self,
+        mut status: Status,
+        reason: Reason,
+    ) -> impl Iterator<Item = RawCompletion> {
+        std::iter::from_fn(move || {
+            let status = std::mem::replace(&mut status, Status::FLUSHED);
+            Some(RawCompletion { reason, ..RawCompletion::of(self.pop()?, status) })
+        })
     }
 }
 
-/// Receives that queue pairs take one at a time, as a message begins. `None` once flushed.
-pub(crate) struct SharedReceives(Mutex<Option<Receives>>);
+/// Receives that queue pairs take one at a time, each as a message begins. The queue pairs may be
+/// in different engines, hence the lock. It holds `None` once the queue has been closed.
+pub(crate) struct SharedReceiveQueue(Mutex<Option<ReceiveQueue>>);
 
-impl SharedReceives {
-    pub fn new(receives: Receives) -> Self {
-        Self(Mutex::new(Some(receives)))
+impl SharedReceiveQueue {
+    pub fn new(depth: usize, max_segments: usize) -> Self {
+        Self(Mutex::new(Some(ReceiveQueue::new(depth, max_segments))))
     }
 
-    pub fn post(&self, id: WorkId, spans: impl IntoIterator<Item = Span>, sink: &impl Sink) {
-        match &mut *lock(&self.0) {
-            Some(receives) => receives.push(id, spans),
-            None => sink.complete(RawCompletion::of(id, Status::FLUSHED)),
-        }
+    /// Returns false if the queue has been closed.
+    pub fn post(&self, id: WorkId, spans: impl IntoIterator<Item = Span>) -> bool {
+        lock(&self.0).as_mut().map(|receives| receives.push(id, spans)).is_some()
     }
 
-    /// Moves the oldest, if there is one, to a queue pair's own.
-    pub(crate) fn lend(&self, own: &mut Receives) {
+    pub(super) fn move_oldest_to(&self, own: &mut ReceiveQueue) {
         if let Some(shared) = &mut *lock(&self.0)
-            && let Some(&(id, extent)) = shared.posted.front()
+            && let Some(&(id, list)) = shared.posted.front()
         {
-            own.push(id, shared.spans.parts(extent, 0, extent.len));
+            own.push(id, shared.buffers.parts(list, 0, list.len));
             shared.pop();
         }
     }
 
-    pub fn flush(&self, sink: &impl Sink) {
-        if let Some(mut receives) = lock(&self.0).take() {
-            receives.flush(Status::FLUSHED, Reason::Unstated, sink);
-        }
+    /// Refuses receives from now on, and returns those that are still posted.
+    pub fn close(&self) -> Option<ReceiveQueue> {
+        lock(&self.0).take()
     }
 }

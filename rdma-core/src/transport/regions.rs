@@ -1,91 +1,92 @@
-//! A protection domain's remote keys.
+//! The memory regions that peers may access, by remote key.
 
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use rustc_hash::FxHashMap;
 
-use crate::buffer::{Access, Location, Medium, Span};
-use crate::error::{Error, ErrorKind, Result};
-use crate::host;
+use crate::buffer::{Access, Span};
 use crate::sync::lock;
+use crate::wire::roce::Reth;
 
-struct Region {
-    access: Access,
-    /// Held for each copy, by the engines and by the memory's owner.
-    memory: Mutex<Span>,
+pub(crate) struct Region {
+    pub access: Access,
+    /// Engines and the memory's owner hold this lock for each copy.
+    pub memory: Mutex<Span>,
 }
 
-/// Only exposed memory is here. Local buffers need no key: requests own them.
+/// Memory as a peer's request names it. Nothing about it has been checked.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RemoteRange {
+    pub key: u32,
+    pub address: u64,
+    pub len: u32,
+}
+
+impl RemoteRange {
+    /// Removes the first `len` bytes, which the range must have, and returns them.
+    pub fn split_off_front(&mut self, len: u32) -> Self {
+        let front = Self { len, ..*self };
+        (self.address, self.len) = (self.address.wrapping_add(len.into()), self.len - len);
+        front
+    }
+
+    /// How many packets carry the range. An empty one still takes a packet.
+    pub fn packets(&self, mtu: usize) -> u32 {
+        self.len.div_ceil(mtu as u32).max(1)
+    }
+}
+
+impl From<Reth> for RemoteRange {
+    fn from(reth: Reth) -> Self {
+        Self { key: reth.key.get(), address: reth.address.get(), len: reth.len.get() }
+    }
+}
+
+/// One protection domain's regions. Local buffers are not here, since requests own theirs.
 #[derive(Default)]
 pub(crate) struct KeyTable(RwLock<FxHashMap<u32, Arc<Region>>>);
 
 impl KeyTable {
-    /// Runs `copy` on the range if `key` grants `access` to all of it. An empty range needs no
+    /// Returns false if the key is in use.
+    pub fn insert(&self, key: u32, region: &Arc<Region>) -> bool {
+        match self.0.write().unwrap_or_else(PoisonError::into_inner).entry(key) {
+            Entry::Vacant(entry) => _ = entry.insert(region.clone()),
+            Entry::Occupied(_) => return false,
+        }
+        true
+    }
+
+    /// Once this returns, no engine is accessing the region, and none will.
+    pub fn remove(&self, key: u32) {
+        self.0.write().unwrap_or_else(PoisonError::into_inner).remove(&key);
+    }
+
+    /// Runs `copy` on the range if its key grants `access` to all of it. An empty range needs no
     /// key (IBTA volume 1, C9-88).
-    pub(crate) fn with_range(
+    pub(super) fn with_range(
         &self,
-        (key, address, len): (u32, u64, u32),
+        range: RemoteRange,
         access: Access,
         copy: impl FnOnce(Span),
     ) -> Option<()> {
-        if len == 0 {
+        if range.len == 0 {
             copy(Span::EMPTY);
             return Some(());
         }
-        // Held throughout, so that deregistering waits for the copy.
+        // The table stays locked during the copy, so that `remove` waits for it.
         let regions = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        let region = regions.get(&key).filter(|region| region.access.contains(access))?;
+        let region = regions.get(&range.key).filter(|region| region.access.contains(access))?;
         let memory = lock(&region.memory);
-        let offset = usize::try_from(address.checked_sub(memory.address())?).ok()?;
-        memory.get(offset, len as usize).map(copy)
-    }
-}
-
-pub(crate) struct Registration(Option<(u32, Arc<Region>, Arc<KeyTable>)>);
-
-impl Registration {
-    pub fn of(keys: &Arc<KeyTable>, memory: Location, access: Access) -> Result<Self> {
-        if memory.medium != Medium::Host {
-            let message = "the embedded provider cannot reach a device's memory; use an adapter, \
-                           or copy through the host's memory";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        Self::new(keys, memory.span, access)
+        let offset = usize::try_from(range.address.checked_sub(memory.address())?).ok()?;
+        memory.get(offset, range.len as usize).map(copy)
     }
 
-    pub fn new(keys: &Arc<KeyTable>, memory: Span, access: Access) -> Result<Self> {
-        if !access.admits_peers() {
-            return Ok(Self(None));
-        }
-        let region = Arc::new(Region { access, memory: Mutex::new(memory) });
-        loop {
-            let key = host::random()? as u32;
-            let mut regions = keys.0.write().unwrap_or_else(PoisonError::into_inner);
-            if let Entry::Vacant(vacancy) = regions.entry(key) {
-                vacancy.insert(region.clone());
-                return Ok(Self(Some((key, region, keys.clone()))));
-            }
-        }
-    }
-
-    pub fn local_key(&self) -> u32 {
-        0
-    }
-
-    pub fn remote_key(&self) -> u32 {
-        self.0.as_ref().map_or(0, |(key, ..)| *key)
-    }
-
-    pub fn exclusively(&self, access: impl FnOnce()) {
-        let _memory = self.0.as_ref().map(|(_, region, _)| lock(&region.memory));
-        access();
-    }
-
-    pub fn deregister(self) -> Result<()> {
-        if let Some((key, _, keys)) = self.0 {
-            keys.0.write().unwrap_or_else(PoisonError::into_inner).remove(&key);
-        }
-        Ok(())
+    /// Exposes memory in a test, under a key that is neither 0 nor next to another.
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn expose(&self, memory: Span, access: Access) -> u32 {
+        let key = 4 * (1 + self.0.read().unwrap().len() as u32);
+        assert!(self.insert(key, &Arc::new(Region { access, memory: Mutex::new(memory) })));
+        key
     }
 }

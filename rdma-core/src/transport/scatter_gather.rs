@@ -4,55 +4,56 @@ use std::collections::VecDeque;
 
 use crate::buffer::Span;
 
-/// One request's list.
+/// Where one request's scatter/gather list lies in an [`SgQueue`].
 #[derive(Clone, Copy)]
-pub(crate) struct Extent {
-    /// Counts from the first span ever pushed, wrapping.
+pub(super) struct SgList {
+    /// The index of the first span, counted from the first that was ever pushed. It may wrap.
     start: usize,
     count: usize,
-    /// In bytes.
+    /// The total length in bytes.
     pub len: usize,
 }
 
-pub(crate) struct SpanQueue {
+pub(super) struct SgQueue {
     spans: VecDeque<Span>,
-    released: usize,
+    /// How many spans have ever been removed.
+    popped: usize,
 }
 
-impl SpanQueue {
+impl SgQueue {
     pub fn new(capacity: usize) -> Self {
-        Self { spans: VecDeque::with_capacity(capacity), released: 0 }
+        Self { spans: VecDeque::with_capacity(capacity), popped: 0 }
     }
 
     #[inline]
-    pub fn push(&mut self, spans: impl IntoIterator<Item = Span>) -> Extent {
-        let mut extent =
-            Extent { start: self.released.wrapping_add(self.spans.len()), count: 0, len: 0 };
+    pub fn push(&mut self, spans: impl IntoIterator<Item = Span>) -> SgList {
+        let mut list =
+            SgList { start: self.popped.wrapping_add(self.spans.len()), count: 0, len: 0 };
         for span in spans {
             self.spans.push_back(span);
-            extent.count += 1;
-            extent.len += span.len();
+            list.count += 1;
+            list.len += span.len();
         }
-        extent
+        list
     }
 
-    /// Forgets the oldest list.
+    /// Removes `list`, which must be the oldest.
     #[inline]
-    pub fn release(&mut self, extent: Extent) {
-        (0..extent.count).for_each(|_| _ = self.spans.pop_front());
-        self.released = self.released.wrapping_add(extent.count);
+    pub fn pop(&mut self, list: SgList) {
+        (0..list.count).for_each(|_| _ = self.spans.pop_front());
+        self.popped = self.popped.wrapping_add(list.count);
     }
 
-    /// The pieces that hold `len` bytes from `offset` on.
+    /// Yields the parts of the list's spans that hold `len` bytes from `offset` on.
     #[inline]
     pub fn parts(
         &self,
-        extent: Extent,
+        list: SgList,
         mut offset: usize,
         mut len: usize,
     ) -> impl Iterator<Item = Span> {
-        let first = extent.start.wrapping_sub(self.released);
-        self.spans.range(first..first + extent.count).filter_map(move |span| {
+        let first = list.start.wrapping_sub(self.popped);
+        self.spans.range(first..first + list.count).filter_map(move |span| {
             let skipped = offset.min(span.len());
             let taken = len.min(span.len() - skipped);
             (offset, len) = (offset - skipped, len - taken);
@@ -61,8 +62,8 @@ impl SpanQueue {
     }
 
     #[inline]
-    pub fn scatter(&self, extent: Extent, offset: usize, mut bytes: &[u8]) {
-        for part in self.parts(extent, offset, bytes.len()) {
+    pub fn scatter(&self, list: SgList, offset: usize, mut bytes: &[u8]) {
+        for part in self.parts(list, offset, bytes.len()) {
             part.write(bytes);
             bytes = &bytes[part.len()..];
         }

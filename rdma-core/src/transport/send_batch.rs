@@ -1,58 +1,77 @@
-//! Finished packets, grouped so that each group can leave as one segmented send.
+//! Outgoing packets, grouped so that each group can leave as one segmented send (UDP GSO).
 
 use std::ops::Range;
 
-use super::Flow;
+use super::packet::Flow;
 use crate::address::Mtu;
 use crate::buffer::Span;
 use crate::wire::icrc::{self, ICRC_LEN};
 use crate::wire::roce::{Header, MAX_OVERHEAD, padding};
 
-/// What `UDP_SEGMENT` takes on every kernel that has it.
+/// The limits of `UDP_SEGMENT` that hold on every kernel that has it.
 const MAX_SEGMENTS: usize = 64;
-const MAX_BATCH_LEN: usize = 65_507;
-/// Small enough to still be in the cache when the kernel copies it.
-const CAPACITY: usize = 128 * 1024 - 8 * 1024;
+const MAX_GROUP_LEN: usize = 65_507;
+/// A batch is kept small enough to still be in the cache when the kernel copies it.
+const CAPACITY: usize = 120 * 1024;
 
-/// Packets of `segment_len` bytes each, of which the last may be shorter.
-pub(crate) struct Batch {
+/// Consecutive packets of one flow. Each is `segment_len` bytes long, but the last may be shorter.
+pub(crate) struct GsoGroup {
     pub flow: Flow,
     pub bytes: Range<usize>,
     pub segment_len: usize,
 }
 
-pub(crate) struct Outbox {
+pub(crate) struct SendBatch {
     pub bytes: Vec<u8>,
-    pub batches: Vec<Batch>,
-    /// Whether the socket can segment. If not, each packet is a batch.
-    pub segmenting: bool,
+    pub groups: Vec<GsoGroup>,
+    /// Without segmentation offload, each packet is a group of its own.
+    pub has_gso: bool,
 }
 
-impl Outbox {
-    pub const MAX_BATCHES: usize = 64;
+impl SendBatch {
+    pub const MAX_GROUPS: usize = 64;
 
-    pub fn new(segmenting: bool) -> Self {
+    pub fn new(has_gso: bool) -> Self {
         Self {
             bytes: Vec::with_capacity(CAPACITY + 2 * (Mtu::MAX.bytes() + MAX_OVERHEAD)),
-            batches: Vec::with_capacity(Self::MAX_BATCHES),
-            segmenting,
+            groups: Vec::with_capacity(Self::MAX_GROUPS),
+            has_gso,
         }
     }
 
-    /// A full outbox still takes one acknowledgement.
     #[inline]
-    pub(crate) fn is_full(&self) -> bool {
-        self.bytes.len() >= CAPACITY || self.batches.len() >= Self::MAX_BATCHES - 1
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty()
+    }
+
+    /// A full batch still has room for one acknowledgement.
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes.len() >= CAPACITY || self.groups.len() >= Self::MAX_GROUPS - 1
     }
 
     pub fn clear(&mut self) {
         self.bytes.clear();
-        self.batches.clear();
+        self.groups.clear();
+    }
+
+    /// Fills in each packet's ICRC. This needs no protocol state, so a link does it after it has
+    /// unlocked the engine.
+    #[inline]
+    pub fn write_icrcs(&mut self) {
+        for GsoGroup { flow, bytes, segment_len } in &self.groups {
+            // The kernel numbers a group's IPv4 packets from 0, and the ICRC covers that number.
+            for (id, packet) in (0..).zip(self.bytes[bytes.clone()].chunks_mut(*segment_len)) {
+                let (covered, trailer) = packet.split_at_mut(packet.len() - ICRC_LEN);
+                let crc = icrc::compute(flow.local, flow.remote, id, covered);
+                trailer.copy_from_slice(&crc.to_le_bytes());
+            }
+        }
     }
 
     /// Adds a packet whose payload of `len` bytes is gathered from `parts`.
     #[inline]
-    pub(crate) fn push(
+    pub(super) fn push(
         &mut self,
         flow: &Flow,
         header: &Header,
@@ -65,7 +84,7 @@ impl Outbox {
     }
 
     #[inline]
-    pub(crate) fn push_with(
+    pub(super) fn push_with(
         &mut self,
         flow: &Flow,
         header: &Header,
@@ -75,29 +94,30 @@ impl Outbox {
         let start = self.bytes.len();
         header.emit(len, &mut self.bytes);
         append_payload(&mut self.bytes);
-        self.bytes.resize(self.bytes.len() + padding(len), 0);
-        // The kernel numbers a batch's packets from 0, and the ICRC covers that number.
-        let position = self.place(flow, start..self.bytes.len() + ICRC_LEN);
-        let crc = icrc::compute(flow.local, flow.remote, position as u16, &self.bytes[start..]);
-        self.bytes.extend_from_slice(&crc.to_le_bytes());
-    }
-
-    /// Puts a packet in a batch, and returns its position there.
-    #[inline]
-    fn place(&mut self, flow: &Flow, packet: Range<usize>) -> usize {
-        if let Some(batch) = self.batches.last_mut().filter(|_| self.segmenting) {
-            let position = batch.bytes.len() / batch.segment_len;
-            if batch.bytes.len() == position * batch.segment_len
-                && packet.len() <= batch.segment_len
-                && position < MAX_SEGMENTS
-                && packet.end - batch.bytes.start <= MAX_BATCH_LEN
-                && batch.flow == *flow
-            {
-                batch.bytes.end = packet.end;
-                return position;
+        // A write of fixed length is cheaper than one of the exact length.
+        let end = self.bytes.len() + padding(len) + ICRC_LEN;
+        self.bytes.extend_from_slice(&[0; 8]);
+        self.bytes.truncate(end);
+        match self.groups.last_mut() {
+            Some(group) if self.has_gso && group.can_take(flow, end - start) => {
+                group.bytes.end = end;
+            }
+            _ => {
+                let group = GsoGroup { flow: *flow, bytes: start..end, segment_len: end - start };
+                self.groups.push(group);
             }
         }
-        self.batches.push(Batch { flow: *flow, segment_len: packet.len(), bytes: packet });
-        0
+    }
+}
+
+impl GsoGroup {
+    #[inline]
+    fn can_take(&self, flow: &Flow, packet_len: usize) -> bool {
+        let segments = self.bytes.len() / self.segment_len;
+        self.bytes.len() == segments * self.segment_len
+            && packet_len <= self.segment_len
+            && segments < MAX_SEGMENTS
+            && self.bytes.len() + packet_len <= MAX_GROUP_LEN
+            && self.flow == *flow
     }
 }

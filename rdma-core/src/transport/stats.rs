@@ -1,13 +1,14 @@
-//! Counts the times that a requester had to go back, and the packets that were turned away.
+//! Counts retransmissions, receiver-not-ready waits and dropped packets.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::description::Drops;
+use crate::description::{Counters, Drops};
 
+/// The last four are the reasons for dropping a packet, as [`Drops`] describes them.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Setback {
+pub(crate) enum Counter {
     Retransmission,
-    NotReady,
+    RnrWait,
     Corrupt,
     Stray,
     Shed,
@@ -15,34 +16,26 @@ pub(crate) enum Setback {
 }
 
 #[derive(Default)]
-pub(crate) struct Setbacks {
+pub(crate) struct TransportStats {
     counts: [AtomicU64; 6],
-    /// Counts the same for many queue pairs.
-    total: Option<&'static Self>,
+    /// The device's totals, to which everything that is counted here is added too.
+    parent: Option<&'static Self>,
 }
 
-impl Setbacks {
-    pub const fn new(total: Option<&'static Self>) -> Self {
-        Self { counts: [const { AtomicU64::new(0) }; _], total }
+impl TransportStats {
+    pub const fn new(parent: Option<&'static Self>) -> Self {
+        Self { counts: [const { AtomicU64::new(0) }; _], parent }
     }
 
-    pub(crate) fn count(&self, setback: Setback) {
-        self.counts[setback as usize].fetch_add(1, Ordering::Relaxed);
-        self.total.inspect(|total| total.count(setback));
+    pub fn count(&self, counter: Counter) {
+        self.counts[counter as usize].fetch_add(1, Ordering::Relaxed);
+        self.parent.inspect(|parent| parent.count(counter));
     }
 
-    /// Retransmissions, and receiver-not-ready waits.
-    pub fn get(&self) -> (u64, u64) {
-        self.read([Setback::Retransmission, Setback::NotReady]).into()
-    }
-
-    pub fn drops(&self) -> Drops {
-        let [corrupt, stray, shed, refused] =
-            self.read([Setback::Corrupt, Setback::Stray, Setback::Shed, Setback::Refused]);
-        Drops { corrupt, stray, shed, refused }
-    }
-
-    fn read<const N: usize>(&self, setbacks: [Setback; N]) -> [u64; N] {
-        setbacks.map(|setback| self.counts[setback as usize].load(Ordering::Relaxed))
+    pub fn report(&self, counters: &mut Counters) {
+        let [retransmissions, rnr_waits, corrupt, stray, shed, refused] =
+            self.counts.each_ref().map(|count| count.load(Ordering::Relaxed));
+        (counters.retransmissions, counters.rnr_waits) = (Some(retransmissions), Some(rnr_waits));
+        counters.drops = Some(Drops { corrupt, stray, shed, refused });
     }
 }

@@ -1,12 +1,16 @@
-//! The unreliable datagram queue pairs of one port (IBTA volume 1, 9.8.3).
+//! An engine's unreliable datagram queue pairs (IBTA volume 1, 9.8.3).
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use rustc_hash::FxHashMap;
 
-use super::scatter_gather::{Extent, SpanQueue};
-use super::{Arrival, Flow, Outbox, Receives, Setback, Sink, Stamped};
+use super::output::Output;
+use super::packet::{Flow, Packet};
+use super::receive_queue::ReceiveQueue;
+use super::scatter_gather::{SgList, SgQueue};
+use super::send_batch::SendBatch;
+use super::stats::Counter;
 use crate::buffer::Span;
 use crate::wire::grh::{self, GRH_LEN};
 use crate::wire::roce::{Header, Operation, ROCE_PORT};
@@ -22,7 +26,7 @@ pub(crate) struct DatagramSettings {
     pub number: u32,
     pub local: SocketAddr,
     pub q_key: u32,
-    /// In bytes.
+    /// The most payload in a datagram, in bytes.
     pub mtu: usize,
     pub send_depth: usize,
     pub receive_depth: usize,
@@ -30,7 +34,7 @@ pub(crate) struct DatagramSettings {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct DatagramWork {
+pub(crate) struct DatagramRequest {
     pub id: WorkId,
     pub signalled: bool,
     pub remote: SocketAddr,
@@ -40,63 +44,54 @@ pub(crate) struct DatagramWork {
     pub immediate: Option<u32>,
 }
 
-struct Pair<S> {
+struct QueuePair {
     settings: DatagramSettings,
-    sends: VecDeque<(DatagramWork, Extent)>,
-    spans: SpanQueue,
-    receives: Receives,
-    sink: S,
+    sends: VecDeque<(DatagramRequest, SgList)>,
+    buffers: SgQueue,
+    receives: ReceiveQueue,
 }
 
-/// A queue pair that is not here has failed: its owner flushes what is posted to it.
-pub(crate) struct Datagrams<S> {
-    pairs: FxHashMap<u32, Pair<S>>,
-    /// Those with something to send.
+/// A queue pair that fails is removed. Its owner then flushes whatever is posted to it.
+#[derive(Default)]
+pub(crate) struct DatagramPairs {
+    pairs: FxHashMap<u32, QueuePair>,
+    /// The numbers of the queue pairs that have something to send.
     ready: VecDeque<u32>,
 }
 
-impl<S: Sink> Datagrams<S> {
-    pub(crate) fn new() -> Self {
-        Self { pairs: FxHashMap::default(), ready: VecDeque::new() }
-    }
-
-    pub fn has(&self, number: u32) -> bool {
-        self.pairs.contains_key(&number)
-    }
-
-    pub fn add(&mut self, settings: DatagramSettings, sink: S) {
+impl DatagramPairs {
+    pub fn add(&mut self, settings: DatagramSettings) {
         let DatagramSettings { number, send_depth, receive_depth, max_segments, .. } = settings;
-        let pair = Pair {
+        let pair = QueuePair {
             settings,
             sends: VecDeque::with_capacity(send_depth),
-            spans: SpanQueue::new(send_depth * max_segments),
-            receives: Receives::new(receive_depth, max_segments),
-            sink,
+            buffers: SgQueue::new(send_depth * max_segments),
+            receives: ReceiveQueue::new(receive_depth, max_segments),
         };
         self.pairs.insert(number, pair);
         self.ready.reserve(self.pairs.len());
     }
 
     /// Flushes the queue pair. Afterwards nothing here refers to its memory.
-    pub fn remove(&mut self, number: u32) {
+    pub fn remove(&mut self, number: u32, output: &mut Output) {
         let Some(mut pair) = self.pairs.remove(&number) else { return };
-        for (work, _) in pair.sends {
-            pair.sink.complete(RawCompletion::of(work.id, Status::FLUSHED));
+        for (request, _) in pair.sends {
+            output.completions.push(RawCompletion::of(request.id, Status::FLUSHED));
         }
-        pair.receives.flush(Status::FLUSHED, Reason::Unstated, &pair.sink);
+        output.completions.extend(pair.receives.flush(Status::FLUSHED, Reason::Unstated));
     }
 
     #[inline]
     pub fn post_send<I: IntoIterator<Item = Span>>(
         &mut self,
         number: u32,
-        requests: impl Iterator<Item = (DatagramWork, I)>,
+        requests: impl Iterator<Item = (DatagramRequest, I)>,
     ) {
         let Some(pair) = self.pairs.get_mut(&number) else { return };
         if pair.sends.is_empty() {
             self.ready.push_back(number);
         }
-        pair.sends.extend(requests.map(|(work, spans)| (work, pair.spans.push(spans))));
+        pair.sends.extend(requests.map(|(request, spans)| (request, pair.buffers.push(spans))));
     }
 
     #[inline]
@@ -106,32 +101,28 @@ impl<S: Sink> Datagrams<S> {
         }
     }
 
-    /// Returns whether there is more to send.
     #[inline]
-    pub(crate) fn transmit(&mut self, outbox: &mut Outbox) -> bool {
+    pub(super) fn transmit(&mut self, batch: &mut SendBatch, output: &mut Output) {
         while let Some(number) = self.ready.pop_front() {
-            if self.pairs.get_mut(&number).is_some_and(|pair| pair.transmit(outbox)) {
-                self.ready.push_back(number);
-                return true;
+            if self.pairs.get_mut(&number).is_some_and(|pair| pair.transmit(batch, output)) {
+                return self.ready.push_back(number);
             }
         }
-        false
     }
 
-    pub(crate) fn receive(
+    pub(super) fn receive(
         &mut self,
-        arrival: Arrival<'_>,
-        header: &Header,
-        payload: &[u8],
-    ) -> Result<(), Setback> {
+        &Packet { arrival, header, payload }: &Packet<'_>,
+        output: &mut Output,
+    ) -> Result<(), Counter> {
         let Operation::Datagram { q_key, source, immediate } = header.operation else {
             return Ok(());
         };
         let (number, remote) = (header.destination, arrival.flow.remote);
         let pair = self.pairs.get_mut(&number).filter(|pair| pair.settings.q_key == q_key);
-        let pair = pair.ok_or(Setback::Stray)?;
+        let pair = pair.ok_or(Counter::Stray)?;
         if payload.len() > pair.settings.mtu || !pair.receives.fill(GRH_LEN, payload) {
-            return Err(Setback::Shed);
+            return Err(Counter::Shed);
         }
         pair.receives.fill(0, &grh::from_source(remote.ip().into()));
         let link =
@@ -145,32 +136,32 @@ impl<S: Sink> Datagrams<S> {
             has_route_header: true,
         });
         if let Some(id) = pair.receives.pop() {
-            Stamped(&pair.sink, arrival.stamp).complete(RawCompletion::new(id, report));
+            output.completions.push(RawCompletion::new(id, report));
         }
         Ok(())
     }
 }
 
-impl<S: Sink> Pair<S> {
-    /// Returns whether more remains.
-    fn transmit(&mut self, outbox: &mut Outbox) -> bool {
+impl QueuePair {
+    /// Returns whether more remains to be sent.
+    fn transmit(&mut self, batch: &mut SendBatch, output: &mut Output) -> bool {
         let DatagramSettings { number: source, local, .. } = self.settings;
-        while let Some((work, data)) = self.sends.pop_front_if(|_| !outbox.is_full()) {
+        while let Some((request, data)) = self.sends.pop_front_if(|_| !batch.is_full()) {
             let header = Header {
-                destination: work.remote_number,
+                destination: request.remote_number,
                 psn: embedded_psn(local.port()),
                 ack_request: false,
                 operation: Operation::Datagram {
-                    q_key: work.q_key,
+                    q_key: request.q_key,
                     source,
-                    immediate: work.immediate,
+                    immediate: request.immediate,
                 },
             };
-            let flow = Flow { local, remote: work.remote, traffic_class: work.traffic_class };
-            outbox.push(&flow, &header, data.len, self.spans.parts(data, 0, data.len));
-            self.spans.release(data);
-            if work.signalled {
-                self.sink.complete(RawCompletion::of(work.id, Status::SUCCESS));
+            let flow = Flow { local, remote: request.remote, traffic_class: request.traffic_class };
+            batch.push(&flow, &header, data.len, self.buffers.parts(data, 0, data.len));
+            self.buffers.pop(data);
+            if request.signalled {
+                output.completions.push(RawCompletion::of(request.id, Status::SUCCESS));
             }
         }
         !self.sends.is_empty()

@@ -6,17 +6,18 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::mad::{MAD_LEN, MadHeader};
 use crate::address::{Gid, Guid, Mtu};
-use crate::options::QueuePairOptions;
 
 const CLASS: u8 = 7;
 const CLASS_VERSION: u8 = 2;
-/// Replies use this method too.
+/// Every message of the connection manager, even a reply, uses the method Send.
 const METHOD_SEND: u8 = 3;
 /// Service ids of the TCP port space; the port fills the low 16 bits.
 const TCP_SERVICES: u64 = 0x0106_0000;
-/// About a second, as the exponent in 4.096 µs × 2^n.
+/// The time that each end has to answer: about a second, as the exponent in 4.096 µs × 2^n.
 const RESPONSE_TIMEOUT: u64 = 18;
-/// What a receipt asks the peer to wait on top: about 17 s.
+/// The RNR retry count that means no limit.
+const RNR_RETRY_FOR_EVER: u8 = 7;
+/// How much longer a receipt (MRA) asks the peer to wait: about 17 s.
 const SERVICE_TIMEOUT: u64 = 22;
 
 const REQ: u16 = 0x10;
@@ -34,7 +35,7 @@ struct Field(usize, usize, usize);
 const LOCAL_ID: Field = Field(0, 0, 32);
 const REMOTE_ID: Field = Field(4, 0, 32);
 
-/// Where a request and a reply keep what both have.
+/// The positions of the fields that both a request and a reply have.
 struct OfferLayout {
     guid: Field,
     number: Field,
@@ -118,7 +119,7 @@ pub enum Rejected {
     Nothing = 2,
 }
 
-/// One end's queue pair.
+/// What a request or a reply says about its sender's queue pair.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Offer {
     pub guid: Guid,
@@ -157,7 +158,7 @@ pub enum Body {
     },
     Reply(Offer),
     Ready,
-    /// Names the receiver's queue pair.
+    /// `number` is that of the receiver's queue pair.
     Disconnect {
         number: u32,
     },
@@ -217,7 +218,7 @@ impl Data {
         self.set(layout.reads_served, offer.reads_served);
         self.set(layout.reads_issued, offer.reads_issued);
         self.set(layout.flow_control, true);
-        self.set(layout.rnr_retries, QueuePairOptions::RNR_RETRIES);
+        self.set(layout.rnr_retries, RNR_RETRY_FOR_EVER);
         self.set_bytes(layout.private_data, &offer.private_data);
     }
 
@@ -255,7 +256,7 @@ impl Data {
         self.set(req::PKEY, u16::MAX);
         self.set(req::MTU, request.mtu.code());
         self.set(req::MAX_CM_RETRIES, 15u8);
-        self.set(req::LIDS, u32::MAX); // Permissive: Ethernet has none.
+        self.set(req::LIDS, u32::MAX); // Ethernet has no LIDs, so both are the permissive LID.
         self.set(req::HOP_LIMIT, 64u8);
         self.set(req::ACK_TIMEOUT, request.ack_timeout);
         self.set(req::IP_VERSION, if source.is_ipv4() { 4u8 } else { 6 });

@@ -8,11 +8,13 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::roce::BTH_LEN;
+use crate::address::Gid;
 
 pub const ICRC_LEN: usize = 4;
 
 const UDP_HEADER_LEN: usize = 8;
-/// Copying so much behind the other headers costs less than a second run of the CRC.
+/// A packet up to this length is copied behind the reconstructed headers, which costs less than
+/// starting the CRC a second time.
 const SHORT_PACKET: usize = 136;
 /// The reflected CRC-32 polynomial. In this form the top bit is the coefficient of x^0.
 const POLYNOMIAL: u32 = 0xedb8_8320;
@@ -44,8 +46,8 @@ pub fn compute(source: SocketAddr, destination: SocketAddr, ipv4_id: u16, packet
             ip[0] = 0x6f;
             ip[4..6].copy_from_slice(&udp_len.to_be_bytes());
             ip[6] = libc::IPPROTO_UDP as u8;
-            ip[8..24].copy_from_slice(&crate::address::Gid::from(source).octets());
-            ip[24..40].copy_from_slice(&crate::address::Gid::from(destination).octets());
+            ip[8..24].copy_from_slice(&Gid::from(source).octets());
+            ip[24..40].copy_from_slice(&Gid::from(destination).octets());
             8 + 40
         }
     };
@@ -65,7 +67,8 @@ pub fn compute(source: SocketAddr, destination: SocketAddr, ipv4_id: u16, packet
     hasher.finalize()
 }
 
-/// Checks a UDP payload and returns it without its ICRC. `likely_id` only saves time when right.
+/// Checks a UDP payload and returns it without its ICRC. `likely_id` is a guess at the IPv4
+/// identification: a wrong one costs time, and does not change the result.
 #[inline]
 pub fn verify(
     source: SocketAddr,

@@ -1,16 +1,22 @@
 //! The transport headers of a RoCE v2 packet (IBTA volume 1, 9.2 and 9.3; annex A17).
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use zerocopy::network_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::icrc::ICRC_LEN;
+use super::icrc::{self, ICRC_LEN};
+use crate::address::Mtu;
+use crate::error::{Error, ErrorKind, Result};
 
 /// The UDP port that standard peers send to.
 pub const ROCE_PORT: u16 = crate::address::ROCE_PORT;
 /// Sequence and queue pair numbers have 24 bits.
 pub const MASK_24: u32 = 0xff_ffff;
+/// The queue pair of the general services interface, which takes the connection manager's messages.
+pub const GSI: u32 = 1;
+/// The length of the base transport header, which starts every packet.
 pub const BTH_LEN: usize = 12;
 /// The most that headers and the ICRC add to a payload.
 pub const MAX_OVERHEAD: usize = BTH_LEN + size_of::<Reth>() + 4 + ICRC_LEN;
@@ -18,6 +24,39 @@ pub const MAX_OVERHEAD: usize = BTH_LEN + size_of::<Reth>() + 4 + ICRC_LEN;
 const DEFAULT_PKEY: u16 = 0xffff;
 const UD_SEND_ONLY: u8 = 0x64;
 const UD_SEND_ONLY_WITH_IMMEDIATE: u8 = 0x65;
+
+/// The largest path MTU whose packets to `address` fit in `ip_mtu`.
+pub fn path_mtu(ip_mtu: usize, address: IpAddr) -> Result<Mtu> {
+    let payload = ip_mtu.saturating_sub(icrc::header_len(address) + MAX_OVERHEAD);
+    Mtu::at_most(payload).ok_or_else(|| {
+        let message = format!("the MTU for {address} is {ip_mtu}, too small for RoCE; raise it");
+        Error::new(ErrorKind::Unsupported, message)
+    })
+}
+
+/// How far sequence number `to` lies after `from`. It is negative if `to` comes before.
+#[inline]
+pub fn psn_distance(from: u32, to: u32) -> i32 {
+    (to.wrapping_sub(from) << 8) as i32 >> 8
+}
+
+/// The queue pair that a packet is for. Datagram queue pairs are numbered apart from connected ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Destination {
+    Connected(u32),
+    Datagram(u32),
+}
+
+impl Destination {
+    /// Reads the destination from a packet that has not been checked yet.
+    #[inline]
+    pub fn peek(packet: &[u8]) -> Option<Self> {
+        let &[opcode, .., high, middle, low] = packet.first_chunk::<8>()?;
+        let number = u32::from_be_bytes([0, high, middle, low]);
+        let is_datagram = matches!(opcode, UD_SEND_ONLY | UD_SEND_ONLY_WITH_IMMEDIATE);
+        Some(if is_datagram { Self::Datagram(number) } else { Self::Connected(number) })
+    }
+}
 
 /// Where a packet lies in its message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +96,7 @@ impl Nak {
 /// What an acknowledgement says (9.7.5.2).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syndrome {
-    /// `credits` is at least how many receives are posted, if the responder tells.
+    /// At least `credits` receives are posted. It is `None` if the responder does not say.
     Ack {
         credits: Option<u16>,
     },
@@ -80,8 +119,8 @@ fn series(code: u8) -> u32 {
     if code < 2 { code.into() } else { (2 + u32::from(code & 1)) << (code / 2 - 1) }
 }
 
-/// The largest count that a credit code can state without exceeding `count`.
-pub fn statable_credits(count: usize) -> u16 {
+/// Rounds a number of receives down to one that an acknowledgement can carry.
+pub fn encodable_credits(count: usize) -> u16 {
     series(credit_code(count.try_into().unwrap_or(u16::MAX))) as u16
 }
 
@@ -125,20 +164,20 @@ pub enum Operation {
         position: Position,
         immediate: Option<u32>,
     },
-    /// The first packet, and no other, has the target.
+    /// Only the first packet has a target.
     Write {
         target: Option<Reth>,
         last: bool,
         immediate: Option<u32>,
     },
     Read(Reth),
-    /// All but a middle packet have the acknowledgement.
+    /// The first and the last packet carry an acknowledgement.
     ReadResponse {
         position: Position,
         aeth: Option<Aeth>,
     },
     Acknowledge(Aeth),
-    /// Compare-and-swap, or else fetch-and-add.
+    /// A compare-and-swap if `swaps` is set, and otherwise a fetch-and-add.
     Atomic {
         swaps: bool,
         operands: AtomicEth,
@@ -347,6 +386,9 @@ mod tests {
             header.emit(payload.len(), &mut emitted);
             assert_eq!([&emitted, payload].concat(), packet, "opcode {opcode}");
             assert!((0..emitted.len()).all(|len| Header::parse(&packet[..len]).is_none()));
+            let is_datagram = matches!(header.operation, Operation::Datagram { .. });
+            let expected = if is_datagram { Destination::Datagram } else { Destination::Connected };
+            assert_eq!(Destination::peek(&packet), Some(expected(9)));
             parsed += 1;
         }
         assert_eq!(parsed, 34);
@@ -365,7 +407,7 @@ mod tests {
     fn credits_round_down_and_timers_follow_the_table() {
         for (count, stated) in [(0, 0), (1, 1), (3, 3), (5, 4), (7, 6), (100, 96), (1 << 20, 32768)]
         {
-            assert_eq!(statable_credits(count), stated);
+            assert_eq!(encodable_credits(count), stated);
         }
         for (code, micros) in [(0, 655_360), (1, 10), (10, 320), (15, 1920), (31, 491_520)] {
             assert_eq!(rnr_delay(code), Duration::from_micros(micros));

@@ -15,6 +15,7 @@ mod queue_pairs;
 mod shared_receives;
 mod stream_flushing;
 mod streams;
+mod threads;
 mod transfers;
 mod two_ended;
 mod vnic;

@@ -1,269 +1,184 @@
-//! An embedded completion queue. Polling it polls the adapters of its queue pairs, and its channel
-//! is an epoll descriptor over them, so a packet wakes a sleeper with no other thread involved.
+//! An embedded completion queue. Polling it polls the links of its queue pairs. Its channel is an
+//! epoll descriptor over theirs, so a packet wakes a sleeper with no other thread involved.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use arrayvec::ArrayVec;
-use crossbeam_queue::ArrayQueue;
 use rustix::event::epoll;
 
-use super::device::{EVENTS, read_clock};
-use super::udp::{Adapter, EventFd};
-use crate::description::DeviceEvent;
+use super::link::{CompletionRing, Link, PollMode, Polled};
+use super::udp::{UdpLink, UdpPort};
 use crate::error::{Error, Result};
 use crate::event_fd::watch;
-use crate::provider::api::POLL_BATCH;
+use crate::provider::api::{self, POLL_BATCH};
 use crate::sync::lock;
-use crate::transport::Sink;
 use crate::work::{Fields, RawCompletion};
 
-const TIMES: Fields = Fields::TIMESTAMP.union(Fields::WALL_CLOCK);
-
-/// What a poll took in.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Found {
-    Nothing,
-    Some,
-    /// And it may have left some behind.
-    More,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Poller {
-    /// It polls again before it sleeps, so leaving something behind costs no event.
-    Awake,
-    Sleepy,
-}
-
-/// What completes requests only when it is polled.
-pub(super) trait Feed: Send + Sync {
-    fn poll(&self, poller: Poller) -> Found;
-
-    /// One of these is readable whenever there is something to poll for.
-    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2>;
-
-    /// From now on, completions carry the kernel's times of arrival.
-    fn stamp_arrivals(&self) -> io::Result<()>;
-}
-
-impl Feed for Adapter {
-    fn poll(&self, poller: Poller) -> Found {
-        (**self).poll(poller)
-    }
-
-    fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2> {
-        (**self).descriptors().into()
-    }
-
-    fn stamp_arrivals(&self) -> io::Result<()> {
-        (**self).stamp_arrivals()
-    }
-}
-
-/// The side of the queue that engines see.
-pub(crate) struct Entries {
-    queue: ArrayQueue<RawCompletion>,
-    fields: Fields,
-    is_armed: AtomicBool,
-    /// The queue's own poll is running, and will find what is added without being told.
-    is_polling: AtomicBool,
-    has_rung: AtomicBool,
-    bell: EventFd,
-}
-
-impl Entries {
-    fn ring_if_armed(&self) {
-        if self.is_armed.load(Ordering::Relaxed) && self.is_armed.swap(false, Ordering::Relaxed) {
-            self.bell.signal();
-            self.has_rung.store(true, Ordering::Release);
-        }
-    }
-}
-
-impl Sink for Arc<Entries> {
-    #[inline]
-    fn complete(&self, mut completion: RawCompletion) {
-        let report = &mut completion.report;
-        if self.fields.intersects(TIMES) {
-            let time = report.ticks().unwrap_or_else(read_clock);
-            report.set_ticks(time);
-            report.set_wall_clock(time);
-        }
-        report.keep_only(self.fields);
-        // Each queue pair has reserved room for all that it can have in flight.
-        let _ = self.queue.push(completion);
-        fence(Ordering::SeqCst);
-        if !self.is_polling.load(Ordering::Relaxed) {
-            self.ring_if_armed();
-        }
-    }
-
-    fn failed_silently(&self, number: u32) {
-        EVENTS.announce(DeviceEvent::QueuePairFailed(number));
-    }
-}
-
 pub(crate) struct CompletionQueue {
-    pub(super) entries: Arc<Entries>,
+    pub(super) ring: Arc<CompletionRing>,
     channel: OwnedFd,
-    /// Polls that took something in. One-sided operations leave no completion to show for it.
+    /// Counts the polls that found packets. A peer's one-sided operations are progress too, though
+    /// they leave no completion.
     arrivals: AtomicU64,
-    /// Each with the number of queue pairs here that use it.
-    feeds: Mutex<Vec<(Arc<dyn Feed>, usize)>>,
-    /// The feeds' descriptors are in the channel. Changed only under their lock.
+    /// Each link, with the number of this queue's queue pairs that use it.
+    links: Mutex<Vec<(Arc<dyn Link>, usize)>>,
+    /// Whether the links' descriptors are in the channel. It changes only while `links` is locked.
     is_watching: AtomicBool,
-    /// This queue's outgoing connections share one port for each source address.
-    own: Mutex<Vec<(SocketAddr, Weak<Adapter>)>>,
+    /// The queue has one link for each UDP port that it uses.
+    udp_links: Mutex<Vec<Weak<UdpLink>>>,
+    /// The queue's outgoing connections share one UDP port for each source address.
+    outgoing_ports: Mutex<Vec<(SocketAddr, Weak<UdpPort>)>>,
 }
 
 impl CompletionQueue {
     pub(super) fn new(capacity: usize, fields: Fields) -> Result<Arc<Self>> {
-        let bell = EventFd::new()?;
+        let ring = Arc::new(CompletionRing::new(capacity, fields)?);
         let channel = epoll::create(epoll::CreateFlags::CLOEXEC)
-            .and_then(|channel| watch(&channel, bell.as_fd()).map(|()| channel))
+            .and_then(|channel| watch(&channel, ring.as_fd()).map(|()| channel))
             .map_err(channel_error)?;
-        let [is_armed, is_polling, has_rung, is_watching] = Default::default();
-        let entries = Entries {
-            queue: ArrayQueue::new(capacity),
-            fields,
-            is_armed,
-            is_polling,
-            has_rung,
-            bell,
-        };
-        let (feeds, own, arrivals) = Default::default();
+        let (arrivals, links, is_watching, udp_links, outgoing_ports) = Default::default();
         Ok(Arc::new(Self {
-            entries: Arc::new(entries),
+            ring,
             channel,
             arrivals,
-            feeds,
+            links,
             is_watching,
-            own,
+            udp_links,
+            outgoing_ports,
         }))
     }
 
-    pub(super) fn fields(&self) -> Fields {
-        self.entries.fields
-    }
-
-    pub(super) fn arrivals(&self) -> u64 {
-        self.arrivals.load(Ordering::Relaxed)
-    }
-
-    #[inline(never)]
-    pub(super) fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
-        let entries = &*self.entries;
-        if entries.queue.len() < POLL_BATCH {
-            self.poll_feeds();
+    fn poll_links(&self) {
+        let may_sleep = self.is_watching.load(Ordering::Relaxed);
+        let mode = if may_sleep { PollMode::BeforeSleep } else { PollMode::Busy };
+        let poll_all = || lock(&self.links).iter().map(|(link, _)| link.poll(mode)).max();
+        let polled = self.ring.while_polling(poll_all);
+        if polled > Some(Polled::Nothing) {
+            self.arrivals
+                .store(self.arrivals.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
         }
-        Ok(std::iter::from_fn(|| entries.queue.pop()).take(POLL_BATCH).map(each).count())
-    }
-
-    fn poll_feeds(&self) {
-        let entries = &*self.entries;
-        entries.is_polling.store(true, Ordering::Relaxed);
-        let is_watching = self.is_watching.load(Ordering::Relaxed);
-        let poller = if is_watching { Poller::Sleepy } else { Poller::Awake };
-        let found = lock(&self.feeds).iter().map(|(feed, _)| feed.poll(poller)).max();
-        entries.is_polling.store(false, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-        if found > Some(Found::Nothing) {
-            self.arrivals.store(self.arrivals().wrapping_add(1), Ordering::Relaxed);
+        if polled == Some(Polled::Partly) {
+            self.ring.signal_if_armed();
         }
-        // Packets that were already there raise no new event.
-        if found == Some(Found::More) {
-            entries.ring_if_armed();
-        }
-    }
-
-    pub(super) fn arm(&self) -> Result<()> {
-        if self.entries.has_rung.swap(false, Ordering::Acquire) {
-            self.entries.bell.clear();
-        }
-        self.entries.is_armed.store(true, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-        self.set_watching(true).map_err(channel_error)
-    }
-
-    pub(super) fn wake(&self) {
-        self.entries.bell.signal();
-        self.entries.has_rung.store(true, Ordering::Release);
-    }
-
-    /// Stops watching, or every packet would wake a runtime's idle thread for nothing.
-    pub(super) fn rest(&self) {
-        self.entries.is_armed.store(false, Ordering::Relaxed);
-        let _ = self.set_watching(false);
     }
 
     fn set_watching(&self, watching: bool) -> rustix::io::Result<()> {
         if self.is_watching.load(Ordering::Relaxed) == watching {
             return Ok(());
         }
-        let feeds = lock(&self.feeds);
+        let links = lock(&self.links);
         self.is_watching.store(watching, Ordering::Relaxed);
-        feeds.iter().try_for_each(|(feed, _)| self.watch_feed(&**feed, watching))
+        links.iter().try_for_each(|(link, _)| self.watch_link(&**link, watching))
     }
 
-    fn watch_feed(&self, feed: &dyn Feed, watching: bool) -> rustix::io::Result<()> {
-        feed.descriptors().into_iter().try_for_each(|descriptor| match watching {
+    fn watch_link(&self, link: &dyn Link, watching: bool) -> rustix::io::Result<()> {
+        link.descriptors().into_iter().try_for_each(|descriptor| match watching {
             true => watch(&self.channel, descriptor),
             false => epoll::delete(&self.channel, descriptor),
         })
     }
 
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
-    }
-
-    /// The adapter for outgoing connections from `local`'s IP address.
-    pub(super) fn own_adapter(&self, mut local: SocketAddr) -> Result<Arc<Adapter>> {
+    /// The port for outgoing connections from `local`'s IP address, which is opened if need be.
+    pub(super) fn outgoing_port(&self, mut local: SocketAddr) -> Result<Arc<UdpPort>> {
         local.set_port(0);
-        let mut own = lock(&self.own);
-        own.retain(|(_, adapter)| adapter.strong_count() > 0);
-        if let Some(adapter) = own.iter().find(|own| own.0 == local).and_then(|own| own.1.upgrade())
-        {
-            return Ok(adapter);
+        let mut ports = lock(&self.outgoing_ports);
+        ports.retain(|(_, port)| port.strong_count() > 0);
+        let known = ports.iter().find(|(address, _)| *address == local);
+        if let Some(port) = known.and_then(|(_, port)| port.upgrade()) {
+            return Ok(port);
         }
-        let adapter = Adapter::at(local)
+        let port = UdpPort::at(local)
             .map_err(|error| Error::os(format_args!("open a UDP port on {}", local.ip()), error))?;
-        own.push((local, Arc::downgrade(&adapter)));
-        Ok(adapter)
+        ports.push((local, Arc::downgrade(&port)));
+        Ok(port)
     }
 
-    pub(super) fn attach(&self, feed: &Arc<impl Feed + 'static>) -> Result<()> {
-        let mut feeds = lock(&self.feeds);
-        if let Some((_, users)) = feeds.iter_mut().find(|(other, _)| is_same(other, feed)) {
+    /// [Attaches](Self::attach) this queue's link through `port`, which is made if need be.
+    pub(super) fn attach_port(&self, port: &Arc<UdpPort>) -> Result<Arc<UdpLink>> {
+        let mut links = lock(&self.udp_links);
+        links.retain(|link| link.strong_count() > 0);
+        let known = links.iter().filter_map(Weak::upgrade).find(|link| link.uses(port));
+        let link = known.unwrap_or_else(|| {
+            let link = Arc::new(UdpLink::new(port, &self.ring));
+            links.push(Arc::downgrade(&link));
+            link
+        });
+        drop(links);
+        self.attach(&link).map(|()| link)
+    }
+
+    /// Polls `link` from now on, until it has been detached as often as it was attached.
+    pub(super) fn attach(&self, link: &Arc<impl Link + 'static>) -> Result<()> {
+        let mut links = lock(&self.links);
+        if let Some((_, users)) = links.iter_mut().find(|(other, _)| is_same(other, link)) {
             *users += 1;
             return Ok(());
         }
-        if self.entries.fields.intersects(TIMES) {
-            feed.stamp_arrivals().map_err(|error| Error::os("ask for times of arrival", error))?;
+        if self.ring.wants_times() {
+            link.enable_timestamps()
+                .map_err(|error| Error::os("ask for times of arrival", error))?;
         }
         if self.is_watching.load(Ordering::Relaxed) {
-            self.watch_feed(&**feed, true).map_err(channel_error)?;
+            self.watch_link(&**link, true).map_err(channel_error)?;
         }
-        feeds.push((feed.clone(), 1));
+        links.push((link.clone(), 1));
         Ok(())
     }
 
-    pub(super) fn detach(&self, feed: &Arc<impl Feed>) {
-        lock(&self.feeds).retain_mut(|(other, users)| {
-            *users -= usize::from(is_same(other, feed));
+    pub(super) fn detach(&self, link: &Arc<impl Link>) {
+        lock(&self.links).retain_mut(|(other, users)| {
+            *users -= usize::from(is_same(other, link));
             if *users == 0 && self.is_watching.load(Ordering::Relaxed) {
-                let _ = self.watch_feed(&**feed, false);
+                let _ = self.watch_link(&**link, false);
             }
             *users > 0
         });
     }
 }
 
-fn is_same(attached: &Arc<dyn Feed>, feed: &Arc<impl Feed>) -> bool {
-    std::ptr::addr_eq(Arc::as_ptr(attached), Arc::as_ptr(feed))
+impl api::CompletionQueue for CompletionQueue {
+    #[inline(never)]
+    fn poll(&self, each: impl FnMut(RawCompletion)) -> Result<usize> {
+        if self.ring.len() < POLL_BATCH {
+            self.poll_links();
+        }
+        Ok(std::iter::from_fn(|| self.ring.pop()).take(POLL_BATCH).map(each).count())
+    }
+
+    fn arrivals(&self) -> u64 {
+        self.arrivals.load(Ordering::Relaxed)
+    }
+
+    fn fields(&self) -> Fields {
+        self.ring.fields
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    fn arm(&self) -> Result<()> {
+        self.ring.arm();
+        self.set_watching(true).map_err(channel_error)
+    }
+
+    /// This also stops watching the links. Otherwise every packet would wake a
+    /// runtime's idle thread for nothing.
+    fn disarm(&self) {
+        self.ring.disarm();
+        let _ = self.set_watching(false);
+    }
+
+    fn wake(&self) {
+        self.ring.signal();
+    }
+}
+
+fn is_same(attached: &Arc<dyn Link>, link: &Arc<impl Link>) -> bool {
+    std::ptr::addr_eq(Arc::as_ptr(attached), Arc::as_ptr(link))
 }
 
 fn channel_error(error: impl Into<io::Error>) -> Error {

@@ -3,79 +3,59 @@
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::sync::LazyLock;
-use std::time::SystemTime;
 
+use super::DEVICE_NAME;
+use super::link::{DEVICE_STATS, read_clock};
 use super::udp::interface_mtu;
 use crate::address::{DatagramAddress, Guid, Lid, LinkLayer, Mtu};
-use crate::description::{Capabilities, GidEntry, GidKind, Limits, Port, PortState};
+use crate::buffer::MAX_LEN;
+use crate::description::{
+    Capabilities, Counters, DeviceInfo, GidEntry, GidKind, Limits, Port, PortState, Provider,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host;
 use crate::options::{DatagramOptions, MAX_SEGMENTS, QueuePairOptions};
-use crate::provider::api::Subscribers;
-use crate::transport::{EMBEDDED_GUID_PREFIX, Setbacks};
-use crate::wire::{icrc, roce};
+use crate::provider::api;
+use crate::transport::EMBEDDED_GUID_PREFIX;
+use crate::wire::roce::{self, path_mtu};
 
-/// New in each process, since peers reject a GUID and queue pair number that they have seen.
+/// Each process has a new GUID, because a peer rejects a GUID and queue pair number that it has
+/// seen before.
 pub(super) static GUID: LazyLock<Guid> = LazyLock::new(|| {
     Guid::new(u64::from(EMBEDDED_GUID_PREFIX) << 32 | RandomState::new().hash_one(()) >> 32)
 });
 
-pub(super) static SETBACKS: Setbacks = Setbacks::new(None);
-
-pub(super) static EVENTS: Subscribers = Subscribers::new();
-
-/// The clock that the kernel stamps packets with.
-pub(super) fn read_clock() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
-}
-
 pub(crate) struct Device;
 
-impl Device {
-    pub(super) fn guid(&self) -> Guid {
-        *GUID
-    }
-
-    pub(super) fn limits(&self) -> Limits {
-        Limits {
-            queue_capacity: 1 << 20,
-            queue_depth: (1 << 15) - 1,
-            segments: MAX_SEGMENTS,
-            request_len: crate::buffer::MAX_LEN,
-            read_depth: QueuePairOptions::MAX_READS,
+impl api::Device for Device {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo {
+            name: DEVICE_NAME.to_owned(),
+            provider: Provider::Soft,
+            guid: *GUID,
+            vendor_id: None,
+            limits: Limits {
+                queue_capacity: 1 << 20,
+                queue_depth: (1 << 15) - 1,
+                segments: MAX_SEGMENTS,
+                request_len: MAX_LEN,
+                read_depth: QueuePairOptions::MAX_READS,
+            },
+            capabilities: Capabilities::all() - Capabilities::NATIVE_VNIC,
+            // The clock counts nanoseconds, which is 1,000,000 kHz, in all 64 bits.
+            clock: (1_000_000, u64::MAX),
         }
     }
 
-    pub(super) fn capabilities(&self) -> Capabilities {
-        Capabilities::all() - Capabilities::NATIVE_VNIC
+    fn has_address(&self, _: IpAddr) -> bool {
+        true
     }
 
-    pub(super) fn clock(&self) -> (u64, u64) {
-        (1_000_000, u64::MAX)
+    fn add_counters(&self, counters: &mut Counters) {
+        DEVICE_STATS.report(counters);
     }
 
-    pub(super) fn read_clock(&self) -> Result<u64> {
-        Ok(read_clock())
-    }
-
-    pub(super) fn datagram_port(
-        &self,
-        options: &DatagramOptions,
-    ) -> Result<(DatagramAddress, Mtu)> {
-        check_partition(options.p_key)?;
-        let (local, mtu) = source(&options.pair)?;
-        Ok((DatagramAddress::roce(local.ip().into(), 0), mtu))
-    }
-
-    pub(super) fn setbacks(&self) -> Option<(u64, u64)> {
-        Some(SETBACKS.get())
-    }
-
-    pub(super) fn drops(&self) -> crate::description::Drops {
-        SETBACKS.drops()
-    }
-
-    pub(super) fn ports(&self) -> Result<Vec<Port>> {
+    fn ports(&self) -> Result<Vec<Port>> {
         let entry = |(index, interface): (u32, if_addrs::Interface)| GidEntry {
             index,
             gid: interface.ip().into(),
@@ -93,6 +73,16 @@ impl Device {
             gids,
         }])
     }
+
+    fn read_clock(&self) -> Result<u64> {
+        Ok(read_clock())
+    }
+
+    fn datagram_port(&self, options: &DatagramOptions) -> Result<(DatagramAddress, Mtu)> {
+        check_partition(options.p_key)?;
+        let (local, mtu) = source(&options.pair)?;
+        Ok((DatagramAddress::roce(local.ip().into(), 0), mtu))
+    }
 }
 
 pub(super) fn check_port(options: &QueuePairOptions) -> Result<()> {
@@ -102,7 +92,7 @@ pub(super) fn check_port(options: &QueuePairOptions) -> Result<()> {
     }
 }
 
-/// The top bit of a key only tells full from limited membership.
+/// Accepts only the default partition. A key's top bit only tells full from limited membership.
 pub(super) fn check_partition(p_key: Option<u16>) -> Result<()> {
     p_key.filter(|key| key | 0x8000 != 0xffff).map_or(Ok(()), |key| {
         Err(Error::invalid(format!("soft is not in partition {key:#06x}; it has only 0xffff")))
@@ -139,15 +129,4 @@ fn scoped(ip: IpAddr, port: u16, interface: u32) -> SocketAddr {
         }
         _ => SocketAddr::new(ip, port),
     }
-}
-
-/// The largest path MTU whose packets to `address` fit in `ip_mtu`.
-pub(crate) fn path_mtu(ip_mtu: usize, address: IpAddr) -> Result<Mtu> {
-    Mtu::at_most(ip_mtu.saturating_sub(icrc::header_len(address) + roce::MAX_OVERHEAD)).ok_or_else(
-        || {
-            let message =
-                format!("the MTU for {address} is {ip_mtu}, too small for RoCE; raise it");
-            Error::new(ErrorKind::Unsupported, message)
-        },
-    )
 }

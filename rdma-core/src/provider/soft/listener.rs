@@ -5,42 +5,41 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use super::cm_id::Session;
-use super::device::{GUID, path_mtu};
-use super::queue_pair::{Agreement, standard_adapter};
-use super::udp::{Adapter, EventFd, Mailbox};
-use super::{Link, QueuePair};
-use crate::device::Device;
+use super::DEVICE_NAME;
+use super::cm_id::{CmId, Session};
+use super::device::GUID;
+use super::queue_pair::{Agreement, QueuePair};
+use super::udp::{CmChannel, UdpPort};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::RouteProbe;
 use crate::log;
-use crate::provider::api::RequestDetails;
+use crate::provider::api::{self, RequestDetails};
 use crate::transport::Flow;
 use crate::wire::cm::{Offer, RejectReason, Request};
-use crate::wire::roce::ROCE_PORT;
+use crate::wire::roce::{ROCE_PORT, path_mtu};
 
-/// Requests rejected in one call, so that a flood of them cannot keep the caller's thread.
+/// One call rejects at most this many requests, so that a flood cannot keep the caller's thread.
 const MAX_REFUSALS: usize = 16;
 
 pub(crate) struct Listener {
     address: SocketAddr,
-    adapters: Vec<Arc<Adapter>>,
-    bell: Arc<EventFd>,
+    ports: Vec<Arc<UdpPort>>,
+    channel: Arc<CmChannel>,
 }
 
 impl Listener {
     pub(super) fn bind(address: SocketAddr, backlog: usize) -> Result<Self> {
         let failed = |error| Error::os(format_args!("listen on {address}"), error);
-        let own = Adapter::at(address).map_err(failed)?;
+        let own = UdpPort::at(address).map_err(failed)?;
         let mut listener =
-            Self { address: own.address(), adapters: Vec::new(), bell: Arc::new(EventFd::new()?) };
+            Self { address: own.address(), ports: Vec::new(), channel: CmChannel::new()? };
         if !listener.serve_on(own, backlog) {
             return Err(failed(std::io::Error::from_raw_os_error(libc::EADDRINUSE)));
         }
         // No standard peer reaches loopback.
         if !address.ip().is_loopback() && listener.address.port() != ROCE_PORT {
-            match standard_adapter(address) {
-                Ok(adapter) => _ = listener.serve_on(adapter, backlog),
+            match UdpPort::standard(address) {
+                Ok(port) => _ = listener.serve_on(port, backlog),
                 Err(error) => {
                     log::warn!(%address, %error, "only embedded peers reach the embedded listener")
                 }
@@ -49,12 +48,13 @@ impl Listener {
         Ok(listener)
     }
 
-    fn serve_on(&mut self, adapter: Arc<Adapter>, backlog: usize) -> bool {
-        let is_ours = adapter.with(|station, _| {
-            station.listeners.entry(self.service()).or_insert_with(|| self.bell.clone());
-            station.engine.handshakes.listen(self.service(), backlog)
+    /// Returns false if the service is taken on that port.
+    fn serve_on(&mut self, port: Arc<UdpPort>, backlog: usize) -> bool {
+        let is_ours = port.cm.run(|shard, _| {
+            shard.channels.listeners.entry(self.service()).or_insert_with(|| self.channel.clone());
+            shard.engine.cm.listen(self.service(), backlog)
         });
-        self.adapters.extend(is_ours.then_some(adapter));
+        self.ports.extend(is_ours.then_some(port));
         is_ours
     }
 
@@ -63,34 +63,19 @@ impl Listener {
         SocketAddr::new(self.address.ip(), self.address.port())
     }
 
-    pub(super) fn local_addr(&self) -> SocketAddr {
-        self.address
-    }
-
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
-    }
-
-    pub(super) fn next_request(&self) -> Option<(Incoming, RequestDetails)> {
-        // Cleared only when there seems to be nothing, and then looked at again.
-        self.next_usable().or_else(|| {
-            self.bell.clear();
-            self.next_usable().inspect(|_| self.bell.signal())
-        })
-    }
-
-    fn next_usable(&self) -> Option<(Incoming, RequestDetails)> {
-        let next = |adapter: &Arc<Adapter>| {
-            let request = adapter
-                .with(|station, now| station.engine.handshakes.next_request(self.service(), now));
-            request.map(|(id, flow, request)| Incoming {
-                session: Session { adapter: adapter.clone(), id, flow },
+    /// Returns the next request whose MTU the route back can carry, and rejects those before it.
+    fn next_usable(&self) -> Option<(ConnectRequest, RequestDetails)> {
+        let next = |port: &Arc<UdpPort>| {
+            let request =
+                port.cm.run(|shard, now| shard.engine.cm.next_request(self.service(), now));
+            request.map(|(id, flow, request)| ConnectRequest {
+                session: Session { port: port.clone(), id, flow },
                 request,
             })
         };
         for _ in 0..MAX_REFUSALS {
-            let incoming = self.adapters.iter().find_map(next)?;
-            let Incoming { session: Session { flow, .. }, request } = &incoming;
+            let pending = self.ports.iter().find_map(next)?;
+            let ConnectRequest { session: Session { flow, .. }, request } = &pending;
             let mut peer = flow.remote;
             peer.set_port(request.source.port());
             let mtu =
@@ -99,45 +84,74 @@ impl Listener {
                 Ok(mtu) if mtu >= request.mtu => {
                     let local = SocketAddr::new(flow.local.ip(), self.address.port());
                     let (device, private_data) =
-                        (Device::SOFT.to_owned(), request.offer.private_data.clone());
+                        (DEVICE_NAME.to_owned(), request.offer.private_data.clone());
                     return Some((
-                        incoming,
+                        pending,
                         RequestDetails { device, port: 1, local, peer, private_data },
                     ));
                 }
                 Ok(mtu) => {
                     log::info!(%peer, asked = %request.mtu, %mtu, "request rejected for its MTU");
-                    incoming.refuse(RejectReason::INVALID_MTU, &[]);
+                    pending.refuse(RejectReason::INVALID_MTU, &[]);
                 }
                 Err(error) => log::warn!(%peer, %error, "request rejected"),
             }
         }
-        self.bell.signal();
+        self.channel.ready.signal();
         None
+    }
+}
+
+impl api::Listener for Listener {
+    type Request = ConnectRequest;
+
+    fn next_request(&self) -> Result<Option<(ConnectRequest, RequestDetails)>> {
+        // A request that arrives just before the descriptor is cleared must leave it readable.
+        Ok(self.next_usable().or_else(|| {
+            self.channel.ready.clear();
+            self.next_usable().inspect(|_| self.channel.ready.signal())
+        }))
+    }
+
+    fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.channel.ready.as_fd()
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        for adapter in &self.adapters {
-            adapter.with(|station, now| {
-                station.listeners.remove(&self.service());
-                station.engine.handshakes.unlisten(self.service(), now);
+        for port in &self.ports {
+            port.cm.run(|shard, now| {
+                shard.channels.listeners.remove(&self.service());
+                shard.engine.cm.unlisten(self.service(), now);
             });
         }
     }
 }
 
-pub(crate) struct Incoming {
+pub(crate) struct ConnectRequest {
     session: Session,
     request: Request,
 }
 
-impl Incoming {
-    pub(super) fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<Link> {
+impl ConnectRequest {
+    fn refuse(self, reason: RejectReason, private_data: &[u8]) {
+        let Session { port, id, .. } = &self.session;
+        port.cm.run(|shard, _| shard.engine.cm.reject(*id, reason, private_data));
+    }
+}
+
+impl api::ConnectRequest for ConnectRequest {
+    type Id = CmId;
+
+    fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<CmId> {
         let Self { session, request: Request { offer: theirs, mtu, source, destination, .. } } =
             self;
-        let mailbox = Mailbox::new()?;
+        let channel = CmChannel::new()?;
         let traffic_class = pair.options.traffic_class.unwrap_or(session.flow.traffic_class);
         let agreement = Agreement {
             flow: Flow { traffic_class, ..session.flow },
@@ -145,35 +159,30 @@ impl Incoming {
             send_psn: theirs.first_psn,
             receive_psn: pair.first_psn,
             mtu,
-            peer_reads: theirs.reads_served,
+            peer_read_depth: theirs.reads_served,
         };
-        pair.join(&session.adapter, agreement)?;
+        pair.activate(&session.port, agreement)?;
         let offer = Offer {
             guid: *GUID,
-            number: pair.number(),
+            number: pair.number,
             first_psn: pair.first_psn,
             reads_served: theirs.reads_issued.min(pair.read_depth()),
             reads_issued: theirs.reads_served.min(pair.read_depth()),
             private_data: private_data.to_vec(),
         };
-        let is_wanted = session.adapter.with(|station, now| {
-            station.links.insert(session.id, mailbox.clone());
-            station.engine.handshakes.accept(session.id, offer, now)
+        let is_wanted = session.port.cm.run(|shard, now| {
+            shard.channels.sessions.insert(session.id, channel.clone());
+            shard.engine.cm.accept(session.id, offer, now)
         });
         if !is_wanted {
             let message = format!("{source} gave up before its request was accepted");
             return Err(Error::new(ErrorKind::Disconnected, message));
         }
-        Ok(Link::accepted(session, mailbox, destination.port(), source))
+        Ok(CmId::accepted(session, channel, destination.port(), source))
     }
 
-    pub(super) fn reject(self, private_data: &[u8]) -> Result<()> {
+    fn reject(self, private_data: &[u8]) -> Result<()> {
         self.refuse(RejectReason::CONSUMER, private_data);
         Ok(())
-    }
-
-    fn refuse(self, reason: RejectReason, private_data: &[u8]) {
-        let Session { adapter, id, .. } = &self.session;
-        adapter.with(|station, _| station.engine.handshakes.reject(*id, reason, private_data));
     }
 }

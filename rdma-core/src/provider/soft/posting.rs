@@ -1,4 +1,4 @@
-//! Reads posted requests.
+//! Turns posted requests into the spans of memory that the transport copies from and to.
 
 #![allow(unsafe_code)]
 

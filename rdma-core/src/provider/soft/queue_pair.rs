@@ -1,33 +1,38 @@
-//! An embedded queue pair. It joins an engine only when connected, because which UDP port it lives
-//! on depends on the peer.
+//! An embedded reliable connected queue pair. It enters an engine only when it connects, because
+//! its UDP port depends on the peer.
 
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
+use super::completion_queue::CompletionQueue;
+use super::device;
+use super::link::DEVICE_STATS;
 use super::posting::{each_of, spans_of};
-use super::udp::Adapter;
-use super::{CompletionQueue, KeyTable, SharedReceiveQueue, device};
+use super::shared_receives::SharedReceives;
+use super::udp::{UdpLink, UdpPort};
 use crate::address::{Endpoint, Lid, LinkLayer, Mtu, Path};
 use crate::buffer::Span;
+use crate::description::Counters;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host;
 use crate::options::QueuePairOptions;
-use crate::provider::api::PostError;
+use crate::provider::api::{self, PostError};
 use crate::sync::lock;
 use crate::transport::{
-    Fault, Flow, PairSettings, Retries, SendWork, Setbacks, SharedReceives, Sink,
+    Engine, Fault, Flow, KeyTable, PairSettings, Retries, SendRequest, SharedReceiveQueue,
+    TransportStats,
 };
-use crate::wire::roce::{MASK_24, ROCE_PORT};
+use crate::wire::roce::{Destination, MASK_24};
 use crate::work::{Posted, RawCompletion, Reason, Request, Status, WorkId};
 
-/// The numbers in use in this process.
+/// The numbers of this process's connected queue pairs.
 static NUMBERS: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
-/// What the two ends have agreed on.
+/// What the two ends have agreed on, by hand or through the connection manager.
 pub(super) struct Agreement {
     pub flow: Flow,
     pub remote_number: u32,
@@ -35,27 +40,28 @@ pub(super) struct Agreement {
     pub receive_psn: u32,
     pub mtu: Mtu,
     /// How many READs the peer serves at once.
-    pub peer_reads: u8,
+    pub peer_read_depth: u8,
 }
 
-/// What the queue pair holds until it has an engine.
+/// What the queue pair holds until it connects.
 #[derive(Default)]
 struct Unconnected {
     receives: Vec<(WorkId, Vec<Span>)>,
     has_failed: bool,
-    /// The port that its endpoint names.
-    advertised: Option<Arc<Adapter>>,
+    /// The port that the queue pair's endpoint names.
+    advertised: Option<Arc<UdpPort>>,
 }
 
 pub(crate) struct QueuePair {
-    number: u32,
+    pub(super) number: u32,
     pub(super) first_psn: u32,
     pub(super) options: QueuePairOptions,
     pub(super) queue: Arc<CompletionQueue>,
-    pub setbacks: Arc<Setbacks>,
+    stats: Arc<TransportStats>,
     keys: Arc<KeyTable>,
-    shared_receives: Option<Arc<SharedReceives>>,
-    home: OnceLock<Arc<Adapter>>,
+    shared_receives: Option<Arc<SharedReceiveQueue>>,
+    /// This is set when the queue pair connects, while `unconnected` is locked.
+    link: OnceLock<Arc<UdpLink>>,
     unconnected: Mutex<Unconnected>,
 }
 
@@ -64,10 +70,11 @@ impl QueuePair {
         keys: &Arc<KeyTable>,
         queue: &Arc<CompletionQueue>,
         options: &QueuePairOptions,
-        shared: Option<&SharedReceiveQueue>,
+        shared: Option<&SharedReceives>,
     ) -> Result<Self> {
         device::check_port(options)?;
-        // Random, so that packets for an earlier queue pair miss, and strangers must guess.
+        // Both are random, so that a late packet for an earlier queue pair matches no new one, and
+        // so that a stranger has to guess them.
         let (number, first_psn) = loop {
             let random = host::random()?;
             let number = random as u32 & MASK_24;
@@ -75,33 +82,92 @@ impl QueuePair {
                 break (number, (random >> 40) as u32);
             }
         };
-        let (options, queue, keys) = (options.clone(), queue.clone(), keys.clone());
         Ok(Self {
             number,
             first_psn,
-            options,
-            queue,
-            keys,
+            options: options.clone(),
+            queue: queue.clone(),
+            stats: Arc::new(TransportStats::new(Some(&DEVICE_STATS))),
+            keys: keys.clone(),
             shared_receives: shared.map(|shared| shared.receives.clone()),
-            setbacks: Arc::new(Setbacks::new(Some(&device::SETBACKS))),
-            home: OnceLock::new(),
+            link: OnceLock::new(),
             unconnected: Mutex::default(),
         })
-    }
-
-    pub(super) fn number(&self) -> u32 {
-        self.number
     }
 
     pub(super) fn read_depth(&self) -> u8 {
         self.options.read_depth.unwrap_or(QueuePairOptions::MAX_READS)
     }
 
-    pub(super) fn endpoint(&self) -> Result<Endpoint> {
+    /// Makes the queue pair ready to send and receive through `port`.
+    pub(super) fn activate(&self, port: &Arc<UdpPort>, agreement: Agreement) -> Result<()> {
+        let mut unconnected = lock(&self.unconnected);
+        if unconnected.has_failed || self.link.get().is_some() {
+            let message = "the queue pair cannot connect any more";
+            return Err(Error::new(ErrorKind::QueuePairFailed, message));
+        }
+        let (link, options) = (self.queue.attach_port(port)?, &self.options);
+        let settings = PairSettings {
+            number: self.number,
+            flow: agreement.flow,
+            remote_number: agreement.remote_number,
+            send_psn: agreement.send_psn,
+            receive_psn: agreement.receive_psn,
+            mtu: agreement.mtu.bytes(),
+            read_depth: agreement.peer_read_depth.min(self.read_depth()),
+            peer_timeout: options.total_timeout(),
+            retries: Retries {
+                on_timeout: options.retry_count,
+                on_rnr: Some(options.rnr_retries()).filter(|&n| n != QueuePairOptions::RNR_RETRIES),
+                rnr_timer: options.rnr_timer_code(),
+            },
+            send_depth: options.send_depth,
+            receive_depth: options.receive_depth,
+            max_segments: options.max_segments,
+            keys: self.keys.clone(),
+            stats: self.stats.clone(),
+            shared_receives: self.shared_receives.clone(),
+        };
+        link.post(|Engine { rc, output, .. }| {
+            rc.add(settings);
+            output.completions.reserve(options.room());
+            for (id, spans) in std::mem::take(&mut unconnected.receives) {
+                rc.post_receive(self.number, id, spans, output);
+            }
+        });
+        link.add_route(Destination::Connected(self.number));
+        let _ = self.link.set(link);
+        Ok(())
+    }
+
+    /// Returns the link, or else the lock that keeps the queue pair from connecting meanwhile.
+    #[inline]
+    fn link_or_lock(&self) -> Result<&UdpLink, MutexGuard<'_, Unconnected>> {
+        if let Some(link) = self.link.get() {
+            return Ok(link);
+        }
+        let unconnected = lock(&self.unconnected);
+        self.link.get().map(Arc::as_ref).ok_or(unconnected)
+    }
+
+    /// Flushes the receives of a queue pair that has failed without ever connecting.
+    #[cold]
+    fn flush_unconnected(&self, mut unconnected: MutexGuard<'_, Unconnected>) {
+        let ring = &self.queue.ring;
+        for (id, _) in unconnected.receives.drain(..) {
+            ring.push(RawCompletion::of(id, Status::FLUSHED), ring.time());
+        }
+        drop(unconnected);
+        ring.notify();
+    }
+}
+
+impl api::ConnectedPair for QueuePair {
+    fn endpoint(&self) -> Result<Endpoint> {
         let (local, mtu) = device::source(&self.options)?;
-        let adapter = self.queue.own_adapter(local)?;
-        let udp_port = Some(adapter.address().port());
-        lock(&self.unconnected).advertised = Some(adapter);
+        let port = self.queue.outgoing_port(local)?;
+        let udp_port = Some(port.address().port());
+        lock(&self.unconnected).advertised = Some(port);
         Ok(Endpoint {
             number: self.number,
             first_psn: self.first_psn,
@@ -115,14 +181,13 @@ impl QueuePair {
         })
     }
 
-    /// `local` is this queue pair's [`endpoint`](Self::endpoint).
-    pub(super) fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
+    fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()> {
         device::check_partition(peer.path.p_key)?;
         let advertised = lock(&self.unconnected).advertised.clone();
         let own = advertised.ok_or_else(|| Error::invalid("the queue pair has no endpoint"))?;
-        let mut source = own.address();
-        let adapter = if peer.udp_port.is_some() { own } else { standard_adapter(source)? };
-        source.set_port(adapter.address().port());
+        let mut source: SocketAddr = own.address();
+        let port = if peer.udp_port.is_some() { own } else { UdpPort::standard(source)? };
+        source.set_port(port.address().port());
         let remote = device::peer_of(source, peer.gid.to_ip(), peer.udp_port);
         let traffic_class = peer.path.or_traffic_class(self.options.traffic_class).traffic_class;
         let agreement = Agreement {
@@ -131,149 +196,93 @@ impl QueuePair {
             send_psn: local.first_psn,
             receive_psn: peer.first_psn,
             mtu: local.mtu_towards(peer),
-            peer_reads: peer.reads,
+            peer_read_depth: peer.reads,
         };
-        self.join(&adapter, agreement)
+        self.activate(&port, agreement)
     }
 
-    pub(super) fn join(&self, adapter: &Arc<Adapter>, agreement: Agreement) -> Result<()> {
-        let mut unconnected = lock(&self.unconnected);
-        if unconnected.has_failed || self.home.get().is_some() {
-            return Err(Error::new(
-                ErrorKind::QueuePairFailed,
-                "the queue pair cannot connect any more",
-            ));
-        }
-        self.queue.attach(adapter)?;
-        let Agreement { flow, remote_number, send_psn, receive_psn, mtu, peer_reads } = agreement;
-        let settings = PairSettings {
-            number: self.number,
-            flow,
-            remote_number,
-            send_psn,
-            receive_psn,
-            mtu: mtu.bytes(),
-            reads_issued: peer_reads.min(self.read_depth()),
-            patience: self.options.patience(),
-            retries: Retries::of(&self.options),
-            send_depth: self.options.send_depth,
-            receive_depth: self.options.receive_depth,
-            max_segments: self.options.max_segments,
-            keys: self.keys.clone(),
-            setbacks: self.setbacks.clone(),
-            shared_receives: self.shared_receives.clone(),
-        };
-        adapter.with(|station, _| {
-            let transport = &mut station.engine.transport;
-            transport.add(settings, self.queue.entries.clone());
-            for (id, spans) in std::mem::take(&mut unconnected.receives) {
-                transport.post_receive(self.number, id, spans);
-            }
-            let _ = self.home.set(adapter.clone());
-        });
-        Ok(())
+    fn add_counters(&self, counters: &mut Counters) {
+        self.stats.report(counters);
+    }
+}
+
+impl api::QueuePair for QueuePair {
+    fn number(&self) -> u32 {
+        self.number
     }
 
-    /// # Safety
-    ///
-    /// See [`crate::provider::api::QueuePair::post_send`].
     #[inline(never)]
-    pub(super) unsafe fn post_send(
+    unsafe fn post_send(
         &self,
         requests: NonNull<[Request]>,
         id: WorkId,
     ) -> Result<Posted, PostError> {
-        let Some(home) = self.home.get() else {
+        let Some(link) = self.link.get() else {
             let error = Error::new(ErrorKind::NotConnected, "the queue pair is not connected");
             return Err(PostError { error, partly: false });
         };
         // SAFETY: the caller lends the requests, and the last completes after it has been read.
-        let works = unsafe { each_of(requests, id) }.map(|(request, id, signalled, spans)| {
-            let Request { kind, remote_address, remote_key, immediate, operands, .. } = *request;
-            let fenced = request.is_fenced();
-            (
-                SendWork {
-                    id,
-                    signalled,
-                    fenced,
-                    kind,
-                    remote_address,
-                    remote_key,
-                    immediate,
-                    operands,
-                },
-                spans,
-            )
+        let requests = unsafe { each_of(requests, id) }.map(|(request, id, signalled, spans)| {
+            let request = SendRequest {
+                id,
+                signalled,
+                fenced: request.is_fenced(),
+                kind: request.kind,
+                remote_address: request.remote_address,
+                remote_key: request.remote_key,
+                immediate: request.immediate,
+                operands: request.operands,
+            };
+            (request, spans)
         });
-        Ok(home.post(|transport| transport.post_send(self.number, works)))
+        Ok(link.post(|engine| engine.rc.post_send(self.number, requests, &mut engine.output)))
     }
+}
 
-    /// # Safety
-    ///
-    /// See [`crate::provider::api::QueuePair::post_send`].
+impl api::ReceiveQueue for QueuePair {
     #[inline(never)]
-    pub(super) unsafe fn post_receive(
-        &self,
-        request: NonNull<Request>,
-        id: WorkId,
-    ) -> Result<(), PostError> {
+    unsafe fn post_receive(&self, request: NonNull<Request>, id: WorkId) -> Result<(), PostError> {
         // SAFETY: the caller lends the buffers, and the request is read before it can complete.
         let spans = unsafe { spans_of(request.as_ref()) };
-        match self.home_or_lock() {
-            Ok(home) => home.post(|transport| transport.post_receive(self.number, id, spans)),
-            Err(unconnected) if unconnected.has_failed => self.flush(id),
-            Err(mut unconnected) => unconnected.receives.push((id, spans.collect())),
-        }
-        Ok(())
-    }
-
-    pub(super) fn fail(&self) -> Result<()> {
-        match self.home_or_lock() {
-            Ok(home) => home.with(|station, _| {
-                station.engine.transport.fail(self.number, Fault::flush(Reason::Unstated));
-            }),
+        match self.link_or_lock() {
+            Ok(link) => {
+                link.post(|Engine { rc, output, .. }| {
+                    rc.post_receive(self.number, id, spans, output)
+                });
+            }
             Err(mut unconnected) => {
-                unconnected.has_failed = true;
-                unconnected.receives.drain(..).for_each(|(id, _)| self.flush(id));
+                unconnected.receives.push((id, spans.collect()));
+                if unconnected.has_failed {
+                    self.flush_unconnected(unconnected);
+                }
             }
         }
         Ok(())
     }
 
-    pub(super) fn destroy(&mut self) {
-        // Failing sends the acknowledgement that may be owed.
-        let _ = self.fail();
-        if let Some(home) = self.home.take() {
-            home.with(|station, _| station.engine.transport.remove(self.number));
-            self.queue.detach(&home);
+    fn fail(&self) -> Result<()> {
+        match self.link_or_lock() {
+            Ok(link) => link.run(|state, _| {
+                let Engine { rc, output, .. } = &mut state.engine;
+                rc.fail(self.number, Fault::flush(Reason::Unstated), output);
+            }),
+            Err(mut unconnected) => {
+                unconnected.has_failed = true;
+                self.flush_unconnected(unconnected);
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn destroy(&mut self) -> Result<()> {
+        // Failing first sends the acknowledgement that may have been delayed.
+        self.fail()?;
+        if let Some(link) = self.link.take() {
+            link.remove_route(Destination::Connected(self.number));
+            link.post(|engine| engine.rc.remove(self.number));
+            self.queue.detach(&link);
         }
         lock(&NUMBERS).remove(&self.number);
+        Ok(())
     }
-
-    #[inline]
-    fn home_or_lock(&self) -> Result<&Adapter, std::sync::MutexGuard<'_, Unconnected>> {
-        if let Some(home) = self.home.get() {
-            return Ok(home);
-        }
-        let unconnected = lock(&self.unconnected);
-        self.home.get().map(Arc::as_ref).ok_or(unconnected)
-    }
-
-    fn flush(&self, id: WorkId) {
-        self.queue.entries.complete(RawCompletion::of(id, Status::FLUSHED));
-    }
-}
-
-pub(super) fn standard_adapter(local: SocketAddr) -> Result<Arc<Adapter>> {
-    Adapter::standard(local).map_err(|error| {
-        let ip = local.ip();
-        if error.kind() != std::io::ErrorKind::AddrInUse {
-            return Error::os(format_args!("open UDP port {ROCE_PORT} on {ip}"), error);
-        }
-        let message = format!(
-            "standard RoCE peers send only to UDP port {ROCE_PORT}, which on {ip} belongs to another \
-             process or to Soft-RoCE; give this process an address of its own"
-        );
-        Error::with_os_error(ErrorKind::AddressInUse, message, error)
-    })
 }

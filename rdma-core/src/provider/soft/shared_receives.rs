@@ -5,42 +5,46 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::CompletionQueue;
-use super::completion_queue::Entries;
+use super::completion_queue::CompletionQueue;
+use super::link::CompletionRing;
 use super::posting::spans_of;
 use crate::error::Result;
 use crate::options::QueuePairOptions;
-use crate::provider::api::PostError;
-use crate::transport::{Receives, SharedReceives};
-use crate::work::{Request, WorkId};
+use crate::provider::api::{self, PostError};
+use crate::transport::SharedReceiveQueue;
+use crate::work::{RawCompletion, Reason, Request, Status, WorkId};
 
-pub(crate) struct SharedReceiveQueue {
-    pub(super) receives: Arc<SharedReceives>,
-    entries: Arc<Entries>,
+pub(crate) struct SharedReceives {
+    pub(super) receives: Arc<SharedReceiveQueue>,
+    ring: Arc<CompletionRing>,
 }
 
-impl SharedReceiveQueue {
+impl SharedReceives {
     pub(super) fn new(queue: &CompletionQueue, options: &QueuePairOptions) -> Self {
-        let receives = Receives::new(options.receive_depth, options.max_segments);
-        Self { receives: Arc::new(SharedReceives::new(receives)), entries: queue.entries.clone() }
+        let receives = SharedReceiveQueue::new(options.receive_depth, options.max_segments);
+        Self { receives: Arc::new(receives), ring: queue.ring.clone() }
     }
+}
 
-    /// # Safety
-    ///
-    /// See [`crate::provider::api::QueuePair::post_send`].
-    pub(super) unsafe fn post_receive(
-        &self,
-        request: NonNull<Request>,
-        id: WorkId,
-    ) -> Result<(), PostError> {
+impl api::ReceiveQueue for SharedReceives {
+    unsafe fn post_receive(&self, request: NonNull<Request>, id: WorkId) -> Result<(), PostError> {
         // SAFETY: the caller lends the buffers, and the request is read before it can complete.
         // A queue pair that takes the spans keeps this queue from being destroyed.
-        self.receives.post(id, unsafe { spans_of(request.as_ref()) }, &self.entries);
+        if !self.receives.post(id, unsafe { spans_of(request.as_ref()) }) {
+            self.ring.complete(RawCompletion::of(id, Status::FLUSHED));
+        }
         Ok(())
     }
 
-    pub(super) fn fail(&self) -> Result<()> {
-        self.receives.flush(&self.entries);
+    fn fail(&self) -> Result<()> {
+        if let Some(mut receives) = self.receives.close() {
+            let flushed = receives.flush(Status::FLUSHED, Reason::Unstated);
+            flushed.for_each(|completion| self.ring.complete(completion));
+        }
         Ok(())
+    }
+
+    unsafe fn destroy(&mut self) -> Result<()> {
+        self.fail()
     }
 }

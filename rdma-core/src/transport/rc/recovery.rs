@@ -1,108 +1,170 @@
-//! How much a requester sends before it hears back, and how long it waits.
+//! Loss recovery: the round-trip estimate, the retransmission timer, and waiting for a receiver that
+//! is not ready.
 
 use std::time::{Duration, Instant};
 
-use crate::options::QueuePairOptions;
+use super::fault::Fault;
+use super::settings::Retries;
+use crate::work::{Reason, Status};
 
-/// The packets that may be unacknowledged: halved on loss, and regrown as TCP does.
-pub(crate) struct Window {
-    size: u64,
-    threshold: u64,
-    acknowledged: u64,
-}
+/// The shortest timeout is longer than a responder delays an acknowledgement.
+const MIN_TIMEOUT: Duration = Duration::from_millis(5);
+const INITIAL_TIMEOUT: Duration = Duration::from_millis(50);
+/// However long the peer timeout, a peer that comes back is found this soon.
+const MAX_TIMEOUT: Duration = Duration::from_secs(2);
+/// A peer gets this many retries even if the peer timeout has passed, because it may have been
+/// this process that was stopped.
+const MIN_RETRIES: u32 = 6;
+/// Each RNR NAK in a row doubles the wait that it asks for, up to this.
+const MAX_RNR_BACKOFF: Duration = Duration::from_millis(10);
 
-impl Window {
-    const MIN: u64 = 4;
-    const MAX: u64 = 256;
+/// The smoothed round trip and its variation (RFC 6298).
+#[derive(Default)]
+struct RttEstimator(Option<(Duration, Duration)>);
 
-    pub fn new() -> Self {
-        Self { size: 32, threshold: Self::MAX, acknowledged: 0 }
+impl RttEstimator {
+    fn update(&mut self, sample: Duration) {
+        self.0 = Some(self.0.map_or((sample, sample / 2), |(smoothed, variation)| {
+            ((smoothed * 7 + sample) / 8, (variation * 3 + smoothed.abs_diff(sample)) / 4)
+        }));
     }
 
-    pub fn size(&self) -> u64 {
-        self.size
-    }
-
-    pub fn grow(&mut self, packets: u64) {
-        if self.size < self.threshold {
-            self.size = (self.size + packets).min(self.threshold);
-            return;
-        }
-        self.acknowledged += packets;
-        if self.acknowledged >= self.size {
-            self.acknowledged = 0;
-            self.size = (self.size + 1).min(Self::MAX);
-        }
-    }
-
-    pub fn shrink(&mut self) {
-        self.size = (self.size / 2).max(Self::MIN);
-        self.threshold = self.size;
+    fn timeout(&self) -> Duration {
+        let timeout = |(smoothed, variation): (Duration, Duration)| smoothed + variation * 4;
+        self.0.map_or(INITIAL_TIMEOUT, timeout).max(MIN_TIMEOUT)
     }
 }
 
-/// The retransmission timeout (RFC 6298), and when to stop trying.
-pub(crate) struct Timeout {
-    /// The smoothed round trip and its variation.
-    estimate: Option<(Duration, Duration)>,
-    expiries: u32,
-    first_expiry: Option<Instant>,
-    patience: Duration,
-    /// The user's retry count. The tries then divide the patience evenly, as on an adapter.
-    retries: Option<u8>,
+#[derive(Default)]
+pub(super) struct LossRecovery {
+    rtt: RttEstimator,
+    /// The one packet whose round trip is being measured, and when it was sent.
+    timed_packet: Option<(u64, Instant)>,
+    /// When the retransmission timer expires, or the wait after an RNR NAK ends.
+    deadline: Option<Instant>,
+    /// Timeouts since the peer last answered, and the time of the first of them.
+    timeouts: u32,
+    first_timeout: Option<Instant>,
+    /// RNR NAKs since the last progress.
+    rnr_naks: u32,
+    is_in_rnr_wait: bool,
+    /// Sending has gone back to the oldest packet since the last progress.
+    has_gone_back: bool,
+    peer_timeout: Duration,
+    retries: Retries,
 }
 
-impl Timeout {
-    /// Above the time for which a responder holds an acknowledgement back.
-    const MIN: Duration = Duration::from_millis(5);
-    const INITIAL: Duration = Duration::from_millis(50);
-    /// However patient the user, a peer that comes back is found this soon.
-    const MAX: Duration = Duration::from_secs(2);
-
-    pub fn new(patience: Duration, retries: Option<u8>) -> Self {
-        Self { estimate: None, expiries: 0, first_expiry: None, patience, retries }
+impl LossRecovery {
+    pub fn new(peer_timeout: Duration, retries: Retries) -> Self {
+        Self { peer_timeout, retries, ..Self::default() }
     }
 
-    pub fn measure(&mut self, round_trip: Duration) {
-        self.estimate =
-            Some(self.estimate.map_or((round_trip, round_trip / 2), |(mean, spread)| {
-                ((mean * 7 + round_trip) / 8, (spread * 3 + mean.abs_diff(round_trip)) / 4)
-            }));
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
     }
 
-    pub fn duration(&self) -> Duration {
-        if let Some(retries) = self.retries {
-            return self.patience / (u32::from(retries) + 1);
+    /// After a timeout, one packet at a time is sent until the peer answers.
+    pub fn is_probing(&self) -> bool {
+        self.timeouts > 0
+    }
+
+    pub fn is_in_rnr_wait(&self) -> bool {
+        self.is_in_rnr_wait
+    }
+
+    pub fn has_gone_back(&self) -> bool {
+        self.has_gone_back
+    }
+
+    /// A packet can be timed only if it asks for an acknowledgement and is being sent for the first
+    /// time (Karn's rule).
+    #[inline]
+    pub fn on_sent(&mut self, packet: u64, can_be_timed: bool, now: Instant) {
+        if can_be_timed {
+            self.timed_packet.get_or_insert((packet, now));
         }
-        let base = self.estimate.map_or(Self::INITIAL, |(mean, spread)| mean + spread * 4);
-        // Many tries fit in the patience, so that heavy loss is not taken for a dead peer.
-        (base.max(Self::MIN) * (1 << self.expiries.min(16))).min(Self::MAX.min(self.patience / 16))
-    }
-
-    /// Whether the last thing to happen was a timeout.
-    pub fn has_expired(&self) -> bool {
-        self.expiries > 0
-    }
-
-    pub fn heard_from_peer(&mut self) {
-        (self.expiries, self.first_expiry) = (0, None);
-    }
-
-    /// Returns whether to try again. Tries count as well as time: this process may have been
-    /// the one that was stopped.
-    pub fn expire(&mut self, now: Instant) -> bool {
-        self.expiries += 1;
-        if let Some(retries) = self.retries {
-            return self.expiries <= retries.into();
+        if self.deadline.is_none() {
+            self.deadline = Some(now + self.timeout());
         }
-        let silent_for = now - *self.first_expiry.get_or_insert(now);
-        self.expiries <= QueuePairOptions::RETRIES.into() || silent_for < self.patience
+    }
+
+    /// Every packet before `unacked` has now been acknowledged.
+    #[inline]
+    pub fn on_ack(&mut self, unacked: u64, has_more_in_flight: bool, now: Instant) {
+        if let Some((_, sent)) = self.timed_packet.take_if(|(packet, _)| *packet < unacked) {
+            self.rtt.update(now - sent);
+        }
+        (self.timeouts, self.first_timeout) = (0, None);
+        (self.has_gone_back, self.is_in_rnr_wait, self.rnr_naks) = (false, false, 0);
+        self.deadline = has_more_in_flight.then(|| now + self.timeout());
+    }
+
+    /// Everything in flight is about to be sent again.
+    pub fn on_go_back(&mut self) {
+        (self.has_gone_back, self.timed_packet, self.deadline) = (true, None, None);
+    }
+
+    /// Starts to wait for at least `delay`. Fails if the retries are used up.
+    pub fn on_rnr_nak(&mut self, delay: Duration, now: Instant) -> Result<(), Fault> {
+        if self.retries.on_rnr.is_some_and(|retries| self.rnr_naks >= retries.into()) {
+            return Err(Fault::of_send(Status::RNR_RETRY_EXCEEDED));
+        }
+        (self.timeouts, self.first_timeout) = (0, None);
+        let backed_off = (delay * (1 << self.rnr_naks.min(10))).min(MAX_RNR_BACKOFF);
+        self.rnr_naks += 1;
+        (self.is_in_rnr_wait, self.deadline) = (true, Some(now + delay.max(backed_off)));
+        Ok(())
+    }
+
+    pub fn end_rnr_wait(&mut self) {
+        (self.is_in_rnr_wait, self.deadline) = (false, None);
+    }
+
+    /// The retransmission timer has expired. Fails if it is time to give up on the peer.
+    pub fn on_timeout(&mut self, now: Instant) -> Result<(), Fault> {
+        self.timeouts += 1;
+        let silent_for = now - *self.first_timeout.get_or_insert(now);
+        let may_retry = match self.retries.on_timeout {
+            Some(retries) => self.timeouts <= retries.into(),
+            None => self.timeouts <= MIN_RETRIES || silent_for < self.peer_timeout,
+        };
+        if may_retry { Ok(()) } else { Err(Fault::peer_lost(Reason::Unstated)) }
+    }
+
+    fn timeout(&self) -> Duration {
+        if let Some(retries) = self.retries.on_timeout {
+            return self.peer_timeout / (u32::from(retries) + 1);
+        }
+        // Many tries must fit in the peer timeout, or heavy loss would be taken for a dead peer.
+        let longest = MAX_TIMEOUT.min(self.peer_timeout / 16);
+        (self.rtt.timeout() * (1 << self.timeouts.min(16))).min(longest)
     }
 }
 
-#[test]
-fn great_patience_does_not_make_the_tries_rare() {
-    let (mut timeout, now) = (Timeout::new(Duration::from_secs(3600), None), Instant::now());
-    assert!((0..20).all(|_| timeout.expire(now)));
-    assert_eq!(timeout.duration(), Timeout::MAX);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn recovery() -> LossRecovery {
+        LossRecovery::new(Duration::from_secs(3600), Retries::default())
+    }
+
+    #[test]
+    fn a_long_peer_timeout_does_not_make_the_tries_rare() {
+        let (mut recovery, now) = (recovery(), Instant::now());
+        assert!((0..20).all(|_| recovery.on_timeout(now).is_ok()));
+        assert_eq!(recovery.timeout(), MAX_TIMEOUT);
+    }
+
+    #[test]
+    fn only_a_packet_that_was_sent_once_gives_a_round_trip() {
+        let (mut recovery, now, rtt) = (recovery(), Instant::now(), Duration::from_millis(10));
+        recovery.on_sent(0, true, now);
+        recovery.on_go_back();
+        recovery.on_ack(1, false, now + rtt);
+        assert_eq!((recovery.timeout(), recovery.deadline()), (INITIAL_TIMEOUT, None));
+        recovery.on_sent(1, true, now);
+        recovery.on_ack(2, true, now + rtt);
+        assert_eq!(recovery.deadline(), Some(now + rtt + 3 * rtt));
+    }
 }

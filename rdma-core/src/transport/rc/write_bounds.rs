@@ -1,32 +1,31 @@
-//! What a requester has learnt of the bounds of its peer's memory.
+//! What a requester has learnt about the bounds of its peer's memory.
+//!
+//! The first packet of a WRITE has a longer header than the rest, so each WRITE needs two segmented
+//! sends. If every packet is a WRITE of its own, all have one length and any number share a send.
+//! But then a WRITE that runs out of bounds would land in part, so only WRITEs within bounds that
+//! the peer has already accepted are split that way.
 
 use std::ops::Range;
 
-use crate::transport::SendWork;
-
-/// The extent of the latest WRITEs that the peer accepted, under one key.
-///
-/// A WRITE's first packet is longer than the rest, so each needs two segmented sends. Sent as one
-/// WRITE for each packet, any number share a send. But then a WRITE that runs out of bounds would
-/// land in part, so only those within known bounds go that way.
+/// The addresses that the latest successful WRITEs under one key have spanned.
 #[derive(Default)]
-pub(crate) struct Accepted {
+pub(super) struct WriteBounds {
     key: u32,
     addresses: Range<u64>,
 }
 
-impl Accepted {
-    pub fn covers(&self, work: &SendWork, len: usize) -> bool {
-        let end = work.remote_address.saturating_add(len as u64);
-        let is_within = self.addresses.start <= work.remote_address && end <= self.addresses.end;
-        work.remote_key == self.key && is_within
+impl WriteBounds {
+    pub fn cover(&self, key: u32, address: u64, len: usize) -> bool {
+        let end = address.saturating_add(len as u64);
+        key == self.key && self.addresses.start <= address && end <= self.addresses.end
     }
 
-    pub fn add(&mut self, work: &SendWork, len: usize) {
-        let mut new = work.remote_address..work.remote_address.saturating_add(len as u64);
-        if work.remote_key == self.key && !self.addresses.is_empty() {
-            new = new.start.min(self.addresses.start)..new.end.max(self.addresses.end);
+    pub fn extend(&mut self, key: u32, address: u64, len: usize) {
+        let mut addresses = address..address.saturating_add(len as u64);
+        if key == self.key && !self.addresses.is_empty() {
+            addresses.start = addresses.start.min(self.addresses.start);
+            addresses.end = addresses.end.max(self.addresses.end);
         }
-        *self = Self { key: work.remote_key, addresses: new };
+        *self = Self { key, addresses };
     }
 }

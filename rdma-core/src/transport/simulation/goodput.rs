@@ -25,11 +25,11 @@ fn measure(kind: RequestKind, round_trip: Duration, loss: f32) -> (f64, u64) {
     let (start, mut posted, mut completed, mut receives) = (network.now, 0, 0, 0);
     while completed < MESSAGES {
         for _ in receives..DEPTH {
-            network.engines[1].transport.post_receive(2, WorkId(0), [remote.0]);
+            network.post_receive(1, 2, WorkId(0), [remote.0]);
         }
         let room = MESSAGES.min(completed + DEPTH) - posted;
         let requests = std::iter::repeat_n((work(0, kind, remote), [local]), room);
-        network.engines[0].transport.post_send(2, requests);
+        network.post_send(0, 2, requests);
         posted += room;
         assert!(network.step());
         let finished = statuses(&near);
@@ -60,6 +60,7 @@ fn goodput_matches_the_snapshot() {
     if std::env::var_os("RDMA_UPDATE_SNAPSHOT").is_some() {
         let source = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file!());
         std::fs::write(source.with_extension("txt"), &table).unwrap();
+    } else {
+        assert!(table == include_str!("goodput.txt"), "this differs from goodput.txt:\n{table}");
     }
-    assert!(table == include_str!("goodput.txt"), "the goodput differs from goodput.txt:\n{table}");
 }

@@ -3,7 +3,7 @@
 use super::for_each_seed;
 use super::network::{Faults, Network};
 use crate::address::{Guid, Mtu};
-use crate::transport::{EMBEDDED_GUID_PREFIX, LinkNews, News};
+use crate::transport::{EMBEDDED_GUID_PREFIX, ManagerEvent, SessionEvent};
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Request};
 
 fn offer(number: u32) -> Offer {
@@ -12,14 +12,16 @@ fn offer(number: u32) -> Offer {
 }
 
 /// Runs until `end` hears something about a session.
-fn news_at(network: &mut Network, end: usize) -> LinkNews {
+fn event_at(network: &mut Network, end: usize) -> SessionEvent {
     loop {
-        let news = &mut network.engines[end].handshakes.news;
-        news.retain(|news| matches!(news, News::Link(_, news) if *news != LinkNews::Silent));
-        if let Some(News::Link(_, news)) = (!news.is_empty()).then(|| news.remove(0)) {
-            return news;
+        let events = &mut network.engines[end].cm.events;
+        events.retain(|event| matches!(event, ManagerEvent::Session(_, event) if *event != SessionEvent::Unanswered));
+        if let Some(ManagerEvent::Session(_, event)) =
+            (!events.is_empty()).then(|| events.remove(0))
+        {
+            return event;
         }
-        assert!(network.step() || !network.engines[end].handshakes.news.is_empty(), "no news");
+        assert!(network.step() || !network.engines[end].cm.events.is_empty(), "no events");
     }
 }
 
@@ -28,7 +30,7 @@ fn one_request_makes_one_connection_or_one_rejection() {
     for_each_seed(500, |mut rng| {
         let mut network = Network::new(rng.fork(), Faults::random(&mut rng));
         let (flow, service) = (network.flows[0], network.flows[0].remote);
-        assert!(network.engines[1].handshakes.listen(service, 4));
+        assert!(network.engines[1].cm.listen(service, 4));
         let request = Request {
             offer: offer(2),
             source: flow.local,
@@ -39,41 +41,44 @@ fn one_request_makes_one_connection_or_one_rejection() {
             traffic_class: 0,
             reliable_connected: true,
         };
-        let active = network.engines[0].handshakes.connect(flow, request, network.now);
+        let active = network.engines[0].cm.connect(flow, request, network.now);
         let passive = loop {
             assert!(network.step());
-            if let Some((id, ..)) = network.engines[1].handshakes.next_request(service, network.now)
-            {
+            if let Some((id, ..)) = network.engines[1].cm.next_request(service, network.now) {
                 break id;
             }
         };
         if rng.bool() {
-            assert!(network.engines[1].handshakes.accept(passive, offer(3), network.now));
-            assert!(matches!(news_at(&mut network, 0), LinkNews::Replied(Offer { number: 3, .. })));
-            network.engines[0].handshakes.confirm(active);
-            assert_eq!(news_at(&mut network, 1), LinkNews::Established);
+            assert!(network.engines[1].cm.accept(passive, offer(3), network.now));
+            assert!(matches!(
+                event_at(&mut network, 0),
+                SessionEvent::Replied(Offer { number: 3, .. })
+            ));
+            network.engines[0].cm.confirm(active);
+            assert_eq!(event_at(&mut network, 1), SessionEvent::Established);
             let closer = rng.usize(..2);
-            network.engines[closer].handshakes.disconnect([active, passive][closer], network.now);
-            assert_eq!(news_at(&mut network, closer), LinkNews::Disconnected);
+            network.engines[closer].cm.disconnect([active, passive][closer], network.now);
+            assert_eq!(event_at(&mut network, closer), SessionEvent::Disconnected);
         } else {
-            network.engines[1].handshakes.reject(passive, RejectReason::CONSUMER, b"no");
-            let LinkNews::Rejected(RejectReason::CONSUMER, data) = news_at(&mut network, 0) else {
+            network.engines[1].cm.reject(passive, RejectReason::CONSUMER, b"no");
+            let SessionEvent::Rejected(RejectReason::CONSUMER, data) = event_at(&mut network, 0)
+            else {
                 panic!("not rejected");
             };
             assert!(data.starts_with(b"no"));
         }
-        network.engines[0].handshakes.abandon(active, network.now);
-        network.engines[1].handshakes.abandon(passive, network.now);
+        network.engines[0].cm.release(active, network.now);
+        network.engines[1].cm.release(passive, network.now);
         while network.step() {}
-        assert!(network.engines[1].handshakes.next_request(service, network.now).is_none());
-        assert!(network.engines.iter().all(|engine| engine.handshakes.is_empty()));
+        assert!(network.engines[1].cm.next_request(service, network.now).is_none());
+        assert!(network.engines.iter().all(|engine| engine.cm.is_empty()));
     });
 }
 
 #[test]
 fn strangers_that_outrun_the_answers_are_shed() {
     let mut network = Network::new(fastrand::Rng::with_seed(0), Faults::default());
-    let (flow, handshakes) = (network.flows[0], &mut network.engines[0].handshakes);
+    let (flow, handshakes) = (network.flows[0], &mut network.engines[0].cm);
     let body = Body::Disconnect { number: 2 };
     let message = Message { transaction: 0, sender_id: 1, receiver_id: 2, body };
     let taken =
@@ -81,5 +86,5 @@ fn strangers_that_outrun_the_answers_are_shed() {
     assert_eq!(taken.count(), 1024);
     while network.step() {}
     assert_eq!(network.sent, 1024);
-    assert!(network.engines[0].handshakes.receive(&flow, message, network.now).is_ok());
+    assert!(network.engines[0].cm.receive(&flow, message, network.now).is_ok());
 }

@@ -2,24 +2,23 @@
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BinaryHeap, HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::transport::{Arrival, Engine, Flow, Outbox, Sink};
-use crate::work::RawCompletion;
+use crate::buffer::Span;
+use crate::transport::{Arrival, Engine, Flow, Packet, PairSettings, SendBatch, SendRequest};
+use crate::work::{RawCompletion, WorkId};
 
+/// One queue pair's completions.
 pub type Completions = Rc<RefCell<VecDeque<RawCompletion>>>;
 
-impl Sink for Completions {
-    fn complete(&self, completion: RawCompletion) {
-        self.borrow_mut().push_back(completion);
-    }
-}
+/// An engine's queue pairs share its output, so the network puts each one's number in its ids.
+const NUMBER_SHIFT: u32 = 40;
 
-/// Each is the chance for one packet.
+/// Each field is the chance that this happens to a packet.
 #[derive(Clone, Copy, Default)]
 pub struct Faults {
     pub loss: f32,
@@ -42,11 +41,12 @@ impl Faults {
     }
 }
 
-/// When it arrives, a number that keeps ties in order, at which end, and its place in its batch.
-type Packet = (Instant, u64, usize, u16, Vec<u8>);
+/// A packet's time of arrival, a number that keeps ties in order, the end that it goes to, its
+/// position in its segmented send, and its bytes.
+type InFlight = (Instant, u64, usize, u16, Vec<u8>);
 
 pub struct Network {
-    pub engines: [Engine<Completions>; 2],
+    pub engines: [Engine; 2],
     pub flows: [Flow; 2],
     pub now: Instant,
     pub faults: Faults,
@@ -58,8 +58,10 @@ pub struct Network {
     time_per_kilobyte: Duration,
     /// When the link towards each end will have sent all that it has been given.
     busy_until: [Instant; 2],
-    under_way: BinaryHeap<Reverse<Packet>>,
-    outbox: Outbox,
+    under_way: BinaryHeap<Reverse<InFlight>>,
+    /// The keys are an end and a queue pair's number.
+    completions: HashMap<(usize, u64), Completions>,
+    batch: SendBatch,
     rng: Rng,
 }
 
@@ -93,7 +95,7 @@ impl Network {
         let now = Instant::now();
         let [local, remote] = addresses.map(|address| address.parse().unwrap());
         Self {
-            engines: [(); 2].map(|()| Engine::for_tests(buffer)),
+            engines: [(); 2].map(|()| Engine::new(buffer)),
             flows: [Flow::new(local, remote), Flow::new(remote, local)],
             now,
             faults,
@@ -102,14 +104,56 @@ impl Network {
             time_per_kilobyte: Duration::ZERO,
             busy_until: [now; 2],
             under_way: BinaryHeap::new(),
-            outbox: Outbox::new(is_segmenting),
+            completions: HashMap::new(),
+            batch: SendBatch::new(is_segmenting),
             rng,
         }
     }
 
-    /// Sends what there is, and jumps to the next arrival or timer. False if there is none.
+    pub fn add(&mut self, end: usize, settings: PairSettings) -> Completions {
+        let completions = self.completions.entry((end, settings.number.into())).or_default();
+        self.engines[end].rc.add(settings);
+        completions.clone()
+    }
+
+    pub fn post_send<I: IntoIterator<Item = Span>>(
+        &mut self,
+        end: usize,
+        number: u32,
+        requests: impl Iterator<Item = (SendRequest, I)>,
+    ) {
+        let Engine { rc, output, .. } = &mut self.engines[end];
+        let requests = requests.map(|(request, spans)| {
+            (SendRequest { id: with_number(request.id, number), ..request }, spans)
+        });
+        rc.post_send(number, requests, output);
+    }
+
+    pub fn post_receive(
+        &mut self,
+        end: usize,
+        number: u32,
+        id: WorkId,
+        spans: impl IntoIterator<Item = Span>,
+    ) {
+        let Engine { rc, output, .. } = &mut self.engines[end];
+        rc.post_receive(number, with_number(id, number), spans, output);
+    }
+
+    fn collect_completions(&mut self) {
+        for (end, engine) in self.engines.iter_mut().enumerate() {
+            for mut completion in engine.output.completions.drain(..) {
+                let completions = &self.completions[&(end, completion.id.0 >> NUMBER_SHIFT)];
+                completion.id.0 %= 1 << NUMBER_SHIFT;
+                completions.borrow_mut().push_back(completion);
+            }
+        }
+    }
+
+    /// Sends what there is, and jumps to the next arrival or timer. Returns false if there is none.
     pub fn step(&mut self) -> bool {
         (0..2).for_each(|end| self.transmit(end));
+        self.collect_completions();
         let arrival = self.under_way.peek().map(|Reverse(packet)| packet.0);
         let Some(next) = self.engines.iter().filter_map(Engine::deadline).chain(arrival).min()
         else {
@@ -118,27 +162,33 @@ impl Network {
         self.now = self.now.max(next);
         while self.under_way.peek().is_some_and(|Reverse(packet)| packet.0 <= self.now) {
             let Reverse((.., end, position, bytes)) = self.under_way.pop().unwrap();
-            let arrival = Arrival { flow: &self.flows[end], position, stamp: None };
-            self.engines[end].receive(arrival, &bytes, self.now);
+            let arrival = Arrival { flow: &self.flows[end], position, timestamp: None };
+            if let Some(packet) = Packet::parse(arrival, &bytes) {
+                let _ = self.engines[end].receive(&packet, self.now);
+            }
         }
+        self.collect_completions();
         true
     }
 
     fn transmit(&mut self, end: usize) {
-        self.engines[end].transport.release();
-        let mut more = true;
-        while more {
-            more = self.engines[end].transmit(&mut self.outbox, self.now);
-            let Outbox { bytes, batches, .. } = &self.outbox;
-            let packets = batches
+        self.engines[end].rc.flush_deferred();
+        loop {
+            self.engines[end].transmit(&mut self.batch, self.now);
+            if self.batch.is_empty() {
+                return;
+            }
+            self.batch.write_icrcs();
+            let SendBatch { bytes, groups, .. } = &self.batch;
+            let packets = groups
                 .iter()
-                .flat_map(|batch| (0..).zip(bytes[batch.bytes.clone()].chunks(batch.segment_len)));
+                .flat_map(|group| (0..).zip(bytes[group.bytes.clone()].chunks(group.segment_len)));
             for (position, bytes) in
                 packets.map(|(at, bytes)| (at, bytes.to_vec())).collect::<Vec<_>>()
             {
                 self.carry(1 - end, position, bytes);
             }
-            self.outbox.clear();
+            self.batch.clear();
         }
     }
 
@@ -159,4 +209,8 @@ impl Network {
             self.under_way.push(Reverse((arrival, self.sent, to, position, bytes.clone())));
         }
     }
+}
+
+fn with_number(id: WorkId, number: u32) -> WorkId {
+    WorkId(u64::from(number) << NUMBER_SHIFT | id.0)
 }

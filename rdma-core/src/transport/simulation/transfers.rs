@@ -9,12 +9,11 @@ use fastrand::Rng;
 use super::for_each_seed;
 use super::network::{Completions, Faults, Network};
 use crate::buffer::{Access, Span};
-use crate::options::QueuePairOptions;
-use crate::transport::{KeyTable, PairSettings, Registration, Retries, SendWork};
+use crate::transport::{KeyTable, PairSettings, Retries, SendRequest};
 use crate::wire::roce::MASK_24;
 use crate::work::{RawCompletion, RequestKind, Status, WorkId};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 pub const DEPTH: usize = 16;
 const RECEIVE: u64 = 1 << 32;
 
@@ -31,10 +30,10 @@ impl End {
         Span::lend(self.memory.push_mut(bytes))
     }
 
-    /// The memory, with its key.
+    /// Returns the memory with its remote key.
     pub fn expose(&mut self, bytes: Vec<u8>) -> (Span, u32) {
         let span = self.lend(bytes);
-        (span, Registration::new(&self.keys, span, Access::all()).unwrap().remote_key())
+        (span, self.keys.expose(span, Access::all()))
     }
 
     fn next(&self) -> Option<RawCompletion> {
@@ -54,10 +53,10 @@ pub fn connect_with(
     number: u32,
     psns: [u32; 2],
     mtu: usize,
-    reads_issued: u8,
+    read_depth: u8,
 ) -> [End; 2] {
     [0, 1].map(|end| {
-        let (completions, keys) = (Completions::default(), Arc::<KeyTable>::default());
+        let keys = Arc::<KeyTable>::default();
         let settings = PairSettings {
             number,
             flow: network.flows[end],
@@ -65,24 +64,24 @@ pub fn connect_with(
             send_psn: psns[end],
             receive_psn: psns[1 - end],
             mtu,
-            reads_issued,
-            patience: PATIENCE,
-            retries: Retries::of(&QueuePairOptions::new()),
+            read_depth,
+            peer_timeout: PEER_TIMEOUT,
+            retries: Retries { rnr_timer: 10, ..Retries::default() },
             send_depth: DEPTH,
             receive_depth: DEPTH,
             max_segments: 2,
             keys: keys.clone(),
-            setbacks: Arc::default(),
+            stats: Arc::default(),
             shared_receives: None,
         };
-        network.engines[end].transport.add(settings, completions.clone());
+        let completions = network.add(end, settings);
         End { number, completions, keys, memory: Vec::new() }
     })
 }
 
-pub fn work(id: u64, kind: RequestKind, (memory, remote_key): (Span, u32)) -> SendWork {
+pub fn work(id: u64, kind: RequestKind, (memory, remote_key): (Span, u32)) -> SendRequest {
     let remote_address = memory.address();
-    SendWork {
+    SendRequest {
         id: WorkId(id),
         signalled: true,
         // Some are fenced, to show that a fence never stalls, whatever is lost.
@@ -97,7 +96,7 @@ pub fn work(id: u64, kind: RequestKind, (memory, remote_key): (Span, u32)) -> Se
 
 /// A request, and the bytes that must be at `destination` once it has completed.
 struct Planned {
-    work: SendWork,
+    work: SendRequest,
     local: Span,
     destination: Span,
     bytes: Vec<u8>,
@@ -129,7 +128,7 @@ impl Direction {
                 };
                 let bytes = std::mem::replace(&mut value, new).to_ne_bytes().to_vec();
                 let (work, local) =
-                    (SendWork { operands, ..work(id, kind, word) }, from.lend(vec![0; 8]));
+                    (SendRequest { operands, ..work(id, kind, word) }, from.lend(vec![0; 8]));
                 return Planned { work, local, destination: local, bytes };
             }
             let mut bytes = vec![0; rng.usize(..1 << 15) >> rng.u8(..16)];
@@ -139,7 +138,7 @@ impl Direction {
             let (near, far) = if read { (blank, bytes.clone()) } else { (bytes.clone(), blank) };
             let (local, remote) = (from.lend(near), to.expose(far));
             let immediate = (!read && rng.bool()).then(|| rng.u32(..));
-            let work = SendWork { immediate, ..work(id, kind, remote) };
+            let work = SendRequest { immediate, ..work(id, kind, remote) };
             Planned { work, local, destination: if read { local } else { remote.0 }, bytes }
         };
         let plan: Vec<_> = (0..24).map(planned).collect();
@@ -164,15 +163,11 @@ impl Direction {
         let receive = self.unposted.front().map(|&id| (id, halves(self.plan[id].destination)));
         if rng.u8(..3) == 0 {
             let count = rng.usize(..=room);
-            network.engines[from].transport.post_send(number, batch.into_iter().take(count));
+            network.post_send(from, number, batch.into_iter().take(count));
             self.posted += count;
         }
         if let Some((id, spans)) = receive.filter(|_| self.awaited.len() < DEPTH && rng.bool()) {
-            network.engines[1 - from].transport.post_receive(
-                number,
-                WorkId(RECEIVE | id as u64),
-                spans,
-            );
+            network.post_receive(1 - from, number, WorkId(RECEIVE | id as u64), spans);
             self.awaited.extend(self.unposted.pop_front());
         }
     }
@@ -225,7 +220,7 @@ fn every_request_takes_effect_once_and_in_order() {
             let may_post =
                 connections.iter().flat_map(|(_, directions)| directions).any(Direction::can_post);
             assert!(network.step() || may_post, "nothing more will happen");
-            assert!(network.now - start < 10 * PATIENCE, "no end in sight");
+            assert!(network.now - start < 10 * PEER_TIMEOUT, "no end in sight");
             for (ends, directions) in &mut connections {
                 for (at, end) in ends.iter().enumerate() {
                     while let Some(completion) = end.next() {
@@ -269,9 +264,9 @@ fn a_refused_request_gives_its_cause_and_flushes_what_follows() {
         } else {
             bad.remote_address += 1
         }
-        network.engines[1].transport.post_receive(2, WorkId(RECEIVE), [far.lend(vec![0; 4999])]);
+        network.post_receive(1, 2, WorkId(RECEIVE), [far.lend(vec![0; 4999])]);
         let works = [work(0, RequestKind::Write, first), bad, work(2, RequestKind::Write, guarded)];
-        network.engines[0].transport.post_send(2, works.into_iter().map(|work| (work, [source])));
+        network.post_send(0, 2, works.into_iter().map(|work| (work, [source])));
         while network.step() {}
 
         let (at_sender, at_receiver) = match kind {
@@ -300,7 +295,7 @@ fn writes_to_known_memory_land_in_order_and_one_past_its_end_changes_nothing() {
             let mut work = work(0, RequestKind::Write, target);
             work.remote_address += offset as u64;
             let request = (work, [near.lend(bytes)]);
-            network.engines[0].transport.post_send(2, [request].into_iter());
+            network.post_send(0, 2, [request].into_iter());
         };
         write(&mut network, &mut near, 0, 1);
         write(&mut network, &mut near, LEN - 1, 1);
@@ -316,16 +311,16 @@ fn writes_to_known_memory_land_in_order_and_one_past_its_end_changes_nothing() {
 }
 
 #[test]
-fn a_silent_peer_is_given_up_after_the_patience_and_few_packets() {
+fn a_silent_peer_is_given_up_after_the_peer_timeout_and_few_packets() {
     let mut rng = Rng::with_seed(0);
     let mut network = Network::new(rng.fork(), Faults { loss: 1.0, ..Faults::default() });
     let ([mut near, _], start) = (connect(&mut network, 2, &mut rng), network.now);
     let source = near.lend(vec![0; 8]);
     let works = [0, 1].map(|id| (work(id, RequestKind::Send, (source, 0)), [source]));
-    network.engines[0].transport.post_send(2, works.into_iter());
+    network.post_send(0, 2, works.into_iter());
     while network.step() {}
     assert_eq!(statuses(&near), [Status::RETRY_EXCEEDED, Status::FLUSHED]);
-    assert!((PATIENCE..PATIENCE * 9 / 8).contains(&(network.now - start)));
+    assert!((PEER_TIMEOUT..PEER_TIMEOUT * 9 / 8).contains(&(network.now - start)));
     assert!(network.sent < 30);
 }
 
@@ -335,13 +330,11 @@ fn a_receiver_that_was_not_ready_is_served_as_soon_as_it_is() {
     let mut network = Network::new(rng.fork(), Faults::default());
     let ([mut near, mut far], start) = (connect(&mut network, 2, &mut rng), network.now);
     let source = near.lend(vec![0; 8]);
-    network.engines[0]
-        .transport
-        .post_send(2, [(work(0, RequestKind::Send, (source, 0)), [source])].into_iter());
-    while network.now - start < 2 * PATIENCE {
+    network.post_send(0, 2, [(work(0, RequestKind::Send, (source, 0)), [source])].into_iter());
+    while network.now - start < 2 * PEER_TIMEOUT {
         assert!(network.step());
     }
-    network.engines[1].transport.post_receive(2, WorkId(RECEIVE), [far.lend(vec![0; 8])]);
+    network.post_receive(1, 2, WorkId(RECEIVE), [far.lend(vec![0; 8])]);
     let posted = network.now;
     while near.completions.borrow().is_empty() {
         network.step();
@@ -361,7 +354,7 @@ fn a_stream_of_reads_repairs_light_loss_with_few_timeouts() {
     let (mut posted, mut completed, mut timeouts) = (0, 0, 0);
     while completed < READS {
         let room = completed + DEPTH - posted;
-        network.engines[0].transport.post_send(2, std::iter::repeat_n(read, room));
+        network.post_send(0, 2, std::iter::repeat_n(read, room));
         posted += room;
         let before = network.now;
         assert!(network.step());

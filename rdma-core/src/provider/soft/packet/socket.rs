@@ -12,7 +12,8 @@ use socket2::{Domain, SockFilter, Type};
 use crate::address::Mac;
 use crate::provider::soft::link::cmsg::{self, Control, counted, find};
 
-/// The kernel caps it at `net.core.rmem_max` and `wmem_max`.
+/// The buffer that is asked for in each direction. The kernel caps it at
+/// `net.core.rmem_max` and `wmem_max`.
 const BUFFER_WANTED: usize = 4 << 20;
 const ADDRESS_LEN: libc::socklen_t = size_of::<sockaddr_ll>() as _;
 const DROP: SockFilter = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
@@ -24,11 +25,11 @@ pub(crate) struct PacketSocket {
 }
 
 pub(crate) struct Frame {
-    /// Without the tag. More than was copied, if the frame did not fit.
+    /// The length without the tag. It is more than was copied if the frame did not fit.
     pub len: usize,
     /// The tag's EtherType and control information.
     pub tag: Option<(u16, u16)>,
-    pub stamp: Option<u64>,
+    pub timestamp: Option<u64>,
 }
 
 impl PacketSocket {
@@ -57,7 +58,7 @@ impl PacketSocket {
         if !matches!(hardware, libc::ARPHRD_ETHER | libc::ARPHRD_LOOPBACK) {
             return Err(io::Error::other("it does not carry Ethernet frames"));
         }
-        // Binding to an interface that is down succeeds, and leaves this behind.
+        // Binding to an interface that is down succeeds, but leaves an error on the socket.
         socket.take_error()?.map_or(Ok(Self { socket, interface }), Err)
     }
 
@@ -93,7 +94,7 @@ impl PacketSocket {
         self.socket.attach_filter(&program)
     }
 
-    /// Opens the interface's own filter, for as long as the socket lives.
+    /// Makes the interface's own address filter pass more frames, for as long as the socket lives.
     fn listen_for(&self, kind: c_int, mac: Mac) -> io::Result<()> {
         let mut mr_address = [0; 8];
         mr_address[..6].copy_from_slice(&mac.octets());
@@ -102,8 +103,8 @@ impl PacketSocket {
         cmsg::set(&self.socket, SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, request)
     }
 
-    /// Joins the sockets that share frames by flow, or founds such a group. Returns the group.
-    pub fn share(&self, group: Option<u16>) -> io::Result<u16> {
+    /// Joins a group of sockets that share frames by flow, or starts a new one. Returns its id.
+    pub fn join_fanout(&self, group: Option<u16>) -> io::Result<u16> {
         let founding = if group.is_none() { libc::PACKET_FANOUT_FLAG_UNIQUEID } else { 0 };
         let mut value = (libc::PACKET_FANOUT_HASH | founding) << 16 | u32::from(group.unwrap_or(0));
         cmsg::set(&self.socket, SOL_PACKET, libc::PACKET_FANOUT, value)?;
@@ -140,7 +141,7 @@ impl PacketSocket {
             let tag = find::<libc::tpacket_auxdata>(&message, SOL_PACKET, libc::PACKET_AUXDATA)
                 .filter(|data| data.tp_status & libc::TP_STATUS_VLAN_VALID != 0)
                 .map(|data| (data.tp_vlan_tpid, data.tp_vlan_tci));
-            Ok(Frame { len, tag, stamp: cmsg::arrival_time(&message) })
+            Ok(Frame { len, tag, timestamp: cmsg::arrival_time(&message) })
         }
     }
 }

@@ -1,267 +1,287 @@
-//! An engine on its socket. Packets leave from the thread that posts, and are taken in by
-//! whichever thread polls.
+//! Reads a UDP socket, and gets each packet to the shard that has its queue pair.
+//!
+//! A thread reads the socket on behalf of the shard that it is polling. It copies the packets of
+//! other shards to their backlogs, lets the next thread read, and then processes its own packets
+//! where they lie. Afterwards it processes any backlog that no other thread has taken on, so a
+//! packet never waits for a shard's owner to poll.
+//!
+//! Each queue pair gets its packets in the order in which they were read, because backlogs are
+//! filled, and the reader's own is taken, only while `reading` is held.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, Ordering::Relaxed, fence};
+use std::sync::{
+    Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
+};
+use std::time::Instant;
 
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use rustc_hash::FxHashMap;
 
-use super::socket::{Inlet, Socket};
-use super::standby::TICK;
-use super::{EventFd, Mailbox};
+use super::backlog::Backlog;
+use super::shard::{Receiver, Shard};
+use super::socket::Socket;
+use super::timer::Timer;
 use crate::log;
-use crate::provider::soft::completion_queue::{Entries, Found, Poller};
-use crate::provider::soft::device::SETBACKS;
+use crate::provider::soft::link::{DEVICE_STATS, PollMode, Polled};
 use crate::sync::lock;
-use crate::transport::{Engine, News, Outbox, Transport};
+use crate::transport::{Counter, Fault};
+use crate::wire::roce::{Destination, GSI};
+use crate::work::Reason;
 
-/// Outboxes sent in one call. What remains waits for the next poll, after others' packets.
-const MAX_BURSTS: usize = 16;
-/// A send fails once for each error that is queued about any peer.
-const SEND_TRIES: usize = 4;
-/// Errors read in one poll.
+/// One poll takes at most this many entries from the socket's error queue.
 const MAX_ERRORS: usize = 256;
+/// A backlog that other threads keep refilling is left to the timer after this many rounds.
+const MAX_BACKLOG_ROUNDS: usize = 4;
 
-/// An engine, and whom it reports to.
-pub(crate) struct Station {
-    pub engine: Engine<Arc<Entries>>,
-    pub links: HashMap<u32, Arc<Mailbox>>,
-    pub listeners: HashMap<SocketAddr, Arc<EventFd>>,
-    outbox: Outbox,
-    /// When the timer is set to fire.
-    alarm: Option<Instant>,
-    /// The standby thread is looking in every tick, so nothing held back needs the timer.
-    pub(super) is_watched: bool,
+pub(super) struct Routes {
+    /// The connection manager's shard is the first.
+    pub shards: Vec<Arc<Shard>>,
+    pub by_destination: FxHashMap<Destination, Arc<Shard>>,
 }
 
-pub(crate) struct Core {
-    socket: Socket,
-    timer: OwnedFd,
-    /// Held from receiving until the engine has the packets, which keeps them in order. An empty
-    /// poll takes only this lock, so spinning does not get in the way of posting.
-    inlet: Mutex<Inlet>,
-    station: Mutex<Station>,
-    epoch: Instant,
-    /// Copies of the station's state. The alarm is in nanoseconds since the epoch.
-    alarm: AtomicU64,
-    is_holding: AtomicBool,
-    pub(super) has_errors: AtomicBool,
-    /// Changes whenever the application polls.
+pub(crate) struct Port {
+    pub(super) socket: Arc<Socket>,
+    pub(super) timer: Arc<Timer>,
+    /// The shard of the connection manager.
+    pub cm: Arc<Shard>,
+    routes: RwLock<Routes>,
+    /// The right to read the socket. It guards no state, and only orders the reads.
+    reading: Mutex<()>,
+    /// Changes whenever the application polls, which tells the standby thread to keep away.
     pub(super) polls: AtomicU64,
     pub(super) is_closing: AtomicBool,
 }
 
-impl Core {
+impl Port {
     pub(super) fn bind(address: SocketAddr) -> io::Result<Self> {
-        let socket = Socket::bind(address)?;
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let station = Station {
-            engine: Engine::new(socket.receive_buffer()?, &SETBACKS),
-            links: HashMap::new(),
-            listeners: HashMap::new(),
-            outbox: Outbox::new(socket.can_segment()),
-            alarm: None,
-            is_watched: false,
-        };
-        Ok(Self {
-            socket,
-            timer: rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?,
-            inlet: Mutex::new(Inlet::new()),
-            station: Mutex::new(station),
-            epoch: Instant::now(),
-            alarm: AtomicU64::new(u64::MAX),
-            is_holding: AtomicBool::new(false),
-            has_errors: AtomicBool::new(false),
-            polls: AtomicU64::new(0),
-            is_closing: AtomicBool::new(false),
-        })
+        let (socket, timer) = (Arc::new(Socket::bind(address)?), Arc::new(Timer::new()?));
+        let cm = Shard::new(&socket, &timer, None);
+        let by_destination = FxHashMap::from_iter([(Destination::Datagram(GSI), cm.clone())]);
+        let routes = RwLock::new(Routes { shards: vec![cm.clone()], by_destination });
+        let (reading, polls, is_closing) = Default::default();
+        Ok(Self { socket, timer, cm, routes, reading, polls, is_closing })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.socket.address
     }
 
-    pub fn stamp_arrivals(&self) -> io::Result<()> {
-        self.socket.stamp_arrivals()
-    }
-
     /// One of these is readable whenever [`poll`](Self::poll) has something to do.
-    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+    pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.socket.as_fd(), self.timer.as_fd()]
     }
 
-    /// Runs `action` on the station, and sends whatever results.
-    #[inline]
-    pub fn with<R>(&self, action: impl FnOnce(&mut Station, Instant) -> R) -> R {
-        let mut station = lock(&self.station);
-        let now = Instant::now();
-        let result = action(&mut station, now);
-        self.pump(&mut station, now);
-        result
+    pub(super) fn routes(&self) -> RwLockReadGuard<'_, Routes> {
+        self.routes.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// [`with`](Self::with) for a post, which often leaves nothing new to send or to time.
-    #[inline]
-    pub fn post<R>(&self, post: impl FnOnce(&mut Transport<Arc<Entries>>) -> R) -> R {
-        let mut station = lock(&self.station);
-        let transport = &mut station.engine.transport;
-        let result = post(transport);
-        if transport.has_ready() || transport.is_holding() != self.is_holding.load(Relaxed) {
-            self.pump(&mut station, Instant::now());
-        }
-        result
+    pub(super) fn routes_mut(&self) -> RwLockWriteGuard<'_, Routes> {
+        self.routes.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Polls for the application.
-    #[inline]
-    pub fn poll(&self, poller: Poller) -> Found {
-        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
-        self.release();
-        self.take_in(poller)
-    }
-
-    /// Sends what was held back for company.
-    #[inline]
-    pub(super) fn release(&self) {
-        if self.is_holding.load(Relaxed) {
-            self.with(|station, _| station.engine.transport.release());
+    /// Visits the shards without holding a lock. One may be visited twice if another is removed
+    /// meanwhile, but going backwards skips none.
+    pub(super) fn for_each_shard(&self, mut visit: impl FnMut(&Shard)) {
+        let count = self.routes().shards.len();
+        for index in (0..count).rev() {
+            let shard = self.routes().shards.get(index).cloned();
+            shard.inspect(|shard| visit(shard));
         }
     }
 
-    pub(super) fn take_in(&self, poller: Poller) -> Found {
-        let mut inlet = lock(&self.inlet);
-        let mut has_errors = self.has_errors.load(Relaxed);
-        let failed = self.socket.receive(&mut inlet, poller).is_err();
-        let more = failed || inlet.is_full();
-        // Errors wait for the packets before them: a peer says goodbye, and then its port closes.
-        if failed {
-            self.has_errors.store(true, Relaxed);
+    /// Takes in packets and errors, and acts on the timer.
+    pub(super) fn poll(&self, shard: &Shard, mode: PollMode) -> Polled {
+        let had_errors = self.socket.may_have_errors.load(Relaxed);
+        let read = self.read(shard, mode);
+        self.serve_backlog(shard);
+        let Some(Read { polled, has_forwarded, now }) = read else { return Polled::Nothing };
+        if has_forwarded {
+            self.for_each_shard(|shard| self.serve_backlog(shard));
         }
-        has_errors &= !more;
-        let is_due = || self.epoch.elapsed().as_nanos() as u64 >= self.alarm.load(Relaxed);
-        if has_errors || !inlet.is_empty() || is_due() {
-            self.with(|station, now| {
-                for (arrival, datagram) in inlet.datagrams() {
-                    station.engine.receive(arrival, datagram, now);
-                }
-                if has_errors {
-                    self.take_errors(station);
-                }
+        // Errors wait for the packets before them: a peer disconnects, and then its port closes.
+        if had_errors && polled != Polled::Partly {
+            self.take_errors(now);
+        }
+        if self.timer.take_expired(now) {
+            self.for_each_shard(|shard| {
+                self.serve_backlog(shard);
+                shard.flush_deferred();
+                shard.transmit(now);
             });
         }
-        match (more, inlet.is_empty()) {
-            (true, _) => Found::More,
-            (false, false) => Found::Some,
-            (false, true) => Found::Nothing,
+        polled
+    }
+
+    /// Reads the socket once. Returns `None` if a busy poll found another thread at work.
+    #[inline]
+    fn read(&self, shard: &Shard, mode: PollMode) -> Option<Read> {
+        let mut receiver = lock_for(mode, &shard.receiver)?;
+        let reading = lock_for(mode, &self.reading)?;
+        let polled = self.socket.receive(&mut receiver.batch, mode);
+        if receiver.batch.is_empty() {
+            drop(reading);
+            return Some(Read { polled, has_forwarded: false, now: Instant::now() });
+        }
+        let has_backlog = take_backlog(shard, &mut receiver);
+        self.forward(shard, &mut receiver);
+        drop(reading);
+
+        let now = Instant::now();
+        if has_backlog {
+            self.process_backlog(shard, &mut receiver, now);
+        }
+        let mut forwarded = receiver.forwarded.iter().peekable();
+        let packets = receiver.batch.packets().enumerate();
+        let own = packets.filter(|(index, _)| forwarded.next_if_eq(&index).is_none());
+        shard.receive(own.map(|(_, packet)| packet), now);
+        self.fail_disconnected(shard, now);
+        let has_forwarded = !receiver.forwarded.is_empty();
+        drop(receiver);
+        shard.transmit(now);
+        Some(Read { polled, has_forwarded, now })
+    }
+
+    /// Copies the packets of other shards to their backlogs. A packet for no known queue pair stays
+    /// with `own`, which counts it as dropped.
+    #[inline]
+    fn forward(&self, own: &Shard, Receiver { batch, forwarded, .. }: &mut Receiver) {
+        forwarded.clear();
+        let routes = self.routes();
+        // Most packets are for the same queue pair as the one before.
+        let (mut last_destination, mut backlog) = (None, None);
+        for (index, (arrival, packet)) in batch.packets().enumerate() {
+            let destination = Destination::peek(packet);
+            if destination != last_destination {
+                drop(backlog.take());
+                last_destination = destination;
+                let shard = destination.and_then(|to| routes.by_destination.get(&to));
+                backlog = shard.filter(|shard| !std::ptr::eq(&***shard, own)).map(|shard| {
+                    let backlog = lock(&shard.backlog);
+                    shard.has_backlog.store(true, Relaxed);
+                    backlog
+                });
+            }
+            if let Some(backlog) = &mut backlog {
+                forwarded.push(index);
+                if !backlog.push(arrival, packet) {
+                    DEVICE_STATS.count(Counter::Shed);
+                }
+            }
+        }
+    }
+
+    /// Processes a shard's backlog, unless another thread holds its receiver. Every thread calls
+    /// this after it has added to a backlog or released a receiver, so no packet is left behind.
+    #[inline]
+    fn serve_backlog(&self, shard: &Shard) {
+        for _ in 0..MAX_BACKLOG_ROUNDS {
+            // Either the thread that added packets gets the receiver, or its holder sees the flag.
+            fence(Ordering::SeqCst);
+            if !shard.has_backlog.load(Relaxed) {
+                return;
+            }
+            let Some(receiver) = lock_for(PollMode::Busy, &shard.receiver) else { return };
+            self.serve_backlog_once(shard, receiver, Instant::now());
+        }
+        self.timer.expire_by(Instant::now());
+    }
+
+    fn serve_backlog_once(
+        &self,
+        shard: &Shard,
+        mut receiver: MutexGuard<'_, Receiver>,
+        now: Instant,
+    ) {
+        if take_backlog(shard, &mut receiver) {
+            self.process_backlog(shard, &mut receiver, now);
+            drop(receiver);
+            shard.transmit(now);
+        }
+    }
+
+    fn process_backlog(&self, shard: &Shard, receiver: &mut Receiver, now: Instant) {
+        shard.receive(receiver.backlog.packets(), now);
+        // Handshakes come in bursts, whose memory is given back. Other shards keep theirs, so that
+        // their steady state allocates nothing.
+        if self.is_cm(shard) {
+            receiver.backlog = Backlog::default();
+        }
+        receiver.backlog.clear();
+        self.fail_disconnected(shard, now);
+    }
+
+    fn is_cm(&self, shard: &Shard) -> bool {
+        std::ptr::eq(shard, &*self.cm)
+    }
+
+    /// Waits until a shard has processed all of its packets that have been read so far.
+    fn catch_up(&self, shard: &Shard, now: Instant) {
+        self.serve_backlog_once(shard, lock(&shard.receiver), now);
+        self.serve_backlog(shard);
+    }
+
+    /// Fails the queue pairs whose peers have disconnected, after the packets that came before.
+    #[inline]
+    fn fail_disconnected(&self, shard: &Shard, now: Instant) {
+        if !self.is_cm(shard) {
+            return;
+        }
+        for number in shard.locked(|state| std::mem::take(&mut state.engine.output.disconnected)) {
+            let shard = self.routes().by_destination.get(&Destination::Connected(number)).cloned();
+            let Some(shard) = shard else { continue };
+            self.catch_up(&shard, now);
+            let fault = Fault::flush(Reason::PeerDisconnected);
+            shard.post(|engine| engine.rc.fail(number, fault, &mut engine.output));
         }
     }
 
     #[cold]
-    fn take_errors(&self, station: &mut Station) {
-        self.has_errors.store(false, Relaxed);
-        for _ in 0..MAX_ERRORS {
-            let Some((remote, error)) = self.socket.next_error() else { return };
-            log::trace!(%remote, %error, "undeliverable");
-            station.engine.undeliverable(remote, &error);
+    fn take_errors(&self, now: Instant) {
+        self.socket.may_have_errors.store(false, Relaxed);
+        let errors =
+            Vec::from_iter(std::iter::from_fn(|| self.socket.next_error()).take(MAX_ERRORS));
+        if errors.len() == MAX_ERRORS {
+            self.socket.may_have_errors.store(true, Relaxed);
         }
-        self.has_errors.store(true, Relaxed);
-    }
-
-    fn pump(&self, station: &mut Station, now: Instant) {
-        let mut more = true;
-        for _ in 0..MAX_BURSTS {
-            more = station.engine.transmit(&mut station.outbox, now);
-            if !station.outbox.batches.is_empty() {
-                more |= self.send(station);
-            }
-            if !more {
-                break;
-            }
-        }
-        if !station.engine.handshakes.news.is_empty() {
-            station.spread_news();
-        }
-        let is_holding = station.engine.transport.is_holding();
-        self.is_holding.store(is_holding, Relaxed);
-        let soon =
-            if more { Some(now) } else { (is_holding && !station.is_watched).then(|| now + TICK) };
-        let deadline = soon.into_iter().chain(station.engine.deadline()).min();
-        // Setting the timer is a system call, so a timer that is merely early is left to fire.
-        let is_stale = station.alarm.is_some_and(|alarm| alarm <= now);
-        if is_stale
-            || deadline.is_some_and(|deadline| station.alarm.is_none_or(|alarm| deadline < alarm))
-        {
-            station.alarm = deadline;
-            let since_epoch = deadline.map(|deadline| (deadline - self.epoch).as_nanos() as u64);
-            self.alarm.store(since_epoch.unwrap_or(u64::MAX), Relaxed);
-            self.set_timer(deadline.map(|deadline| deadline - now));
-        }
-    }
-
-    /// Empties the outbox. A packet that cannot be sent is lost like any other. Returns whether
-    /// the engine was told of a failure.
-    fn send(&self, Station { outbox, engine, .. }: &mut Station) -> bool {
-        let (mut next, mut tries, mut told) = (0, 0, false);
-        while let Some(batch) = outbox.batches.get(next) {
-            let sent = self.socket.send(&outbox.batches[next..], &outbox.bytes);
-            (next, tries) = match sent {
-                Ok(count) => (next + count, 0),
-                Err(_) if tries + 1 < SEND_TRIES => (next, tries + 1),
-                Err(error) => {
-                    log::trace!(remote = %batch.flow.remote, %error, "cannot send");
-                    // Some routes and devices cannot segment.
-                    let segmented = batch.bytes.len() > batch.segment_len;
-                    if segmented && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL)) {
-                        outbox.segmenting = false;
-                    } else if error.raw_os_error() != Some(libc::ECONNREFUSED) {
-                        engine.undeliverable(batch.flow.remote, &error);
-                        told = true;
-                    }
-                    (next + 1, 0)
-                }
-            };
-            if next < outbox.batches.len() {
-                self.has_errors.store(true, Relaxed);
-            }
-        }
-        outbox.clear();
-        told
-    }
-
-    /// Ends the standby thread's wait. It checks `is_closing` after anything that it does here.
-    pub(super) fn interrupt(&self) {
-        let _station = lock(&self.station);
-        self.set_timer(Some(Duration::ZERO));
-    }
-
-    fn set_timer(&self, after: Option<Duration>) {
-        let timespec = |duration: Duration| Timespec {
-            tv_sec: duration.as_secs() as _,
-            tv_nsec: duration.subsec_nanos() as _,
-        };
-        // Zero stops the timer.
-        let after = after.map_or(Duration::ZERO, |after| after.max(Duration::from_nanos(1)));
-        let setting =
-            Itimerspec { it_interval: timespec(Duration::ZERO), it_value: timespec(after) };
-        let _ = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
+        errors.iter().for_each(|(remote, error)| log::trace!(%remote, %error, "undeliverable"));
+        self.catch_up(&self.cm, now);
+        self.for_each_shard(|shard| {
+            self.catch_up(shard, now);
+            errors.iter().for_each(|(remote, error)| shard.undeliverable(*remote, error));
+            shard.transmit(now);
+        });
     }
 }
 
-impl Station {
-    #[cold]
-    fn spread_news(&mut self) {
-        for news in std::mem::take(&mut self.engine.handshakes.news) {
-            match news {
-                News::Requested(service) => self.listeners.get(&service).map(|bell| bell.signal()),
-                News::Link(id, news) => {
-                    self.links.get(&id).map(|mailbox| mailbox.deliver(id, news))
-                }
-            };
-        }
+/// The outcome of [`Port::read`].
+struct Read {
+    polled: Polled,
+    has_forwarded: bool,
+    now: Instant,
+}
+
+/// Moves a shard's backlog to its receiver. Returns whether there was any.
+#[inline]
+fn take_backlog(shard: &Shard, receiver: &mut Receiver) -> bool {
+    let has_backlog = shard.has_backlog.load(Relaxed);
+    if has_backlog {
+        let mut backlog = lock(&shard.backlog);
+        std::mem::swap(&mut *backlog, &mut receiver.backlog);
+        shard.has_backlog.store(false, Relaxed);
+    }
+    has_backlog
+}
+
+/// A poll before sleeping must wait for the lock. The holder may have read the socket just before
+/// the packet that woke this thread arrived, and that packet raises no second event.
+#[inline]
+fn lock_for<T>(mode: PollMode, mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::WouldBlock) if mode == PollMode::Busy => None,
+        Err(TryLockError::WouldBlock) => Some(lock(mutex)),
+        Err(TryLockError::Poisoned(error)) => Some(error.into_inner()),
     }
 }

@@ -7,6 +7,7 @@ use std::mem::zeroed;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrayvec::ArrayVec;
 use libc::{
@@ -15,72 +16,76 @@ use libc::{
 use socket2::{Domain, Type};
 
 use crate::host::canonical;
-use crate::provider::soft::completion_queue::Poller;
 use crate::provider::soft::link::cmsg::{self, Control, append, counted, find};
-use crate::transport::{Arrival, Batch, Flow, Outbox};
+use crate::provider::soft::link::{PollMode, Polled};
+use crate::transport::{Arrival, Flow, GsoGroup, SendBatch};
 
-/// Asked for in both directions; the kernel caps it at `net.core.rmem_max` and `wmem_max`.
+/// The buffer that is asked for in each direction. The kernel caps it at `net.core.rmem_max` and
+/// `wmem_max`.
 const BUFFER_WANTED: usize = 4 << 20;
-/// Each place takes one datagram, or up to 64 KiB of them that arrived as one.
-const PLACES: usize = 16;
-const PLACE_LEN: usize = 64 * 1024;
+/// Each slot of a batch takes one datagram, or up to 64 KiB of them that the kernel merged (GRO).
+const SLOTS: usize = 16;
+const SLOT_LEN: usize = 64 * 1024;
 
 pub(super) struct Socket {
     socket: socket2::Socket,
     pub address: SocketAddr,
+    /// The size of the receive buffer that the kernel granted.
+    pub receive_buffer: usize,
+    pub has_gso: bool,
+    /// A call has failed in a way that suggests entries in the error queue.
+    pub may_have_errors: AtomicBool,
 }
 
-/// Where received datagrams lie until the engine has taken them in.
-pub(super) struct Inlet {
+/// The buffers that one `recvmmsg` fills.
+pub(super) struct ReceiveBatch {
     bytes: Vec<u8>,
-    /// Set up once, since most polls find nothing. Each points to its parts and its place.
+    /// These are set up once, since most polls find nothing. Each points to its parts and its slot.
     messages: Vec<mmsghdr>,
     _parts: Vec<(sockaddr_in6, iovec, Control)>,
-    arrivals: ArrayVec<Filled, PLACES>,
-    /// How many places the last call offered.
+    datagrams: ArrayVec<Received, SLOTS>,
+    /// How many slots the last call offered.
     offered: usize,
 }
 
-// SAFETY: the pointers are into the inlet's own vectors, whose elements never move.
-unsafe impl Send for Inlet {}
+// SAFETY: the pointers are into the batch's own vectors, whose elements never move.
+unsafe impl Send for ReceiveBatch {}
 
-struct Filled {
+struct Received {
     flow: Flow,
     len: usize,
     segment_len: usize,
-    stamp: Option<u64>,
+    timestamp: Option<u64>,
 }
 
-impl Inlet {
+impl ReceiveBatch {
     pub fn new() -> Self {
-        let mut bytes = vec![0; PLACES * PLACE_LEN];
+        let mut bytes = vec![0; SLOTS * SLOT_LEN];
         let start: *mut u8 = bytes.as_mut_ptr();
-        let parts = (0..PLACES).map(|index| {
-            let data = iovec {
-                iov_base: start.wrapping_add(index * PLACE_LEN).cast(),
-                iov_len: PLACE_LEN,
-            };
+        let parts = (0..SLOTS).map(|index| {
+            let data =
+                iovec { iov_base: start.wrapping_add(index * SLOT_LEN).cast(), iov_len: SLOT_LEN };
             // SAFETY: all zeros is a valid address.
             (unsafe { zeroed() }, data, [0; _])
         });
         let mut _parts: Vec<_> = parts.collect();
         let messages =
             _parts.iter_mut().map(|(name, data, control)| message(name, data, control)).collect();
-        Self { bytes, messages, _parts, arrivals: ArrayVec::new(), offered: PLACES }
+        Self { bytes, messages, _parts, datagrams: ArrayVec::new(), offered: SLOTS }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.arrivals.is_empty()
+        self.datagrams.is_empty()
     }
 
-    pub fn is_full(&self) -> bool {
-        self.arrivals.len() == self.offered
-    }
-
-    pub fn datagrams(&self) -> impl Iterator<Item = (Arrival<'_>, &[u8])> {
-        self.arrivals.iter().zip(self.bytes.chunks(PLACE_LEN)).flat_map(|(filled, place)| {
-            let arrival = |position| Arrival { flow: &filled.flow, position, stamp: filled.stamp };
-            let datagrams = place[..filled.len].chunks(filled.segment_len).enumerate();
+    pub fn packets(&self) -> impl Iterator<Item = (Arrival<'_>, &[u8])> {
+        self.datagrams.iter().zip(self.bytes.chunks(SLOT_LEN)).flat_map(|(received, slot)| {
+            let arrival = |position| Arrival {
+                flow: &received.flow,
+                position,
+                timestamp: received.timestamp,
+            };
+            let datagrams = slot[..received.len].chunks(received.segment_len).enumerate();
             datagrams.map(move |(position, datagram)| (arrival(position as u16), datagram))
         })
     }
@@ -92,7 +97,8 @@ impl Socket {
             socket2::Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
         socket.set_recv_buffer_size(BUFFER_WANTED)?;
         socket.set_send_buffer_size(BUFFER_WANTED)?;
-        let mut this = Self { socket, address };
+        let (receive_buffer, may_have_errors) = (socket.recv_buffer_size()?, false.into());
+        let mut this = Self { socket, address, receive_buffer, has_gso: false, may_have_errors };
         let wildcard = address.ip().is_unspecified().into();
         // Unconnected and never fragmenting, the socket sends predictable IPv4 identifications.
         // Unconnected, it hears of a closed port only through the error queue.
@@ -109,6 +115,7 @@ impl Socket {
         }
         // Without this, datagrams only arrive one by one.
         let _ = this.set(IPPROTO_UDP, libc::UDP_GRO, 1);
+        this.has_gso = this.set(IPPROTO_UDP, libc::UDP_SEGMENT, 0).is_ok();
         this.socket.bind(&address.into())?;
         this.address = this.socket.local_addr()?.as_socket().unwrap_or(address);
         Ok(this)
@@ -118,32 +125,25 @@ impl Socket {
         cmsg::set(&self.socket, level, name, value)
     }
 
-    pub fn stamp_arrivals(&self) -> io::Result<()> {
+    pub fn enable_timestamps(&self) -> io::Result<()> {
         self.set(libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 1)
     }
 
-    pub fn can_segment(&self) -> bool {
-        self.set(IPPROTO_UDP, libc::UDP_SEGMENT, 0).is_ok()
-    }
-
-    pub fn receive_buffer(&self) -> io::Result<usize> {
-        self.socket.recv_buffer_size()
-    }
-
-    /// Sends batches, whose bytes are in `bytes`, and returns how many went.
-    pub fn send(&self, batches: &[Batch], bytes: &[u8]) -> io::Result<usize> {
-        let mut parts = ArrayVec::<(sockaddr_in6, iovec, Control), { Outbox::MAX_BATCHES }>::new();
-        for batch in batches.iter().take(parts.capacity()) {
-            let data = &bytes[batch.bytes.clone()];
+    /// Sends groups, whose bytes are in `bytes`, and returns how many went.
+    pub fn send(&self, groups: &[GsoGroup], bytes: &[u8]) -> io::Result<usize> {
+        let mut parts =
+            ArrayVec::<(sockaddr_in6, iovec, Control), { SendBatch::MAX_GROUPS }>::new();
+        for group in groups.iter().take(parts.capacity()) {
+            let data = &bytes[group.bytes.clone()];
             let data = iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() };
-            parts.push((self.name_of(batch.flow.remote), data, [0; _]));
+            parts.push((self.name_of(group.flow.remote), data, [0; _]));
         }
-        let mut messages = ArrayVec::<mmsghdr, { Outbox::MAX_BATCHES }>::new();
-        for (batch, (name, data, control)) in batches.iter().zip(&mut parts) {
+        let mut messages = ArrayVec::<mmsghdr, { SendBatch::MAX_GROUPS }>::new();
+        for (group, (name, data, control)) in groups.iter().zip(&mut parts) {
             let mut message = message(name, data, control);
             message.msg_hdr.msg_controllen = 0;
             // SAFETY: the control buffer is aligned, and has room for all three messages.
-            unsafe { self.describe(&mut message.msg_hdr, batch) };
+            unsafe { self.describe(&mut message.msg_hdr, group) };
             messages.push(message);
         }
         let (socket, count) = (self.socket.as_raw_fd(), messages.len() as u32);
@@ -154,14 +154,14 @@ impl Socket {
     /// # Safety
     ///
     /// The message must point to a whole [`Control`], of which it uses none yet.
-    unsafe fn describe(&self, message: &mut msghdr, batch: &Batch) {
+    unsafe fn describe(&self, message: &mut msghdr, group: &GsoGroup) {
         // SAFETY: the messages take at most 24 + 24 + 40 bytes, and the zeroed structs are integers.
         unsafe {
-            if batch.bytes.len() > batch.segment_len {
-                append(message, IPPROTO_UDP, libc::UDP_SEGMENT, batch.segment_len as u16);
+            if group.bytes.len() > group.segment_len {
+                append(message, IPPROTO_UDP, libc::UDP_SEGMENT, group.segment_len as u16);
             }
             // Connections share the socket, so each send names its own class.
-            match (c_int::from(batch.flow.traffic_class), batch.flow.remote) {
+            match (c_int::from(group.flow.traffic_class), group.flow.remote) {
                 (0, _) => {}
                 (class, SocketAddr::V4(_)) => append(message, IPPROTO_IP, libc::IP_TOS, class),
                 (class, SocketAddr::V6(_)) => {
@@ -169,7 +169,7 @@ impl Socket {
                 }
             }
             // The ICRC covers the source address, so the kernel must not choose it.
-            match batch.flow.local.ip() {
+            match group.flow.local.ip() {
                 _ if !self.address.ip().is_unspecified() => {}
                 IpAddr::V4(source) => {
                     let ipi_spec_dst = libc::in_addr { s_addr: source.to_bits().to_be() };
@@ -193,22 +193,28 @@ impl Socket {
         }
     }
 
-    /// Refills the inlet. An error is one from the error queue, and says nothing about the socket.
-    pub fn receive(&self, inlet: &mut Inlet, poller: Poller) -> io::Result<()> {
-        // What ends a silence mostly comes alone, and looking for more would delay it.
-        inlet.offered = if poller == Poller::Awake && inlet.is_empty() { 1 } else { PLACES };
-        inlet.arrivals.clear();
-        let (socket, places) = (self.socket.as_raw_fd(), inlet.offered as u32);
-        // SAFETY: there are so many messages, each pointing to as much of the inlet as it says.
+    /// Refills the batch.
+    pub fn receive(&self, batch: &mut ReceiveBatch, mode: PollMode) -> Polled {
+        // The first packet after an empty poll usually comes alone. Asking for more would delay it,
+        // because the kernel would look for a second before returning.
+        batch.offered = if mode == PollMode::Busy && batch.is_empty() { 1 } else { SLOTS };
+        batch.datagrams.clear();
+        let (socket, slots) = (self.socket.as_raw_fd(), batch.offered as u32);
+        // SAFETY: there are so many messages, each pointing to as much of the batch as it says.
         let count = unsafe {
-            libc::recvmmsg(socket, inlet.messages.as_mut_ptr(), places, 0, ptr::null_mut())
+            libc::recvmmsg(socket, batch.messages.as_mut_ptr(), slots, 0, ptr::null_mut())
         };
         let count = match counted(count) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            count => count?,
+            Ok(count) => count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Polled::Nothing,
+            // Any other error stands for an entry in the error queue. Packets may still be waiting.
+            Err(_) => {
+                self.may_have_errors.store(true, Ordering::Relaxed);
+                return Polled::Partly;
+            }
         };
-        for message in inlet.messages.iter_mut().take(count) {
-            let (len, message) = ((message.msg_len as usize).min(PLACE_LEN), &mut message.msg_hdr);
+        for message in batch.messages.iter_mut().take(count) {
+            let (len, message) = ((message.msg_len as usize).min(SLOT_LEN), &mut message.msg_hdr);
             // SAFETY: the kernel has filled the message in, and each kind is read as its type.
             let (remote, segment, destination) = unsafe {
                 let v4 = find::<libc::in_pktinfo>(message, IPPROTO_IP, libc::IP_PKTINFO)
@@ -221,12 +227,17 @@ impl Socket {
                 destination.map_or(self.address, |ip| SocketAddr::new(ip, self.address.port()));
             let segment_len = segment.map_or(len, |len| len as usize).max(1);
             // SAFETY: the kernel has filled the message in.
-            let stamp = unsafe { cmsg::arrival_time(message) };
+            let timestamp = unsafe { cmsg::arrival_time(message) };
             (message.msg_namelen, message.msg_controllen) =
                 (size_of::<sockaddr_in6>() as _, size_of::<Control>() as _);
-            inlet.arrivals.push(Filled { flow: Flow::new(local, remote), len, segment_len, stamp });
+            batch.datagrams.push(Received {
+                flow: Flow::new(local, remote),
+                len,
+                segment_len,
+                timestamp,
+            });
         }
-        Ok(())
+        if count == batch.offered { Polled::Partly } else { Polled::Everything }
     }
 
     /// The next entry of the error queue: where a packet was going, and why it did not get there.
@@ -247,11 +258,11 @@ impl Socket {
         }
     }
 
-    /// `address` in the socket's family. An IPv4 name is shorter, and fills the start.
+    /// Converts `address` to the socket's family. A `sockaddr_in` is shorter, and fills the start.
     fn name_of(&self, address: SocketAddr) -> sockaddr_in6 {
         let (port, ip) = (address.port().to_be(), crate::address::Gid::from(address.ip()).octets());
         let (family, flowinfo, scope) = match (self.address, address) {
-            // Where `sockaddr_in` has its address.
+            // `sockaddr_in` has its address where `sockaddr_in6` has its flow information.
             (SocketAddr::V4(_), SocketAddr::V4(v4)) => {
                 (libc::AF_INET, v4.ip().to_bits().to_be(), 0)
             }

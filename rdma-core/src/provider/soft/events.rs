@@ -7,14 +7,14 @@ use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use super::Device;
-use super::device::EVENTS;
+use super::device::Device;
+use super::link::DEVICE_EVENTS;
 use crate::description::{DeviceEvent, Port, PortState};
 use crate::error::{Error, Result};
-use crate::provider::api::Subscribers;
+use crate::provider::api::{self, Device as _, Subscriber, Subscribers};
 use crate::sync::lock;
 
-pub(crate) struct HostWatch {
+pub(crate) struct PortEvents {
     netlink: OwnedFd,
     port: Mutex<Port>,
 }
@@ -23,7 +23,7 @@ fn port() -> Result<Port> {
     Ok(Device.ports()?.remove(0))
 }
 
-impl HostWatch {
+impl PortEvents {
     pub(super) fn new() -> Result<Self> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         let subscribe = || {
@@ -36,21 +36,24 @@ impl HostWatch {
             subscribe().map_err(|error| Error::os("watch the network interfaces", error))?;
         Ok(Self { netlink, port: Mutex::new(port()?) })
     }
+}
 
-    pub(super) fn event_descriptor(&self) -> BorrowedFd<'_> {
+impl api::EventSource for PortEvents {
+    fn descriptor(&self) -> BorrowedFd<'_> {
         self.netlink.as_fd()
     }
 
-    pub(super) fn subscribers(&self) -> &Subscribers {
-        &EVENTS
+    fn subscribers(&self) -> &Subscribers {
+        &DEVICE_EVENTS
     }
 
-    /// How the port differs from when it was last looked at. The messages only say when to look.
-    pub(super) fn changes(&self) -> impl Iterator<Item = DeviceEvent> {
+    /// Compares the port with its last known state. Netlink's messages only say when to do that.
+    fn read(&self, reader: &Subscriber) {
         let mut known = lock(&self.port);
-        let told =
+        let has_message =
             || matches!(rustix::io::read(&self.netlink, &mut [0; 1]), Ok(_) | Err(Errno::NOBUFS));
-        let messages = std::iter::repeat_with(told).take_while(|&told| told).count();
+        let messages =
+            std::iter::repeat_with(has_message).take_while(|&has_message| has_message).count();
         let now = (messages > 0).then(port).and_then(Result::ok).unwrap_or_else(|| known.clone());
         let before = std::mem::replace(&mut *known, now.clone());
         let state = match now.state {
@@ -58,6 +61,8 @@ impl HostWatch {
             _ => DeviceEvent::PortDown(now.number),
         };
         let gids = (now.gids != before.gids).then_some(DeviceEvent::GidsChanged(now.number));
-        gids.into_iter().chain((now.state != before.state).then_some(state))
+        drop(known);
+        let changes = gids.into_iter().chain((now.state != before.state).then_some(state));
+        changes.for_each(|event| reader.deliver(event));
     }
 }

@@ -1,0 +1,60 @@
+//! An embedded memory registration. Only memory that peers may access needs a key.
+
+use std::sync::{Arc, Mutex};
+
+use crate::buffer::{Access, Location, Medium};
+use crate::error::{Error, ErrorKind, Result};
+use crate::host;
+use crate::provider::api;
+use crate::sync::lock;
+use crate::transport::{KeyTable, Region};
+
+pub(crate) struct Registration(Option<Exposed>);
+
+struct Exposed {
+    key: u32,
+    region: Arc<Region>,
+    keys: Arc<KeyTable>,
+}
+
+impl Registration {
+    pub(super) fn new(keys: &Arc<KeyTable>, memory: Location, access: Access) -> Result<Self> {
+        if memory.medium != Medium::Host {
+            let message = "the embedded provider cannot reach a device's memory; use an adapter, \
+                           or copy through the host's memory";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if !access.admits_peers() {
+            return Ok(Self(None));
+        }
+        let region = Arc::new(Region { access, memory: Mutex::new(memory.span) });
+        loop {
+            let key = host::random()? as u32;
+            if keys.insert(key, &region) {
+                return Ok(Self(Some(Exposed { key, region, keys: keys.clone() })));
+            }
+        }
+    }
+}
+
+impl api::Registration for Registration {
+    fn local_key(&self) -> u32 {
+        0
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.0.as_ref().map_or(0, |exposed| exposed.key)
+    }
+
+    fn exclusively(&self, access: impl FnOnce()) {
+        let _memory = self.0.as_ref().map(|exposed| lock(&exposed.region.memory));
+        access();
+    }
+
+    fn deregister(self) -> Result<()> {
+        if let Some(Exposed { key, keys, .. }) = self.0 {
+            keys.remove(key);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,272 @@
+//! One engine on a port, with its lock. The lock covers the engine and nothing else: packets are
+//! checked before it is taken, and are sent, like wake-ups and events, after it is released.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use arrayvec::ArrayVec;
+
+use super::backlog::Backlog;
+use super::cm_channel::CmChannels;
+use super::socket::{ReceiveBatch, Socket};
+use super::standby::TICK;
+use super::timer::Timer;
+use crate::description::DeviceEvent;
+use crate::log;
+use crate::provider::soft::link::{CompletionRing, DEVICE_EVENTS, DEVICE_STATS};
+use crate::sync::lock;
+use crate::transport::{Arrival, Counter, Engine, Packet, SendBatch};
+
+/// One call sends at most this many batches, so that a large transfer cannot keep its thread.
+const MAX_BATCHES: usize = 16;
+/// A send fails once for each error that the socket has queued, whichever peer that is about.
+const SEND_TRIES: usize = 4;
+/// This many packets are checked at a time. They are still in the cache when they are copied.
+const CHUNK: usize = 16;
+
+pub(crate) struct State {
+    pub engine: Engine,
+    pub channels: CmChannels,
+    /// `None` while a thread is sending it. That thread runs the engine again afterwards, so others
+    /// leave their packets to it, and the packets stay in order.
+    batch: Option<Box<SendBatch>>,
+}
+
+enum Step {
+    Send(Box<SendBatch>),
+    /// There is nothing more to send before this deadline.
+    Finished(Option<Instant>),
+    OtherThreadIsSending,
+}
+
+impl State {
+    /// Takes back the batch that the caller has just sent, if any, and lends it out again if the
+    /// engine fills it.
+    #[inline]
+    fn next_step(&mut self, emptied: Option<Box<SendBatch>>, may_send: bool, now: Instant) -> Step {
+        let Some(mut batch) = emptied.or_else(|| self.batch.take()) else {
+            return Step::OtherThreadIsSending;
+        };
+        if may_send {
+            self.engine.transmit(&mut batch, now);
+        }
+        if !batch.is_empty() {
+            return Step::Send(batch);
+        }
+        self.batch = Some(batch);
+        // The next poll normally sends what is deferred. The timer is in case none comes.
+        let own =
+            if may_send { self.engine.rc.has_deferred().then(|| now + TICK) } else { Some(now) };
+        Step::Finished(own.into_iter().chain(self.engine.deadline()).min())
+    }
+}
+
+/// The buffers of the one thread at a time that gives a shard its packets.
+pub(super) struct Receiver {
+    pub batch: ReceiveBatch,
+    /// The indices of the packets in `batch` that were for other shards.
+    pub forwarded: Vec<usize>,
+    /// The shard's backlog is swapped with this one, so that it can refill while this is processed.
+    pub backlog: Backlog,
+}
+
+pub(crate) struct Shard {
+    socket: Arc<Socket>,
+    timer: Arc<Timer>,
+    /// Where completions go. The connection manager's shard has none.
+    ring: Option<Arc<CompletionRing>>,
+    state: Mutex<State>,
+    /// Mirrors the engine, so that a poll with nothing to do need not lock it.
+    has_deferred: AtomicBool,
+    pub(super) receiver: Mutex<Receiver>,
+    pub(super) backlog: Mutex<Backlog>,
+    pub(super) has_backlog: AtomicBool,
+}
+
+impl Shard {
+    pub(super) fn new(
+        socket: &Arc<Socket>,
+        timer: &Arc<Timer>,
+        ring: Option<Arc<CompletionRing>>,
+    ) -> Arc<Self> {
+        let state = State {
+            engine: Engine::new(socket.receive_buffer),
+            channels: CmChannels::default(),
+            batch: Some(Box::new(SendBatch::new(socket.has_gso))),
+        };
+        let (forwarded, backlog) = Default::default();
+        Arc::new(Self {
+            socket: socket.clone(),
+            timer: timer.clone(),
+            ring,
+            state: Mutex::new(state),
+            has_deferred: false.into(),
+            receiver: Mutex::new(Receiver { batch: ReceiveBatch::new(), forwarded, backlog }),
+            backlog: Mutex::default(),
+            has_backlog: false.into(),
+        })
+    }
+
+    /// Runs `action` under the lock, and delivers the completions and events that it causes.
+    #[inline]
+    pub fn locked<R>(&self, action: impl FnOnce(&mut State) -> R) -> R {
+        let time = self.ring.as_ref().and_then(|ring| ring.time());
+        let mut state = lock(&self.state);
+        let result = action(&mut state);
+        let Engine { rc, cm, output, .. } = &mut state.engine;
+        self.has_deferred.store(rc.has_deferred(), Relaxed);
+        // Completions enter the ring under the lock. That keeps them in order, and puts each one
+        // there before any thread can send the acknowledgement of its message.
+        let ring = self.ring.as_ref().filter(|_| !output.completions.is_empty());
+        if let Some(ring) = ring {
+            output.completions.drain(..).for_each(|completion| ring.push(completion, time));
+        }
+        if cm.events.is_empty() && output.failed.is_empty() {
+            drop(state);
+        } else {
+            unlock_and_announce(state);
+        }
+        ring.inspect(|ring| ring.notify());
+        result
+    }
+
+    /// Runs `action`, and returns only once the packets that it causes have been sent. A queue pair
+    /// that stops relies on this to get its last acknowledgement out before its disconnect.
+    pub fn run<R>(&self, action: impl FnOnce(&mut State, Instant) -> R) -> R {
+        let now = Instant::now();
+        let result = self.locked(|state| action(state, now));
+        while !self.transmit(now) {
+            std::thread::yield_now();
+        }
+        result
+    }
+
+    /// Runs a post on a connection. Most posts leave nothing new to send and no deadline to set.
+    #[inline]
+    pub fn post<R>(&self, post: impl FnOnce(&mut Engine) -> R) -> R {
+        let (result, needs_transmit) = self.locked(|State { engine, .. }| {
+            let had_deferred = engine.rc.has_deferred();
+            let result = post(engine);
+            (result, engine.rc.has_ready() || engine.rc.has_deferred() != had_deferred)
+        });
+        if needs_transmit {
+            self.transmit(Instant::now());
+        }
+        result
+    }
+
+    /// Sends the requests and acknowledgements that were waiting to share a system call.
+    #[inline]
+    pub(super) fn flush_deferred(&self) {
+        if self.has_deferred.load(Relaxed) {
+            self.locked(|state| state.engine.rc.flush_deferred());
+            self.transmit(Instant::now());
+        }
+    }
+
+    /// Gives packets to the engine. The caller holds `receiver`, and transmits afterwards.
+    #[inline]
+    pub(super) fn receive<'a>(
+        &self,
+        mut arrivals: impl Iterator<Item = (Arrival<'a>, &'a [u8])>,
+        now: Instant,
+    ) {
+        let mut last_drop = None;
+        let mut count_drop = |arrival: Arrival<'_>, why| {
+            DEVICE_STATS.count(why);
+            last_drop = Some((arrival.flow.remote, why));
+        };
+        let mut packets = ArrayVec::<Packet<'_>, CHUNK>::new();
+        loop {
+            while !packets.is_full()
+                && let Some((arrival, bytes)) = arrivals.next()
+            {
+                match Packet::parse(arrival, bytes) {
+                    Some(packet) => packets.push(packet),
+                    None => count_drop(arrival, Counter::Corrupt),
+                }
+            }
+            if packets.is_empty() {
+                break;
+            }
+            self.locked(|state| {
+                for packet in &packets {
+                    if let Err(why) = state.engine.receive(packet, now) {
+                        count_drop(packet.arrival, why);
+                    }
+                }
+            });
+            packets.clear();
+        }
+        if let Some((from, why)) = last_drop {
+            log::trace!(%from, ?why, "dropped");
+        }
+    }
+
+    /// Sends what the engine has, and sets the timer for its next deadline. Returns false if it
+    /// left that to another thread, which is sending now.
+    pub fn transmit(&self, now: Instant) -> bool {
+        let (mut emptied, mut sent) = (None, 0);
+        loop {
+            match self.locked(|state| state.next_step(emptied.take(), sent < MAX_BATCHES, now)) {
+                Step::Send(batch) => self.send(emptied.insert(batch)),
+                Step::Finished(deadline) => {
+                    deadline.inspect(|&deadline| self.timer.expire_by(deadline));
+                    return true;
+                }
+                Step::OtherThreadIsSending => return false,
+            }
+            sent += 1;
+        }
+    }
+
+    /// Empties the batch. A packet that cannot be sent is lost like any other.
+    fn send(&self, batch: &mut SendBatch) {
+        batch.write_icrcs();
+        let (mut next, mut tries) = (0, 0);
+        while let Some(group) = batch.groups.get(next) {
+            (next, tries) = match self.socket.send(&batch.groups[next..], &batch.bytes) {
+                Ok(count) => (next + count, 0),
+                Err(_) if tries + 1 < SEND_TRIES => (next, tries + 1),
+                Err(error) => {
+                    // Some routes and devices cannot segment.
+                    let is_segmented = group.bytes.len() > group.segment_len;
+                    match error.raw_os_error() {
+                        Some(libc::EIO | libc::EINVAL) if is_segmented => batch.has_gso = false,
+                        // This comes from the error queue, and may be about any peer.
+                        Some(libc::ECONNREFUSED) => {}
+                        _ => self.undeliverable(group.flow.remote, &error),
+                    }
+                    log::trace!(remote = %group.flow.remote, %error, "cannot send");
+                    (next + 1, 0)
+                }
+            };
+            if next < batch.groups.len() {
+                self.socket.may_have_errors.store(true, Relaxed);
+            }
+        }
+        batch.clear();
+    }
+
+    pub(super) fn undeliverable(&self, remote: SocketAddr, error: &io::Error) {
+        let errno = error.raw_os_error().unwrap_or(0);
+        self.locked(|state| state.engine.undeliverable(remote, errno));
+    }
+}
+
+/// Queues the engine's events under the lock, which keeps them in order, and wakes their readers
+/// after releasing it.
+#[cold]
+fn unlock_and_announce(mut state: std::sync::MutexGuard<'_, State>) {
+    let failed = std::mem::take(&mut state.engine.output.failed);
+    let events = std::mem::take(&mut state.engine.cm.events);
+    let channels: Vec<_> = events.into_iter().filter_map(|e| state.channels.queue(e)).collect();
+    drop(state);
+    channels.iter().for_each(|channel| channel.ready.signal());
+    for number in failed {
+        DEVICE_EVENTS.announce(DeviceEvent::QueuePairFailed(number));
+    }
+}

@@ -1,0 +1,85 @@
+//! Passes packets to the three protocols, and collects what they have to send.
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use super::cm::ConnectionManager;
+use super::output::Output;
+use super::packet::Packet;
+use super::rc::{Fault, Scheduler};
+use super::send_batch::SendBatch;
+use super::stats::Counter;
+use super::ud::DatagramPairs;
+use crate::wire::cm::Message;
+use crate::wire::mad::GSI_Q_KEY;
+use crate::wire::roce::{GSI, Operation};
+use crate::work::Reason;
+
+/// Any number of queue pairs and handshakes, which one thread at a time works on.
+pub(crate) struct Engine {
+    pub rc: Scheduler,
+    pub ud: DatagramPairs,
+    pub cm: ConnectionManager,
+    pub output: Output,
+}
+
+impl Engine {
+    /// `receive_buffer` is how many bytes the link can hold until the engine is given them.
+    pub fn new(receive_buffer: usize) -> Self {
+        let (ud, cm, output) = Default::default();
+        Self { rc: Scheduler::new(receive_buffer), ud, cm, output }
+    }
+
+    /// Processes a packet, or says why it was dropped.
+    #[inline]
+    pub fn receive(&mut self, packet: &Packet<'_>, now: Instant) -> Result<(), Counter> {
+        let earlier = self.output.completions.len();
+        match packet.header.operation {
+            Operation::Datagram { q_key: GSI_Q_KEY, .. } if packet.header.destination == GSI => {
+                let message = Message::parse(packet.payload).ok_or(Counter::Corrupt)?;
+                let disconnected = self.cm.receive(packet.arrival.flow, message, now)?;
+                self.output.disconnected.extend(disconnected);
+            }
+            Operation::Datagram { .. } => self.ud.receive(packet, &mut self.output)?,
+            _ => self.rc.receive(packet, &mut self.output, now)?,
+        }
+        if let Some(timestamp) = packet.arrival.timestamp {
+            let caused = &mut self.output.completions[earlier..];
+            caused.iter_mut().for_each(|completion| completion.report.set_ticks(timestamp));
+        }
+        Ok(())
+    }
+
+    /// The network could not deliver a packet to `remote`, and gave `errno` as the reason.
+    pub fn undeliverable(&mut self, remote: SocketAddr, errno: i32) {
+        use libc::{EACCES, ECONNREFUSED, EHOSTUNREACH, EMSGSIZE, ENETUNREACH};
+        // Any other error may be temporary, so a connection retries until its peer timeout.
+        let fatal = match errno {
+            ECONNREFUSED => Some(Reason::PortClosed),
+            EMSGSIZE => Some(Reason::PacketTooLarge),
+            _ => None,
+        };
+        if let Some(reason) = fatal {
+            self.rc.fail_towards(remote, Fault::peer_lost(reason), &mut self.output);
+        }
+        if matches!(errno, ECONNREFUSED | EHOSTUNREACH | ENETUNREACH | EACCES) {
+            self.cm.undeliverable(remote, errno);
+        }
+    }
+
+    /// Acts on the timers that have expired, and adds packets to `batch` until it is full or there
+    /// is nothing more to send.
+    #[inline]
+    pub fn transmit(&mut self, batch: &mut SendBatch, now: Instant) {
+        // Connections come first, so that a disconnect cannot overtake their acknowledgements.
+        self.rc.transmit(batch, &mut self.output, now);
+        self.cm.transmit(batch, now);
+        self.ud.transmit(batch, &mut self.output);
+    }
+
+    /// When [`transmit`](Self::transmit) must next be called, even if nothing else happens.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.rc.deadline().into_iter().chain(self.cm.deadline()).min()
+    }
+}

@@ -1,0 +1,50 @@
+//! A received packet, and the addresses that packets travel between.
+
+use std::net::SocketAddr;
+
+use crate::wire::icrc;
+use crate::wire::roce::Header;
+
+/// The two ends of a packet, and its traffic class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Flow {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    /// The IP type of service. It is not read from packets that arrive, which have 0 here.
+    pub traffic_class: u8,
+}
+
+impl Flow {
+    pub fn new(local: SocketAddr, remote: SocketAddr) -> Self {
+        Self { local, remote, traffic_class: 0 }
+    }
+}
+
+/// What the link knows about a packet, apart from its bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival<'a> {
+    pub flow: &'a Flow,
+    /// The packet's index among those that the kernel merged (GRO), which is usually also its IPv4
+    /// identification.
+    pub position: u16,
+    /// The kernel's time of arrival, if it was asked for.
+    pub timestamp: Option<u64>,
+}
+
+/// A packet that has arrived intact.
+pub(crate) struct Packet<'a> {
+    pub arrival: Arrival<'a>,
+    pub header: Header,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Packet<'a> {
+    /// Checks the ICRC and parses the headers. This needs no protocol state, so a link does it
+    /// before it locks an engine.
+    #[inline]
+    pub fn parse(arrival: Arrival<'a>, bytes: &'a [u8]) -> Option<Self> {
+        let Arrival { flow, position, .. } = arrival;
+        let intact = icrc::verify(flow.remote, flow.local, position, bytes)?;
+        Header::parse(intact).map(|(header, payload)| Self { arrival, header, payload })
+    }
+}
