@@ -383,7 +383,7 @@ impl ConnectionManager {
             let mad = message.emit();
             batch.push_with(&flow, &header, mad.len(), |bytes| bytes.extend_from_slice(&mad));
         }
-        if self.outgoing.is_empty() {
+        if self.outgoing.is_empty() && self.outgoing.capacity() > 4 {
             self.outgoing.shrink_to(4);
         }
     }

@@ -46,7 +46,7 @@ impl SendBatch {
 
     /// A full batch still has room for one acknowledgement.
     #[inline]
-    pub(super) fn is_full(&self) -> bool {
+    pub fn is_full(&self) -> bool {
         self.bytes.len() >= CAPACITY || self.groups.len() >= Self::MAX_GROUPS - 1
     }
 

@@ -11,7 +11,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering, Ordering::Relaxed, fence};
+use std::sync::atomic::{AtomicBool, Ordering, Ordering::Relaxed, fence};
 use std::sync::{
     Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
 };
@@ -49,8 +49,6 @@ pub(crate) struct Port {
     routes: RwLock<Routes>,
     /// The right to read the socket. It guards no state, and only orders the reads.
     reading: Mutex<()>,
-    /// Changes whenever the application polls, which tells the standby thread to keep away.
-    pub(super) polls: AtomicU64,
     pub(super) is_closing: AtomicBool,
 }
 
@@ -60,8 +58,8 @@ impl Port {
         let cm = Shard::new(&socket, &timer, None);
         let by_destination = FxHashMap::from_iter([(Destination::Datagram(GSI), cm.clone())]);
         let routes = RwLock::new(Routes { shards: vec![cm.clone()], by_destination });
-        let (reading, polls, is_closing) = Default::default();
-        Ok(Self { socket, timer, cm, routes, reading, polls, is_closing })
+        let (reading, is_closing) = Default::default();
+        Ok(Self { socket, timer, cm, routes, reading, is_closing })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -107,8 +105,7 @@ impl Port {
         if self.timer.take_expired(now) {
             self.for_each_shard(|shard| {
                 self.serve_backlog(shard);
-                shard.flush_deferred();
-                shard.transmit(now);
+                shard.on_timer(now);
             });
         }
         polled
@@ -132,12 +129,15 @@ impl Port {
         if has_backlog {
             self.process_backlog(shard, &mut receiver, now);
         }
-        let mut forwarded = receiver.forwarded.iter().peekable();
-        let packets = receiver.batch.packets().enumerate();
-        let own = packets.filter(|(index, _)| forwarded.next_if_eq(&index).is_none());
-        shard.receive(own.map(|(_, packet)| packet), now);
+        let (packets, has_forwarded) = (receiver.batch.packets(), !receiver.forwarded.is_empty());
+        if has_forwarded {
+            let mut forwarded = receiver.forwarded.iter().peekable();
+            let own = packets.enumerate().filter(|(at, _)| forwarded.next_if_eq(&at).is_none());
+            shard.receive(own.map(|(_, packet)| packet), now);
+        } else {
+            shard.receive(packets, now);
+        }
         self.fail_disconnected(shard, now);
-        let has_forwarded = !receiver.forwarded.is_empty();
         drop(receiver);
         shard.transmit(now);
         Some(Read { polled, has_forwarded, now })

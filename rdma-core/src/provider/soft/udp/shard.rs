@@ -33,11 +33,18 @@ pub(crate) struct State {
     /// `None` while a thread is sending it. That thread runs the engine again afterwards, so others
     /// leave their packets to it, and the packets stay in order.
     batch: Option<Box<SendBatch>>,
+    /// The batch was too small, or the engine may have changed while the batch was being sent.
+    may_have_more: bool,
+    /// The port's timer expires by this time.
+    timer_set_for: Option<Instant>,
+    /// The standby thread checks the shard every tick, so what is deferred needs no timer. Setting
+    /// one that often would cost a busy application several percent.
+    is_watched: bool,
 }
 
 enum Step {
     Send(Box<SendBatch>),
-    /// There is nothing more to send before this deadline.
+    /// There is nothing more to send now. The timer must be moved forward to this deadline, if any.
     Finished(Option<Instant>),
     OtherThreadIsSending,
 }
@@ -47,20 +54,26 @@ impl State {
     /// engine fills it.
     #[inline]
     fn next_step(&mut self, emptied: Option<Box<SendBatch>>, may_send: bool, now: Instant) -> Step {
+        let must_fill = emptied.is_none() || self.may_have_more;
         let Some(mut batch) = emptied.or_else(|| self.batch.take()) else {
+            self.may_have_more = true;
             return Step::OtherThreadIsSending;
         };
-        if may_send {
+        if must_fill && may_send {
             self.engine.transmit(&mut batch, now);
-        }
-        if !batch.is_empty() {
-            return Step::Send(batch);
+            self.may_have_more = batch.is_full();
+            if !batch.is_empty() {
+                return Step::Send(batch);
+            }
         }
         self.batch = Some(batch);
         // The next poll normally sends what is deferred. The timer is in case none comes.
-        let own =
-            if may_send { self.engine.rc.has_deferred().then(|| now + TICK) } else { Some(now) };
-        Step::Finished(own.into_iter().chain(self.engine.deadline()).min())
+        let must_flush = !self.is_watched && self.engine.rc.has_deferred();
+        let own = if self.may_have_more { Some(now) } else { must_flush.then(|| now + TICK) };
+        let deadline = own.into_iter().chain(self.engine.deadline()).min();
+        let earlier = deadline.filter(|&new| self.timer_set_for.is_none_or(|old| new < old));
+        self.timer_set_for = earlier.or(self.timer_set_for);
+        Step::Finished(earlier)
     }
 }
 
@@ -81,6 +94,8 @@ pub(crate) struct Shard {
     state: Mutex<State>,
     /// Mirrors the engine, so that a poll with nothing to do need not lock it.
     has_deferred: AtomicBool,
+    /// The application sets this when it polls, and the standby thread clears it.
+    pub(super) was_polled: AtomicBool,
     pub(super) receiver: Mutex<Receiver>,
     pub(super) backlog: Mutex<Backlog>,
     pub(super) has_backlog: AtomicBool,
@@ -96,6 +111,9 @@ impl Shard {
             engine: Engine::new(socket.receive_buffer),
             channels: CmChannels::default(),
             batch: Some(Box::new(SendBatch::new(socket.has_gso))),
+            may_have_more: false,
+            timer_set_for: None,
+            is_watched: false,
         };
         let (forwarded, backlog) = Default::default();
         Arc::new(Self {
@@ -104,6 +122,7 @@ impl Shard {
             ring,
             state: Mutex::new(state),
             has_deferred: false.into(),
+            was_polled: false.into(),
             receiver: Mutex::new(Receiver { batch: ReceiveBatch::new(), forwarded, backlog }),
             backlog: Mutex::default(),
             has_backlog: false.into(),
@@ -167,6 +186,21 @@ impl Shard {
         }
     }
 
+    /// Acts on the expiry of the port's timer, and sets it again.
+    pub(super) fn on_timer(&self, now: Instant) {
+        self.locked(|state| {
+            state.timer_set_for = None;
+            if !state.is_watched {
+                state.engine.rc.flush_deferred();
+            }
+        });
+        self.transmit(now);
+    }
+
+    pub(super) fn set_watched(&self, is_watched: bool) {
+        self.locked(|state| state.is_watched = is_watched);
+    }
+
     /// Gives packets to the engine. The caller holds `receiver`, and transmits afterwards.
     #[inline]
     pub(super) fn receive<'a>(
@@ -199,6 +233,9 @@ impl Shard {
                     }
                 }
             });
+            if !packets.is_full() {
+                break;
+            }
             packets.clear();
         }
         if let Some((from, why)) = last_drop {
@@ -253,7 +290,10 @@ impl Shard {
 
     pub(super) fn undeliverable(&self, remote: SocketAddr, error: &io::Error) {
         let errno = error.raw_os_error().unwrap_or(0);
-        self.locked(|state| state.engine.undeliverable(remote, errno));
+        self.locked(|state| {
+            state.engine.undeliverable(remote, errno);
+            state.may_have_more = true;
+        });
     }
 }
 

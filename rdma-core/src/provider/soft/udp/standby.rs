@@ -15,11 +15,6 @@ pub(super) const TICK: Duration = Duration::from_millis(2);
 
 pub(super) fn run(port: &Port) {
     let is_closing = || port.is_closing.load(Ordering::Acquire);
-    let mut polls = 0;
-    let mut application_has_polled = || {
-        let now = port.polls.load(Ordering::Relaxed);
-        std::mem::replace(&mut polls, now) != now
-    };
     while !is_closing() {
         // The wait has no timeout, so an idle port costs nothing.
         let mut descriptors =
@@ -29,12 +24,28 @@ pub(super) fn run(port: &Port) {
             port.socket.may_have_errors.store(true, Ordering::Relaxed);
         }
         // Waiting on the socket while the application polls would cost a wake-up for every packet.
-        while !is_closing() && application_has_polled() {
+        if check_shards(port) {
+            port.for_each_shard(|shard| shard.set_watched(true));
             std::thread::park_timeout(TICK);
+            while !is_closing() && check_shards(port) {
+                std::thread::park_timeout(TICK);
+            }
+            port.for_each_shard(|shard| shard.set_watched(false));
         }
         // Most ports have one completion queue, and reading for its shard saves copying its packets.
         let newest = port.routes().shards.last().cloned();
         port.poll(newest.as_ref().unwrap_or(&port.cm), PollMode::BeforeSleep);
         port.for_each_shard(Shard::flush_deferred);
     }
+}
+
+/// Returns whether the application has polled any shard since the last check. The shards that it
+/// has not polled send what they had deferred.
+fn check_shards(port: &Port) -> bool {
+    let mut any_was_polled = false;
+    port.for_each_shard(|shard| match shard.was_polled.swap(false, Ordering::Relaxed) {
+        true => any_was_polled = true,
+        false => shard.flush_deferred(),
+    });
+    any_was_polled
 }

@@ -60,8 +60,7 @@ impl Deref for UdpLink {
 
 impl Link for UdpLink {
     fn poll(&self, mode: PollMode) -> Polled {
-        // A lost update does no harm, since the count only has to change.
-        self.port.polls.store(self.port.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        self.shard.was_polled.store(true, Relaxed);
         self.shard.flush_deferred();
         self.port.poll(&self.shard, mode)
     }
