@@ -25,5 +25,5 @@ fn tonic_serves_concurrent_requests() {
 
 #[test]
 fn the_page_cache_serves_writers_and_readers() {
-    serves_several_clients("page_cache", "8 values, 560008 bytes, written and read intact");
+    serves_several_clients("page_cache", "48 values, 1128048 bytes, written and read intact");
 }

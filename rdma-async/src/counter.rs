@@ -1,14 +1,14 @@
-//! Counts a peer's writes by their immediate values.
+//! Counts a peer's writes by their immediate values, and collects the notices of its transfers.
 
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 
-use rdma_core::{Error, ErrorKind, Result};
+use rdma_core::{Completion, Error, ErrorKind, NoticeFilter, Result};
 use tokio::task::coop::cooperative;
 
 use crate::log::contain_panic;
@@ -19,9 +19,10 @@ const MAX_VALUES: usize = 65_536;
 
 /// Counts the WRITEs with immediate data that arrive on some
 /// [connections](crate::Connection::count_writes), separately for each immediate value. Clones
-/// refer to the same counter.
+/// refer to the same counter. It also collects the [notices](Self::notice) of transfers.
 ///
-/// It holds counts for up to 65,536 values at once. A connection that would add one more fails.
+/// It holds counts for up to 65,536 values at once. It also keeps that many notices
+/// that have not been taken. A connection that would add one more of either fails.
 ///
 /// # Examples
 ///
@@ -48,7 +49,13 @@ const MAX_VALUES: usize = 65_536;
 /// # }
 /// ```
 #[derive(Clone, Default)]
-pub struct WriteCounter(Arc<Mutex<State>>);
+pub struct WriteCounter(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    notice_arrived: tokio::sync::Notify,
+}
 
 #[derive(Default)]
 struct State {
@@ -57,6 +64,8 @@ struct State {
     /// The count that each waiter needs, keyed by its immediate value and then its id.
     waiting: BTreeMap<(u32, u64), (u64, Waker)>,
     next_waiter_id: u64,
+    notices: VecDeque<Vec<u8>>,
+    notice_filter: NoticeFilter,
     connections: usize,
     last_error: Option<Error>,
 }
@@ -104,6 +113,49 @@ impl WriteCounter {
         .await
     }
 
+    /// Waits for the next [notice](crate::Transfer::with_notice), and returns its payload. All of
+    /// that transfer's data is in place, and no other call gets the same notice, even if the peer
+    /// resumes the transfer on another connection of this counter.
+    ///
+    /// # Errors
+    ///
+    /// Fails once no notice is left and all of the counter's connections have ended, with the cause
+    /// of the last one. The counter goes on when it is given another connection.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses no notice.
+    pub async fn notice(&self) -> Result<Vec<u8>> {
+        loop {
+            let mut arrived = std::pin::pin!(self.0.notice_arrived.notified());
+            arrived.as_mut().enable();
+            {
+                let mut state = self.state();
+                match (state.notices.pop_front(), &state.last_error) {
+                    (Some(payload), _) => return Ok(payload),
+                    (None, Some(cause)) if state.connections == 0 => return Err(cause.clone()),
+                    (None, _) => {}
+                }
+            }
+            arrived.await;
+        }
+    }
+
+    pub(crate) fn add_notice(&self, received: &Completion) -> Result<()> {
+        let mut state = self.state();
+        if state.notices.len() == MAX_VALUES {
+            let message =
+                format!("the peer has sent more than {MAX_VALUES} notices that nobody has taken");
+            return Err(Error::new(ErrorKind::ResourcesExhausted, message));
+        }
+        if let Some(payload) = state.notice_filter.accept(received)? {
+            state.notices.push_back(payload.to_vec());
+            drop(state);
+            contain_panic(|| self.0.notice_arrived.notify_one());
+        }
+        Ok(())
+    }
+
     /// Returns the count of `value`, and resets it to zero. Use it to clear what an abandoned
     /// transfer left behind.
     pub fn take(&self, value: u32) -> u64 {
@@ -122,6 +174,7 @@ impl WriteCounter {
             let waiting = std::mem::take(&mut state.waiting);
             drop(state);
             waiting.into_values().for_each(|(_, waker)| contain_panic(|| waker.wake()));
+            contain_panic(|| self.0.notice_arrived.notify_waiters());
         }
     }
 
@@ -145,7 +198,7 @@ impl WriteCounter {
     /// Callers must release the lock before they wake or drop a waker, since either can run any
     /// code.
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

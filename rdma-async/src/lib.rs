@@ -33,9 +33,9 @@
 //! | Exchange messages | [`Listener`], [`Connection`], [`ConnectionOptions`] |
 //! | Replace a `TcpStream`, as under hyper or tonic | [`StreamListener`], [`ByteStream`], [`ReadHalf`], [`WriteHalf`] |
 //! | Inspect a client before accepting it | [`RequestListener`], [`ConnectRequest`] |
-//! | Get memory to send from and receive into | [`ProtectionDomain`], [`Buffer`], [`BufferPool`], [`Buffers`] |
-//! | Let a peer read or write your memory | [`ExposedMemory`], [`Access`], [`RemoteRegion`] |
-//! | Move large blocks of your own memory | [`Transfer`], [`LocalMemory`], [`Page`], [`Progress`], [`WriteCounter`]; and for the memory itself, [`Storage`], [`Mapping`], [`ForeignMemory`] |
+//! | Get memory to send from and receive into | [`ProtectionDomain`], [`Buffer`], [`BufferPool`], [`SizeClassPool`], [`Buffers`] |
+//! | Let a peer read or write your memory | [`Grant`], [`ExposedMemory`], [`Access`], [`RemoteRegion`] |
+//! | Move large blocks of your own memory | [`Transfer`], [`LocalMemory`], [`Page`], [`Progress`], [`WriteCounter`]; and for the memory itself, [`Storage`], [`ReadOnly`], [`Mapping`], [`ForeignMemory`] |
 //! | Choose and inspect a device | [`Device`], [`DeviceChoice`], [`Capabilities`], [`Limits`], [`Port`], [`DeviceEvents`] |
 //! | Handle failures, and monitor | [`Error`], [`ErrorKind`], [`Failure`], [`Status`], [`Counters`], [`Drops`] |
 //!
@@ -68,6 +68,7 @@
 //!
 //! # Features
 //!
+//! - `bytes` makes a [`Buffer`] a `BufMut`, and converts it into `Bytes` without a copy.
 //! - `serde` implements `Serialize` and `Deserialize` for endpoints, datagram addresses and remote
 //!   regions, and `Serialize` for counters.
 //! - `tap` adds `vnic::Tap`, which makes a VNIC port a network interface.
@@ -93,13 +94,14 @@ pub use queue::{
 };
 pub use rdma_core::resolve::NextHop;
 pub use rdma_core::{
-    Access, AddressHandle, Buffer, BufferPool, Buffers, Capabilities, Clock, Completion,
-    CompletionQueueOptions, Counters, Datagram, DatagramAddress, DatagramOptions, Device,
-    DeviceChoice, DeviceEvent, Drops, Endpoint, Error, ErrorKind, ExposedMemory, Failure, Fields,
-    ForeignMemory, FrameOptions, Gid, GidEntry, GidKind, Guid, HugePages, Lid, Limits, LinkLayer,
-    LocalMemory, Mac, Mapping, Mtu, Page, Path, Port, PortState, Progress, ProtectionDomain,
-    Provider, QueuePairOptions, RemoteRegion, Request, RequestKind, Result, RunningTransfer,
-    Status, Storage, Tagged, TakeBuffer, Timestamp, Transfer, VlanTag, Wait, Work,
+    Access, AddressHandle, AsQueuePair, Buffer, BufferPool, Buffers, Capabilities, Clock,
+    Completion, CompletionQueueOptions, Counters, Datagram, DatagramAddress, DatagramOptions,
+    Device, DeviceChoice, DeviceEvent, Drops, Endpoint, Error, ErrorKind, ExposedMemory, Failure,
+    Fields, ForeignMemory, FrameOptions, Gid, GidEntry, GidKind, Grant, Guid, HugePages, Lid,
+    Limits, LinkLayer, LocalMemory, Mac, Mapping, Mtu, Page, Path, Port, PortState, Progress,
+    ProtectionDomain, Provider, QueuePairOptions, ReadOnly, RemoteRegion, Request, RequestKind,
+    Result, RunningTransfer, SizeClassPool, Status, Storage, Tagged, TakeBuffer, Timestamp,
+    Transfer, VlanTag, Wait, Work,
 };
 pub use resolve::Resolver;
 #[cfg(any(test, fuzzing))]

@@ -14,13 +14,13 @@
 //! | To | Use |
 //! |---|---|
 //! | Find and describe a device | [`Device`], [`DeviceChoice`], [`Provider`], [`Capabilities`], [`Limits`], [`Port`], [`PortState`], [`GidEntry`], [`GidKind`] |
-//! | Get memory for messages | [`ProtectionDomain`], [`Buffer`], [`Buffers`], [`BufferPool`], [`TakeBuffer`] |
-//! | Use your own memory | [`LocalMemory`], [`Storage`], [`Mapping`], [`HugePages`], [`ForeignMemory`] |
-//! | Let peers read and write it | [`ExposedMemory`], [`Access`], [`RemoteRegion`] |
+//! | Get memory for messages | [`ProtectionDomain`], [`Buffer`], [`Buffers`], [`BufferPool`], [`SizeClassPool`], [`TakeBuffer`] |
+//! | Use your own memory | [`LocalMemory`], [`Storage`], [`ReadOnly`], [`Mapping`], [`HugePages`], [`ForeignMemory`] |
+//! | Let peers read and write it | [`Grant`], [`ExposedMemory`], [`Access`], [`RemoteRegion`] |
 //! | Connect | [`cm`] by IP address, or [`Endpoint`] and [`Path`] by hand |
 //! | Send, write and read | [`QueuePair`], [`QueuePairOptions`], [`Request`], [`RequestKind`], [`Work`], [`Operation`] |
 //! | Share receives among connections | [`SharedReceiveQueue`], [`ReceiveQueue`] |
-//! | Move much data | [`Transfer`], [`Page`], [`RunningTransfer`], [`Progress`] |
+//! | Move much data | [`Transfer`], [`Page`], [`RunningTransfer`], [`Progress`], [`NoticeFilter`], [`AsQueuePair`], [`WrapsQueuePair`] |
 //! | Take results in an event loop | [`CompletionQueue`], [`CompletionQueueOptions`], [`CompletionChannel`], [`Turn`], [`Wait`], [`Tagged`] |
 //! | Read a result | [`Completion`], [`Fields`], [`VlanTag`], [`Timestamp`], [`Clock`] |
 //! | Handle a failure | [`Error`], [`ErrorKind`], [`Failure`], [`Status`], [`Result`] |
@@ -98,14 +98,16 @@ pub use error::{Error, ErrorKind, Result};
 pub use frames::{HashingPair, RawPacketPair};
 pub use memory::{
     BufferPool, ExposedMemory, ForeignMemory, HugePages, LocalMemory, Mapping, ProtectionDomain,
-    Storage, TakeBuffer,
+    ReadOnly, SizeClassPool, Storage, TakeBuffer,
 };
 pub use options::{DatagramOptions, FrameOptions, QueuePairOptions};
 pub use queue::{
     CompletionChannel, CompletionQueue, CompletionQueueOptions, Operation, QueuePair, ReceiveQueue,
     SharedReceiveQueue, Tagged, Turn, Wait,
 };
-pub use transfer::{Page, Progress, RunningTransfer, Transfer};
+pub use transfer::{
+    AsQueuePair, Grant, NoticeFilter, Page, Progress, RunningTransfer, Transfer, WrapsQueuePair,
+};
 pub use work::{
     AddressHandle, Completion, Failure, Fields, Request, RequestKind, Status, Timestamp, VlanTag,
     Work,

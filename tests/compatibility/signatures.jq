@@ -37,6 +37,14 @@
     [(.params[] | select(.kind.type.is_synthetic == false) | [.name, .kind.type.bounds]), .where_predicates]
     | text($self) | if . == "" then . else " where \(.)" end;
 
+  # A bound on one of the crate's traits is met by all that the trait's blanket implementation
+  # covers. So a function with that bound also has the signature that names the latter's bound.
+  [$index[] | .inner.impl | objects | select(.for.generic and .blanket_impl == null and .trait)
+    | select(.trait.id | item | is_public) | .generics.params[0].kind.type.bounds as $bounds
+    | {trait: (.trait | text("")), bound: ($bounds | map(select(.trait_bound.modifier != "maybe")) | text(""))}
+  ] as $blankets
+  | def and_narrower: ., ($blankets[] as {$trait, $bound} | gsub("\\b\($trait)\\b"; $bound));
+
   def lines($path; $self):
     (.inner | to_entries[0]) as {key: $kind, value: $inner}
     | def children: item | lines("\($path)::\(.name)"; $self);
@@ -48,7 +56,7 @@
             elif .inner.use then (.inner.use.id | item | lines("\($path)::\($name)"; .name)) // "\($path)::\($name)"
             else lines("\($path)::\($name)"; $name) end
         elif $kind == "function" then
-          "\($path)\($inner.sig | text($self))\($inner.generics | bounds($self))\(if $inner.header.is_async then ", async" else "" end)"
+          "\($path)\($inner.sig | text($self))\($inner.generics | bounds($self) | and_narrower)\(if $inner.header.is_async then ", async" else "" end)"
         elif $kind == "struct_field" then "\($path): \($inner | text($self))"
         elif $kind == "variant" then $inner.kind | objects | (.tuple // .struct.fields)[] | children
         elif $kind == "trait" then $inner.items[] | children

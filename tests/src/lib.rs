@@ -30,6 +30,7 @@ mod manual {
         bulk: "../../docs/bulk.md",
         guide: "../../docs/guide.md",
         mad: "../../docs/mad.md",
+        memory: "../../docs/memory.md",
         resolution: "../../docs/resolution.md",
         vnic: "../../docs/vnic.md",
         queues: "../../docs/queues.md",

@@ -88,6 +88,38 @@ rules! {
         allowed: "drop::<LocalMemory<Tagged<Any>>>(memory);",
         refused: "drop::<LocalMemory<Tagged<One>>>(memory);"
     }
+    a_grant_is_given_to_its_revocation: E0382 {
+        "let memory = domain.register(vec![0; 8])?; let grant = memory.grant(.., Access::WRITE, &pair).await?;",
+        allowed: "grant.remote(); grant.revoke().await?;",
+        refused: "grant.revoke().await?; grant.remote();"
+    }
+    a_grant_does_not_lend_its_bytes: E0308 {
+        "let memory = domain.register(vec![0; 8])?; let grant = memory.grant(.., Access::READ, &pair).await?;",
+        allowed: "let _bytes: &[u8] = &memory.with_bytes(.., <[u8]>::to_vec)?;",
+        refused: "let _bytes: &[u8] = &grant;"
+    }
+    shared_bytes_are_registered_only_as_read_only: E0277 {
+        "let bytes = std::sync::Arc::<[u8]>::from([0; 8]);",
+        allowed: "domain.register(ReadOnly(bytes))?;",
+        refused: "domain.register(bytes)?;"
+    }
+    borrowed_bytes_cannot_be_registered_as_read_only: E0597 {
+        "let bytes = [0_u8; 8];",
+        allowed: "domain.register(ReadOnly(bytes))?;",
+        refused: "domain.register(ReadOnly(&bytes[..]))?;"
+    }
+    mapping_a_file_needs_unsafe: E0133 {
+        "let file = std::fs::File::open(std::path::PathBuf::new()).unwrap();",
+        allowed: "unsafe { ForeignMemory::map_file(&file) }?;",
+        refused: "ForeignMemory::map_file(&file)?;"
+    }
+    a_joined_transfer_cannot_outlive_any_of_its_memories: E0505 {
+        "let (first, second) = (domain.register(vec![0; 8])?, domain.register(vec![0; 8])?); \
+         let read = |memory| Transfer::read(memory, RemoteRegion::new(0, 8, 0)); \
+         let transfer = read(&first).and(read(&second)).over([&pair]);",
+        allowed: "transfer.await?; second.release().await?;",
+        refused: "second.release().await?; transfer.await?;"
+    }
     an_operation_cannot_outlive_its_queue_pair: E0505 {
         "let operation = pair.execute(Request::probe());",
         allowed: "operation.await?; drop(pair);",

@@ -71,7 +71,12 @@ fn each_device_reports_its_link_layer_capabilities_and_fields() {
             Capabilities::RAW_PACKETS | Capabilities::CVLAN_STRIPPING | Capabilities::HASHING;
         let omni_path = modern | Capabilities::NATIVE_VNIC;
         for (name, link_layer, capabilities, fields) in [
-            ("double_eth", LinkLayer::Ethernet, modern | frames, Fields::all()),
+            (
+                "double_eth",
+                LinkLayer::Ethernet,
+                modern | frames | Capabilities::WINDOWS,
+                Fields::all(),
+            ),
             ("double_ib", LinkLayer::InfiniBand, omni_path, Fields::TIMESTAMP | Fields::WALL_CLOCK),
             ("double_picky", LinkLayer::InfiniBand, omni_path, Fields::TIMESTAMP),
             // Its port gives no link layer, and it has no extended verbs.
@@ -251,5 +256,22 @@ fn a_task_whose_operations_finish_at_once_does_not_starve_its_neighbour() {
             assert!(round > 10 || !neighbour.is_finished(), "an operation had to wait");
         }
         assert!(neighbour.is_finished());
+    });
+}
+
+#[test]
+#[ignore = "needs the double"]
+fn revoking_a_grant_keeps_its_window_for_the_next() {
+    // SAFETY: this is the function's type.
+    let allocations =
+        || unsafe { control::<extern "C" fn() -> c_int>("double_window_allocations")() };
+    run(async {
+        let queue = wanting("double_eth", Fields::empty());
+        let (near, _far) = queue_pairs_on(&queue, &QueuePairOptions::new());
+        let (arena, before) = (near.domain().register(vec![0; 8]).unwrap(), allocations());
+        for _ in 0..100 {
+            arena.grant(.., Access::WRITE, &near).await.unwrap().revoke().await.unwrap();
+        }
+        assert_eq!(allocations() - before, 1);
     });
 }

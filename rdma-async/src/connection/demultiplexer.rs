@@ -1,9 +1,9 @@
-//! Takes a connection's receives in a background task. WRITEs with immediate data go to a
-//! [`WriteCounter`], and messages are queued for `Connection::recv`.
+//! Takes a connection's receives in a background task. WRITEs with immediate data and notices go
+//! to a [`WriteCounter`], and messages are queued for `Connection::recv`.
 
 use std::sync::{Arc, OnceLock};
 
-use rdma_core::{Completion, Error, ErrorKind, Result};
+use rdma_core::{Completion, Error, ErrorKind, NoticeFilter, Result};
 use tokio::sync::{Mutex, mpsc};
 
 use super::receiver::Receiver;
@@ -66,6 +66,7 @@ impl DemultiplexerTask {
         let received = self.receiver.recv(Some).await?.ok_or_else(closed)?;
         match received.immediate().filter(|_| received.is_remote_write()) {
             Some(value) => self.counter.count(value),
+            None if NoticeFilter::is_notice(&received) => self.counter.add_notice(&received),
             None => self.sender.send(received).await.map_err(|_| closed()),
         }
     }

@@ -338,6 +338,8 @@ impl Connection {
     }
 }
 
+impl rdma_core::WrapsQueuePair for Connection {}
+
 impl AsRef<rdma_core::QueuePair> for Connection {
     fn as_ref(&self) -> &rdma_core::QueuePair {
         &self.pair

@@ -247,6 +247,8 @@ impl QueuePair {
 
 impl_deref!(QueuePair, pair: rdma_core::QueuePair);
 
+impl rdma_core::WrapsQueuePair for QueuePair {}
+
 impl AsRef<rdma_core::QueuePair> for QueuePair {
     fn as_ref(&self) -> &rdma_core::QueuePair {
         &self.pair

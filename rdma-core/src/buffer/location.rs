@@ -6,7 +6,7 @@ use super::span::Span;
 use crate::error::{Error, ErrorKind, Result};
 
 bitflags::bitflags! {
-    /// What peers may do to [`ExposedMemory`](crate::ExposedMemory).
+    /// What peers may do to [`ExposedMemory`](crate::ExposedMemory), or under a [`Grant`](crate::Grant).
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     #[doc(alias = "ibv_access_flags")]
     pub struct Access: u32 {
@@ -23,6 +23,10 @@ bitflags::bitflags! {
 }
 
 impl Access {
+    pub(crate) fn lets_peers_write(self) -> bool {
+        self.intersects(Self::WRITE | Self::ATOMIC)
+    }
+
     pub(crate) fn admits_peers(self) -> bool {
         !self.difference(Self::RELAXED_ORDERING).is_empty()
     }
@@ -33,6 +37,8 @@ impl Access {
 pub struct Location {
     pub(crate) span: Span,
     pub(crate) medium: Medium,
+    /// Whether anything may write through the span.
+    pub(crate) is_writable: bool,
 }
 
 /// Where memory is. Outside the host's own, a span is only a range of addresses for an adapter.
@@ -45,7 +51,7 @@ pub(crate) enum Medium {
 
 impl Location {
     pub(crate) fn host(span: Span) -> Self {
-        Self { span, medium: Medium::Host }
+        Self { span, medium: Medium::Host, is_writable: true }
     }
 
     /// Returns a range for the CPU to access, and refuses memory that it cannot reach.
@@ -54,11 +60,26 @@ impl Location {
             let message = "the CPU cannot reach a device's memory; copy with that device's own API";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        self.span.get(offset, len).ok_or_else(|| self.outside(offset, len))
+        Ok(self.get(offset, len)?.span)
     }
 
-    pub(crate) fn outside(self, offset: usize, len: usize) -> Error {
-        let size = self.span.len();
-        Error::invalid(format!("{len} bytes at offset {offset} lie outside a memory of {size}"))
+    /// The `len` bytes from `offset` on.
+    pub(crate) fn get(self, offset: usize, len: usize) -> Result<Self> {
+        let span = self.span.get(offset, len).ok_or_else(|| {
+            let size = self.span.len();
+            Error::invalid(format!("{len} bytes at offset {offset} lie outside a memory of {size}"))
+        })?;
+        let medium = match self.medium {
+            Medium::DmaBuf { descriptor, offset: start } => {
+                Medium::DmaBuf { descriptor, offset: start.saturating_add(offset as u64) }
+            }
+            medium => medium,
+        };
+        Ok(Self { span, medium, ..self })
+    }
+
+    pub(crate) fn check_writable(self) -> Result<()> {
+        let message = "the memory is read-only, so nothing may be written into it";
+        if self.is_writable { Ok(()) } else { Err(Error::invalid(message)) }
     }
 }

@@ -3,6 +3,8 @@
 //! Nothing here calls a device. Registering is the job of `memory`, which is built on this.
 
 mod buffers;
+#[cfg(feature = "bytes")]
+mod bytes_interop;
 mod location;
 mod owned;
 mod remote;
@@ -13,7 +15,7 @@ pub use buffers::Buffers;
 pub use location::Access;
 pub(crate) use location::{Location, Medium};
 pub use owned::Buffer;
-pub(crate) use owned::ViewOwner;
+pub(crate) use owned::{Owner, TakeBack};
 pub use remote::RemoteRegion;
 pub(crate) use span::Span;
 pub(crate) use store::{Block, BufferStore};

@@ -12,15 +12,29 @@ use super::span::Span;
 use super::store::{BufferStore, FreeBuffer};
 use crate::error::{Error, ErrorKind, Result};
 
-/// Keeps a user's memory registered, and claimed for a transfer, while requests have views of it.
-pub(crate) struct ViewOwner {
+/// Keeps the bytes of some buffers registered, and hears when each is dropped.
+pub(crate) struct Owner {
     is_on_host: bool,
-    _claim: AssertUnwindSafe<Box<dyn Send + Sync>>,
+    keeper: AssertUnwindSafe<Box<dyn TakeBack>>,
 }
 
-impl ViewOwner {
-    pub fn new(claim: impl Send + Sync + 'static, is_on_host: bool) -> Arc<Self> {
-        Arc::new(Self { is_on_host, _claim: AssertUnwindSafe(Box::new(claim)) })
+pub(crate) trait TakeBack: Send + Sync {
+    /// Called with the whole capacity of a buffer that has been dropped.
+    fn take_back(&self, span: Span);
+}
+
+impl Owner {
+    pub fn of_pool(pool: impl TakeBack + 'static) -> Arc<Self> {
+        Arc::new(Self { is_on_host: true, keeper: AssertUnwindSafe(Box::new(pool)) })
+    }
+
+    /// The owner of views of a user's memory. It keeps `claim` until the last view is gone.
+    pub fn of_views<T: Send + Sync + 'static>(claim: T, is_on_host: bool) -> Arc<Self> {
+        struct Keep<T>(T);
+        impl<T: Send + Sync> TakeBack for Keep<T> {
+            fn take_back(&self, _: Span) {}
+        }
+        Arc::new(Self { is_on_host, keeper: AssertUnwindSafe(Box::new(Keep(claim))) })
     }
 }
 
@@ -54,8 +68,7 @@ pub struct Buffer {
     /// Exactly one of these two keeps the bytes registered. They are not an enum, because that would
     /// change a request's layout for the worse.
     store: Option<Arc<BufferStore>>,
-    /// With this the buffer is a transfer's view of a user's memory, and no user ever sees it.
-    view_owner: Option<Arc<ViewOwner>>,
+    owner: Option<Arc<Owner>>,
 }
 
 // SAFETY: a buffer is the sole owner of its bytes, as a `Box<[u8]>` is, or else a view,
@@ -69,19 +82,25 @@ impl Buffer {
     #[inline]
     pub(super) fn pooled(store: Arc<BufferStore>, FreeBuffer { start, key }: FreeBuffer) -> Self {
         let (capacity, domain) = (store.buffer_len() as u32, store.domain_id);
-        Self { start, len: 0, capacity, key, domain, store: Some(store), view_owner: None }
+        Self { start, len: 0, capacity, key, domain, store: Some(store), owner: None }
     }
 
-    /// A transfer's view of a user's memory.
+    /// A full buffer over `span`: a part of a pool's block, or a view of a user's memory.
     ///
     /// # Safety
     ///
     /// `owner` must keep `span`, of at most [`MAX_LEN`](super::MAX_LEN) bytes, registered under
-    /// `key` in the domain with the id `domain`. The buffer must never be dereferenced.
-    pub(crate) unsafe fn view(owner: Arc<ViewOwner>, span: Span, key: u32, domain: u32) -> Self {
+    /// `key` in the domain with the id `domain`. Unless the bytes are initialised, writable and the
+    /// buffer's alone, it must never be dereferenced, and so never reach a user.
+    pub(crate) unsafe fn owned_by(owner: Arc<Owner>, span: Span, key: u32, domain: u32) -> Self {
         let start = NonNull::new(span.as_ptr()).expect("no span starts at address zero");
         let len = span.len() as u32;
-        Self { start, len, capacity: len, key, domain, store: None, view_owner: Some(owner) }
+        Self { start, len, capacity: len, key, domain, store: None, owner: Some(owner) }
+    }
+
+    pub(crate) fn emptied(mut self) -> Self {
+        self.len = 0;
+        self
     }
 
     /// The length of the contents.
@@ -140,7 +159,7 @@ impl Buffer {
     /// Whether the CPU can read the bytes, as posting them inline does.
     #[inline]
     pub(crate) fn is_on_host(&self) -> bool {
-        self.view_owner.as_ref().is_none_or(|owner| owner.is_on_host)
+        self.owner.as_ref().is_none_or(|owner| owner.is_on_host)
     }
 
     pub(crate) fn local_key(&self) -> u32 {
@@ -169,7 +188,7 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are mapped while `store` lives, were zeroed by the kernel, and are
+        // SAFETY: the bytes are mapped while the store or the owner lives, were zeroed by the kernel, and are
         // lent to a device only while no user can reach the buffer.
         unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len as usize) }
     }
@@ -215,6 +234,9 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some(store) = &self.store {
             store.put_back(FreeBuffer { start: self.start, key: self.key });
+        } else if let Some(owner) = &self.owner {
+            // SAFETY: the span only says which bytes are free. Nothing is accessed through it.
+            owner.keeper.take_back(unsafe { self.span(true) });
         }
     }
 }

@@ -19,8 +19,8 @@ const ALIGNMENT: usize = 64;
 
 /// Zeroed, registered memory that nothing else uses.
 pub(crate) struct Block {
-    span: Span,
-    key: u32,
+    pub span: Span,
+    pub key: u32,
     _owner: Box<dyn Send>,
 }
 

@@ -24,5 +24,7 @@ bitflags::bitflags! {
         const VNIC = 1 << 8;
         /// The driver carries Omni-Path VNIC packets itself: verbs' device capability bit 35.
         const NATIVE_VNIC = 1 << 9;
+        /// Type 2 memory windows: the key of a [`Grant`](crate::Grant) works on one connection alone.
+        const WINDOWS = 1 << 10;
     }
 }

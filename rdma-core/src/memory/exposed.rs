@@ -73,8 +73,9 @@ impl<T: Storage> ExposedMemory<T> {
     ///
     /// # Errors
     ///
-    /// As for [`read_at`](Self::read_at).
+    /// As for [`read_at`](Self::read_at), and `InvalidInput` if the memory is read-only.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.pinned.location.check_writable()?;
         self.copy_in_steps(offset, bytes.len(), |part, done| {
             part.write_volatile(&bytes[done..][..part.len()]);
         })

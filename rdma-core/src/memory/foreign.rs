@@ -3,12 +3,15 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::NonNull;
 
+use super::Mapping;
 use super::storage::{Locate, Storage};
 use crate::buffer::{Location, Medium, Span};
+use crate::error::{Error, Result};
 
 /// A dma-buf has no address, so requests use one that is made up. It must share its offset within
 /// a page, of any size, with the real offset.
@@ -40,6 +43,26 @@ impl ForeignMemory {
         // SAFETY: the caller's promise is the span's.
         let location = Location::host(unsafe { Span::new(start, len) });
         Self { location, _keeper: Box::new(keeper) }
+    }
+
+    /// The whole of `file`, mapped for reading only. Like [`ReadOnly`](crate::ReadOnly) storage, it
+    /// can be sent, written to peers and opened for reading.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the file is empty, is not open for reading, or cannot be mapped.
+    ///
+    /// # Safety
+    ///
+    /// Nothing, in this process or another, may change or truncate the file while the result lives.
+    pub unsafe fn map_file(file: &File) -> Result<Self> {
+        let len = file.metadata().map_err(|error| Error::os("read a file's length", error))?.len();
+        let mapping = Mapping::of_file(file, usize::try_from(len).unwrap_or(usize::MAX))?;
+        // SAFETY: the mapping keeps the bytes readable, the caller promises that they do not
+        // change, and the location is not writable.
+        let span = unsafe { Span::new(NonNull::from(&*mapping).cast(), mapping.len()) };
+        let location = Location { is_writable: false, ..Location::host(span) };
+        Ok(Self { location, _keeper: Box::new(mapping) })
     }
 
     /// `len` bytes at an address that only a peer-memory driver, such as `nvidia-peermem`, knows.
@@ -77,7 +100,7 @@ impl ForeignMemory {
     fn on_device(address: NonZeroUsize, len: usize, medium: Medium, keeper: Box<dyn Send>) -> Self {
         // SAFETY: with this medium, nothing reads or writes through the span.
         let span = unsafe { Span::new(NonNull::without_provenance(address), len) };
-        Self { location: Location { span, medium }, _keeper: keeper }
+        Self { location: Location { span, medium, is_writable: true }, _keeper: keeper }
     }
 }
 
@@ -91,7 +114,7 @@ impl Locate for ForeignMemory {
 
 impl fmt::Debug for ForeignMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Location { span, medium } = self.location;
+        let Location { span, medium, .. } = self.location;
         f.debug_struct("ForeignMemory").field("len", &span.len()).field("medium", &medium).finish()
     }
 }

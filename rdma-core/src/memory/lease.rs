@@ -7,18 +7,18 @@ use std::future::poll_fn;
 use std::ops::Range;
 use std::pin::pin;
 use std::slice;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 
 use futures::FutureExt;
 use futures::future::{select, select_all};
 
-use super::ProtectionDomain;
-use super::claims::{Claim, Claims, Purpose};
+use super::claims::{Claim, Claims, Conflict, Purpose};
 use super::reclaim::drop_in_background;
 use super::storage::Pinned;
-use crate::buffer::{Buffer, Location, Medium, ViewOwner};
-use crate::error::{Error, Result};
+use super::{BufferPool, ProtectionDomain};
+use crate::buffer::{Buffer, Location, Medium, Owner};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sync::{Latch, Notify, lock};
 
 /// What a [`LocalMemory`](super::LocalMemory) shares with the requests that name it.
@@ -28,11 +28,13 @@ pub(crate) struct Lender {
     key: u32,
     state: Mutex<State>,
     returned: Notify,
+    /// Buffers for the notices of transfers, from the first that has one.
+    small_buffers: OnceLock<BufferPool>,
 }
 
 struct State {
     /// The storage. It is taken out only while there is no claim.
-    pinned: Option<Pinned>,
+    pinned: Option<Arc<Pinned>>,
     claims: Claims,
     /// The claims that only posted requests still hold, each with a latch for every queue pair that
     /// those are on, which is set if that queue pair may never give them back.
@@ -42,30 +44,72 @@ struct State {
 impl Lender {
     pub(super) fn new(domain: &ProtectionDomain, pinned: Pinned) -> Arc<Self> {
         let (location, key) = (pinned.location, pinned.registration().local_key());
-        let state =
-            State { pinned: Some(pinned), claims: Claims::default(), abandoned: BTreeMap::new() };
+        let state = State {
+            pinned: Some(Arc::new(pinned)),
+            claims: Claims::default(),
+            abandoned: BTreeMap::new(),
+        };
         let (domain, returned) = (domain.clone(), Notify::default());
-        Arc::new(Self { domain, location, key, state: Mutex::new(state), returned })
+        Arc::new(Self {
+            domain,
+            location,
+            key,
+            state: Mutex::new(state),
+            returned,
+            small_buffers: OnceLock::new(),
+        })
     }
 
     pub fn len(&self) -> usize {
         self.location.span.len()
     }
 
-    /// Claims each of `parts`, given as an offset and a length.
+    pub fn check_range(&self, offset: usize, len: usize) -> Result<()> {
+        self.location.get(offset, len).map(drop)
+    }
+
+    /// Claims `ranges`, which must have passed [`check_range`](Self::check_range). The inner error
+    /// says that they are in use, and the outer one that the memory cannot serve the purpose.
     pub fn lease(
         self: &Arc<Self>,
         purpose: Purpose,
-        parts: impl Iterator<Item = (usize, usize)>,
-    ) -> Result<Lease> {
-        let checked = parts.map(|(offset, len)| match self.location.span.get(offset, len) {
-            Some(_) => Ok(offset..offset + len),
-            None => Err(self.location.outside(offset, len)),
-        });
-        let claim = Claim::new(purpose, checked.collect::<Result<_>>()?)?;
+        ranges: Vec<Range<usize>>,
+    ) -> Result<Result<Lease, Conflict>> {
+        if purpose == Purpose::Destination {
+            self.location.check_writable()?;
+        }
+        let claim = Claim::new(purpose, ranges);
         let mut state = lock(&self.state);
-        assert!(state.pinned.is_some(), "releasing the memory consumes its only handle");
-        Ok(Lease { id: state.claims.add(claim)?, lender: self.clone() })
+        if state.pinned.is_none() {
+            return Err(Error::invalid("the transfer's memory has been released or dropped"));
+        }
+        Ok(claim
+            .and_then(|claim| state.claims.add(claim))
+            .map(|id| Lease { id, lender: self.clone() }))
+    }
+
+    /// Checks and claims one range, and says where it is.
+    pub fn lease_range(
+        self: &Arc<Self>,
+        purpose: Purpose,
+        range: &Range<usize>,
+    ) -> Result<(Lease, Location)> {
+        if range.start > range.end {
+            return Err(Error::invalid(format!("the range {range:?} ends before it starts")));
+        }
+        let part = self.location.get(range.start, range.len())?;
+        Ok((self.lease(purpose, vec![range.clone()])??, part))
+    }
+
+    /// An empty buffer of `capacity` bytes, which must be the same in every call. It comes from a
+    /// pool while that lasts, because registering is slow on an adapter.
+    pub fn small_buffer(&self, capacity: usize) -> Result<Buffer> {
+        let pool = match self.small_buffers.get() {
+            Some(pool) => pool,
+            None => BufferPool::growing(&self.domain, capacity, 16, 1024)
+                .map(|new| self.small_buffers.get_or_init(|| new))?,
+        };
+        pool.try_take().or_else(|_| self.domain.allocate(capacity))
     }
 
     pub(super) fn with_bytes<R>(
@@ -93,11 +137,8 @@ impl Lender {
         purpose: Purpose,
         range: &Range<usize>,
     ) -> Result<(Lease, *mut u8)> {
-        if range.start > range.end {
-            return Err(Error::invalid(format!("the range {range:?} ends before it starts")));
-        }
-        let span = self.location.part(range.start, range.len())?;
-        Ok((self.lease(purpose, [(range.start, range.len())].into_iter())?, span.as_ptr()))
+        let (lease, part) = self.lease_range(purpose, range)?;
+        Ok((lease, part.part(0, range.len())?.as_ptr()))
     }
 
     /// Waits for the leases that have been abandoned so far.
@@ -120,14 +161,14 @@ impl Lender {
     /// Takes the storage out, unless some of it is claimed.
     pub(super) fn take(&self) -> Option<Pinned> {
         let mut state = lock(&self.state);
-        if state.claims.is_empty() { state.pinned.take() } else { None }
+        if state.claims.is_empty() { state.pinned.take().and_then(Arc::into_inner) } else { None }
     }
 }
 
 impl Drop for Lender {
     fn drop(&mut self) {
         // The memory's owner takes the storage if it can, so here a request was the last to hold it.
-        if let Some(storage) = lock(&self.state).pinned.take() {
+        if let Some(storage) = lock(&self.state).pinned.take().and_then(Arc::into_inner) {
             drop_in_background(storage);
         }
     }
@@ -137,6 +178,31 @@ impl Drop for Lender {
 pub(crate) struct Lease {
     id: u64,
     lender: Arc<Lender>,
+}
+
+impl Lease {
+    /// The registration that windows onto the memory are made from, if it can have any. The
+    /// caller must drop the result before the lease.
+    pub fn window_base(&self) -> Option<Arc<Pinned>> {
+        lock(&self.lender.state).pinned.clone().filter(|it| it.registration().can_have_windows())
+    }
+}
+
+impl From<Conflict> for Error {
+    fn from(conflict: Conflict) -> Self {
+        let (offset, user) = match conflict {
+            Conflict::Overlap(offset) => {
+                return Self::invalid(format!("two pages are read into local offset {offset}"));
+            }
+            Conflict::Readers(offset) => (offset, "reads"),
+            Conflict::Writer(offset) => (offset, "writes"),
+        };
+        let message = format!(
+            "the memory at offset {offset} is in use by a transfer, a grant or a borrow that {user} \
+             it; await that transfer, or `settled` if it was cancelled, or revoke that grant"
+        );
+        Self::new(ErrorKind::WouldBlock, message)
+    }
 }
 
 impl Drop for Lease {
@@ -154,13 +220,37 @@ impl Drop for Lease {
 pub(crate) struct SharedLease {
     id: u64,
     lender: Arc<Lender>,
-    owner: Arc<ViewOwner>,
+    owner: Arc<Owner>,
 }
 
 impl SharedLease {
     pub fn new(lease: Lease) -> Self {
+        Self::wrapped(lease, |lease| lease)
+    }
+
+    /// Shares what `wrap` makes of the lease, which must keep that for as long as it lives.
+    pub fn wrapped<T: Send + Sync + 'static>(lease: Lease, wrap: impl FnOnce(Lease) -> T) -> Self {
         let (id, lender) = (lease.id, lease.lender.clone());
-        Self { owner: ViewOwner::new(lease, lender.location.medium == Medium::Host), id, lender }
+        Self {
+            owner: Owner::of_views(wrap(lease), lender.location.medium == Medium::Host),
+            id,
+            lender,
+        }
+    }
+
+    /// A buffer of no bytes, which only keeps the lease for as long as a request has it.
+    pub fn empty_view(&self) -> Buffer {
+        // SAFETY: an empty range has no byte to claim, and none to dereference.
+        unsafe { self.view(0, 0) }
+    }
+
+    /// Gives back a part of a destination before the rest.
+    ///
+    /// # Safety
+    ///
+    /// The lease must still have the range, and no view of it may be in use from now on.
+    pub unsafe fn release(&self, range: Range<usize>) {
+        lock(&self.lender.state).claims.release(self.id, range);
     }
 
     /// A buffer that keeps the lease for as long as a request has it.
@@ -173,7 +263,7 @@ impl SharedLease {
         let Lender { location, key, domain, .. } = &*self.lender;
         let span = location.span.get(offset, len as usize).expect("the range was claimed");
         // SAFETY: the lease keeps the range registered, and the caller promises the rest.
-        unsafe { Buffer::view(self.owner.clone(), span, *key, domain.id()) }
+        unsafe { Buffer::owned_by(self.owner.clone(), span, *key, domain.id()) }
     }
 
     /// Leaves the lease to any views that are still posted. `pairs` has one or more latches, each

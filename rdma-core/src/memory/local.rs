@@ -11,9 +11,10 @@ use crate::buffer::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::work::Failure;
 
-/// [`Storage`] of any size that [transfers](crate::Transfer) read and write, and peers cannot.
+/// [`Storage`] of any size that [transfers](crate::Transfer) read and write, and of which
+/// peers reach only the ranges that they are [granted](Self::grant).
 ///
-/// Any number of transfers and borrows may use it at once, each byte by many readers or by one
+/// Any number of transfers, grants and borrows may use it at once, each byte by many readers or by one
 /// writer. One that would break this rule fails with [`ErrorKind::WouldBlock`].
 ///
 /// Dropping it does not wait. If a cancelled transfer is still in flight, the storage is dropped
@@ -109,7 +110,8 @@ impl<T: Storage> LocalMemory<T> {
             return Err(Failure::new(error, self));
         }
         let Some(pinned) = self.lender.take() else {
-            let message = "the memory is held by a transfer that was leaked instead of dropped";
+            let message =
+                "the memory is held by a grant, or by a transfer that was resumed or leaked";
             return Err(Failure::new(Error::new(ErrorKind::WouldBlock, message), self));
         };
         pinned.into_inner().map_err(Failure::empty_handed)
@@ -119,7 +121,7 @@ impl<T: Storage> LocalMemory<T> {
         &self.lender
     }
 
-    fn bounded(&self, range: impl RangeBounds<usize>) -> Range<usize> {
+    pub(crate) fn bounded(&self, range: impl RangeBounds<usize>) -> Range<usize> {
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(&start) => start.saturating_add(1),

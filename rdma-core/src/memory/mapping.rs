@@ -1,13 +1,14 @@
-//! Anonymous memory maps.
+//! Memory maps.
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::ops::{Deref, DerefMut};
 use std::ptr::{self, NonNull};
 use std::{fmt, slice};
 
 use rustix::io::Errno;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -64,6 +65,19 @@ impl Mapping {
         // kernel without transparent huge pages refuses it, which leaves normal ones.
         let _ = unsafe { madvise(mapping.start.as_ptr().cast(), mapped, Advice::LinuxHugepage) };
         Ok(mapping)
+    }
+
+    /// Maps a file's first `len` bytes for reading. The result must never be borrowed mutably.
+    pub(super) fn of_file(file: &File, len: usize) -> Result<Self> {
+        if isize::try_from(len).is_err() || len == 0 {
+            return Err(Error::invalid(format!("a file of {len} bytes cannot be mapped")));
+        }
+        // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
+        let start =
+            unsafe { mmap(ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, file, 0) }
+                .map_err(|error| Error::os(format_args!("map a file of {len} bytes"), error))?;
+        let start = NonNull::new(start.cast()).expect("the kernel never chooses address zero");
+        Ok(Self { start, len, mapped: len })
     }
 
     fn map(len: usize, mapped: usize, flags: MapFlags) -> Result<Self, Errno> {

@@ -1,5 +1,6 @@
 //! Protection domains and the registered memory in them.
 
+mod buddy;
 mod claims;
 mod domain;
 mod exposed;
@@ -8,10 +9,12 @@ mod lease;
 mod local;
 mod mapping;
 mod pool;
+mod read_only;
 mod reclaim;
+mod size_classes;
 mod storage;
 
-pub(crate) use claims::Purpose;
+pub(crate) use claims::{Conflict, Purpose};
 pub use domain::ProtectionDomain;
 pub use exposed::ExposedMemory;
 pub use foreign::ForeignMemory;
@@ -19,4 +22,6 @@ pub(crate) use lease::{Lease, Lender, SharedLease};
 pub use local::LocalMemory;
 pub use mapping::{HugePages, Mapping};
 pub use pool::{BufferPool, TakeBuffer};
+pub use read_only::ReadOnly;
+pub use size_classes::SizeClassPool;
 pub use storage::Storage;

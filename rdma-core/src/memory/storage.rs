@@ -17,7 +17,8 @@ use crate::work::Failure;
 ///
 /// That is [`ForeignMemory`](crate::ForeignMemory), and anything that is `AsMut<[u8]>`: a
 /// `Vec<u8>` (up to its length), a `Box<[u8]>`, a [`Mapping`](crate::Mapping), a
-/// [`Buffer`](crate::Buffer), or another crate's memory map.
+/// [`Buffer`](crate::Buffer), or another crate's memory map. Bytes that are shared or
+/// read-only go in a [`ReadOnly`](crate::ReadOnly).
 pub trait Storage: Locate + Send + 'static {}
 
 impl<T: AsMut<[u8]> + Send + 'static> Storage for T {}
@@ -38,7 +39,7 @@ impl<T: AsMut<[u8]>> Locate for T {
 }
 
 /// Registered storage, which nothing moves or uses until the device has let go of it.
-pub(super) struct Pinned {
+pub(crate) struct Pinned {
     /// The storage and its registration, or `None` once it has been deregistered. The storage is in
     /// a leaked box, because moving a live `Box` would assert that nothing points into it.
     parts: Option<(NonNull<dyn Any + Send>, Registration)>,
@@ -59,11 +60,17 @@ impl Pinned {
         let mut owner = NonNull::from(Box::leak(Box::new(storage)));
         // SAFETY: the box is live, and this is the only pointer to it.
         let location = unsafe { owner.as_mut() }.locate();
-        let registered = match location.span.len() {
-            0 => Err(Error::invalid("there is nothing to register: the memory's length is 0")),
-            _ => domain.raw().register(location, access),
+        let register = || {
+            if location.span.len() == 0 {
+                return Err(Error::invalid(
+                    "there is nothing to register: the memory's length is 0",
+                ));
+            } else if access.lets_peers_write() {
+                location.check_writable()?;
+            }
+            domain.raw().register(location, access)
         };
-        match registered {
+        match register() {
             Ok(registration) => Ok(Self { parts: Some((owner, registration)), location }),
             // SAFETY: the box was leaked above, and no device has its bytes.
             Err(error) => Err(Failure::new(error, *unsafe { Box::from_raw(owner.as_ptr()) })),

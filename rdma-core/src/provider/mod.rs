@@ -14,7 +14,7 @@ pub(crate) use api::{CmEvent, POLL_BATCH, PostError, RequestDetails};
 pub(crate) use api::{FatalErrorHandler, FlushEvent};
 pub(crate) use dispatch::{
     CmId, CompletionQueue, ConnectRequest, Device, Domain, Listener, Registration, RssGroup,
-    Subscription, WorkQueue,
+    Subscription, Window, WorkQueue,
 };
 pub(crate) use verbs::{
     adapter_at, adapter_names, kernel_has_adapters, load_libraries, why_no_adapters,

@@ -85,8 +85,9 @@ struct Deferred {
 
 enum Wake {
     Task(Waker),
-    /// Notifies those who wait on a queue pair's `changed`.
-    Pair(Arc<QueuePairState>),
+    /// Wakes one of a queue pair's receivers, which wakes the next if more messages are waiting.
+    Receiver(Arc<QueuePairState>),
+    Flushes(Arc<QueuePairState>),
     /// Frees the slot of a cancelled operation, which can wake a task that waits for room.
     Cancelled(Arc<QueuePairState>, u16),
 }
@@ -372,18 +373,21 @@ impl CompletionQueueState {
         deferred.has_work = true;
         match handoff.recipient {
             Some(Recipient::Future) => deferred.wakes.extend(handoff.waker.map(Wake::Task)),
-            Some(Recipient::Recv) => _ = pair.received.push(key.index),
+            Some(Recipient::Recv) => {
+                let _ = pair.received.push(key.index);
+                if !matches!(deferred.wakes.last(), Some(Wake::Receiver(it)) if Arc::ptr_eq(it, pair))
+                {
+                    deferred.wakes.push(Wake::Receiver(pair.clone()));
+                }
+            }
             Some(Recipient::Tagged) => {
                 let _ = self.tagged.push((pair.clone(), key.index));
                 deferred.has_tagged = true;
             }
             None => deferred.wakes.push(Wake::Cancelled(pair.clone(), key.index)),
         }
-        let is_same = |wake: &Wake| matches!(wake, Wake::Pair(last) if Arc::ptr_eq(last, pair));
-        if (handoff.is_watched || handoff.recipient == Some(Recipient::Recv))
-            && !deferred.wakes.last().is_some_and(is_same)
-        {
-            deferred.wakes.push(Wake::Pair(pair.clone()));
+        if handoff.is_watched {
+            deferred.wakes.push(Wake::Flushes(pair.clone()));
         }
         must_stop
     }
@@ -394,7 +398,8 @@ impl CompletionQueueState {
         while let Some(next) = deferred.wakes.pop() {
             match next {
                 Wake::Task(waker) => wake(waker),
-                Wake::Pair(pair) => pair.changed.notify_all(),
+                Wake::Receiver(pair) => pair.receivers.notify_one(|| true),
+                Wake::Flushes(pair) => pair.changed.notify_all(),
                 Wake::Cancelled(pair, index) => {
                     drop(pair.take_result(index));
                     self.driver.remove_waiter();

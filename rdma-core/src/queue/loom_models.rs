@@ -270,6 +270,24 @@ fn a_receiver_is_woken_to_replace_the_receive_that_another_took() {
 }
 
 #[test]
+fn a_receiver_that_is_cancelled_passes_its_wake_up_on() {
+    check(2, || {
+        let (host, _channel) = Host::new(1, true);
+        host.pair.post_recv(Buffers::default()).unwrap();
+        let mut cancelled = Box::pin(host.pair.recv());
+        assert!((&mut cancelled).now_or_never().is_none());
+        let receiver = host.spawn(|host| block_on(host.pair.recv()).unwrap().immediate());
+        let adapter = host.spawn(|host| {
+            host.device.complete_one();
+            host.drain();
+        });
+        drop(cancelled);
+        adapter.join().unwrap();
+        assert_eq!(receiver.join().unwrap(), Some(7));
+    });
+}
+
+#[test]
 fn dropping_the_channel_delivers_a_message_that_has_arrived_and_then_the_cause() {
     check(3, || {
         let (host, channel) = Host::new(1, true);

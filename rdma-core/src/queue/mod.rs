@@ -11,7 +11,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `queue_pair`, `receives` | The public queues |
-//! | `operation` | The future of a send, a write or a read |
+//! | `operation`, `recv` | The futures of a send, a write or a read, and of a receive |
 //! | `work_queues` | Admits work after `check` has passed it, posts it, and destroys the queues |
 //! | `completion_queue`, `channel` | The public completion queue, and its driver |
 //! | `drain` | Polls the device, and hands each completion to its slot |
@@ -31,6 +31,7 @@ mod operation;
 mod pair_type;
 mod queue_pair;
 mod receives;
+mod recv;
 mod slot;
 mod state;
 mod wait;
@@ -43,6 +44,7 @@ pub use completion_queue::CompletionQueue;
 pub use operation::Operation;
 pub(crate) use pair_type::QueuePairType;
 pub use queue_pair::QueuePair;
+pub(crate) use queue_pair::WeakQueuePair;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};
 pub use state::Tagged;
 pub use wait::Wait;

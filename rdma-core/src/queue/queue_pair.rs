@@ -2,12 +2,12 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::sync::{Arc, Weak};
 
 use super::completion_queue::CompletionQueue;
 use super::operation::Operation;
 use super::pair_type::QueuePairType;
+use super::recv::Recv;
 use super::slot::{Entry, Recipient};
 use super::waiter::Waiter;
 use super::work_queues::WorkQueues;
@@ -227,29 +227,7 @@ impl QueuePair {
     /// Cancelling loses nothing, because the receives belong to the queue pair.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Completion, Failure<Work>>> + Send {
-        let state = &*self.0.state;
-        let mut notified = state.changed.notified();
-        let mut waiter = Waiter::new(self.0.completions());
-        // Only the slot's index is waited for, so that the result is moved just once.
-        let check = move || {
-            let stopped = state.stopped();
-            state.received.pop().map(Ok).or(stopped.map(Err))
-        };
-        poll_fn(
-            #[inline(always)]
-            move |cx| loop {
-                let index = ready!(waiter.poll(check, || notified.register(cx.waker())))
-                    .map_err(|cause| Failure::empty_handed(cause.clone()))?;
-                let Some((_, result)) = state.take_result(index) else { continue };
-                // With no receive left, no message will come to wake the other receivers. They may
-                // have seen no room to post one, and this caller may have no buffer to.
-                if state.has_no_receives() {
-                    notified.deregister();
-                    state.changed.notify_all();
-                }
-                return Poll::Ready(result);
-            },
-        )
+        Recv::new(&self.0)
     }
 
     /// Waits until no send, write or read is in flight, cancelled ones included.
@@ -310,6 +288,15 @@ impl QueuePair {
         &self.0.state.abandoned
     }
 
+    /// Fails unless the queue pair is connected and has not failed.
+    pub(crate) fn check_connected(&self) -> Result<()> {
+        self.0.check_fully(&Request::probe().into()).map(drop)
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakQueuePair {
+        WeakQueuePair(Arc::downgrade(&self.0))
+    }
+
     /// Reserves the queue pair for the connection that the caller is about to start.
     pub(crate) fn claim(&self) -> Result<()> {
         if self.0.is_claimed.swap(true, Ordering::Relaxed) {
@@ -328,6 +315,15 @@ impl QueuePair {
 
     pub(crate) fn raw(&self) -> &provider::WorkQueue {
         &self.0.provider
+    }
+}
+
+/// A handle that does not keep the queue pair from being destroyed.
+pub(crate) struct WeakQueuePair(Weak<WorkQueues>);
+
+impl WeakQueuePair {
+    pub fn upgrade(&self) -> Option<QueuePair> {
+        self.0.upgrade().map(QueuePair)
     }
 }
 

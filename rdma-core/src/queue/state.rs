@@ -29,7 +29,9 @@ pub(super) struct QueuePairState {
     pub receive_slots: SlotPool,
     /// The slots of finished untagged receives, in order of arrival.
     pub received: ArrayQueue<u16>,
-    /// Notified when `received` grows, a watched send finishes, or the queue pair stops.
+    /// The callers of `recv` that wait. A message wakes one of them, and stopping wakes all.
+    pub receivers: Notify,
+    /// Notified when a watched send finishes, or the queue pair stops.
     pub changed: Notify,
     /// The calls of `flush` that are under way. Each counts itself before it tries the drain lock,
     /// and a future that found its own completion reads this after releasing that lock, so one of
@@ -71,6 +73,7 @@ impl QueuePairState {
             send_slots: SlotPool::new(0..sends),
             receive_slots: SlotPool::new(sends..all),
             received: ArrayQueue::new(options.receive_depth.max(1)),
+            receivers: Notify::default(),
             changed: Notify::default(),
             flushes: AtomicU32::new(0),
             cause: std::sync::OnceLock::new(),
@@ -171,6 +174,7 @@ impl QueuePairState {
 
     fn stop_with(&self, cause: &Error) {
         if self.stopped.set(cause.clone()).is_ok() {
+            self.receivers.notify_all();
             self.changed.notify_all();
             self.send_slots.semaphore.wake_all();
             self.receive_slots.semaphore.wake_all();

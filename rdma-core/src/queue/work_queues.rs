@@ -95,7 +95,7 @@ impl WorkQueues {
     }
 
     #[inline(never)]
-    fn check_fully(&self, work: &Work) -> Result<Summary> {
+    pub fn check_fully(&self, work: &Work) -> Result<Summary> {
         if let Some(cause) = self.state.cause.get() {
             return Err(cause.clone());
         }

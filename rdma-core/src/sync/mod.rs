@@ -16,7 +16,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub(crate) use drain_lock::DrainLock;
 pub(crate) use driver_state::{DriverState, WaiterCounts};
 pub(crate) use latch::Latch;
-pub(crate) use notify::Notify;
+pub(crate) use notify::{Notified, Notify};
 pub(crate) use semaphore::{Acquire, Semaphore};
 pub(crate) use slot_pool::{Permit, SlotPool};
 pub(crate) use unwind::{contain_panic, wake};

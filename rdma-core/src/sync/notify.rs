@@ -1,4 +1,4 @@
-//! Wakes every task that waits for something to change. A single waiter needs no lock.
+//! Wakes the tasks that wait for something to change. A single waiter needs no lock.
 
 use std::collections::VecDeque;
 use std::task::Waker;
@@ -50,20 +50,39 @@ impl Notify {
         }
     }
 
+    /// Wakes one waiter that has not been woken yet, if there is one and `is_needed` says so. Call
+    /// it after making the change. A waiter that then leaves without dealing with all of the change
+    /// has to call this in turn.
+    #[inline]
+    pub fn notify_one(&self, is_needed: impl FnOnce() -> bool) {
+        fence(Ordering::SeqCst);
+        let state = self.state.load(Ordering::Relaxed);
+        if state == 0 || !is_needed() {
+            return;
+        }
+        match (state & HAS_FIRST != 0).then(|| self.first.take()).flatten() {
+            Some(waker) => wake(waker),
+            None if state & HAS_OTHERS != 0 => wake(self.pop_other(u64::MAX)),
+            None => {}
+        }
+    }
+
     #[cold]
     fn wake_others(&self) {
         // Waiters that register from now on have seen the change, and waking them might never end.
         let newcomers = lock(&self.others).next_ticket;
-        loop {
-            let mut others = lock(&self.others);
-            let waiter = others.waiters.pop_front_if(|waiter| waiter.0 < newcomers);
-            if others.waiters.is_empty() {
-                self.state.fetch_and(!HAS_OTHERS, Ordering::Relaxed);
-            }
-            drop(others);
-            let Some((_, waker)) = waiter else { return };
-            wake(waker);
+        std::iter::from_fn(|| self.pop_other(newcomers)).for_each(wake);
+    }
+
+    /// Takes the oldest listed waiter, if its ticket is below `limit`.
+    #[cold]
+    fn pop_other(&self, limit: u64) -> Option<Waker> {
+        let mut others = lock(&self.others);
+        let waiter = others.waiters.pop_front_if(|waiter| waiter.0 < limit);
+        if others.waiters.is_empty() {
+            self.state.fetch_and(!HAS_OTHERS, Ordering::Relaxed);
         }
+        waiter.map(|(_, waker)| waker)
     }
 }
 
@@ -102,6 +121,11 @@ impl Notified<'_> {
             notify.first.register(waker);
         }
         fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    pub fn is_registered(&self) -> bool {
+        !matches!(self.registration, Registration::None)
     }
 
     #[inline]

@@ -115,6 +115,10 @@ mod modelled {
             self.0.pop()
         }
 
+        pub fn is_empty(&self) -> bool {
+            self.0.is_empty()
+        }
+
         pub fn capacity(&self) -> usize {
             self.1
         }

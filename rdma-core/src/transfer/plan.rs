@@ -14,12 +14,13 @@ pub struct Page {
     local: usize,
     remote: u64,
     len: usize,
+    region: usize,
 }
 
 impl Page {
     /// `len` bytes, at offset `local` in the memory and at offset `remote` in the remote region.
     pub const fn new(local: usize, remote: u64, len: usize) -> Self {
-        Self { local, remote, len }
+        Self { local, remote, len, region: 0 }
     }
 
     /// The offset in the local memory.
@@ -42,27 +43,24 @@ impl Page {
         self.len == 0
     }
 
+    /// Which of the transfers that [`and`](crate::Transfer::and) joined the page is from, counted
+    /// from 0.
+    pub const fn region(&self) -> usize {
+        self.region
+    }
+
+    pub(super) fn in_region(&self, region: usize) -> Self {
+        Self { region, ..*self }
+    }
+
+    /// The page's end must have been checked not to overflow.
+    pub(super) fn local_range(&self) -> Range<usize> {
+        self.local..self.local + self.len
+    }
+
     fn part(&self, Range { start, end }: Range<usize>) -> Self {
         Self::new(self.local + start, self.remote + start as u64, end - start)
-    }
-}
-
-/// How far a transfer got: its pages, in their order, cut where only a part is done.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Progress {
-    done: Vec<Page>,
-    remaining: Vec<Page>,
-}
-
-impl Progress {
-    /// What is known to have arrived.
-    pub fn done(&self) -> &[Page] {
-        &self.done
-    }
-
-    /// What may or may not have arrived. Transferring these pages finishes the job.
-    pub fn remaining(&self) -> &[Page] {
-        &self.remaining
+            .in_region(self.region)
     }
 }
 
@@ -116,36 +114,51 @@ impl Plan {
         Some((page.part(offset..end), Cursor { page: next.0, offset: next.1 }))
     }
 
-    pub fn complete(&mut self, batch: Cursor) {
-        self.open.remove(&batch);
-    }
-
-    /// Only the batch's first `count` pieces are done.
-    pub fn complete_partly(&mut self, batch: Cursor, count: usize) {
-        let Some(end) = self.open.remove(&batch) else { return };
+    /// Marks a batch as done, or only its first `pieces` if that is given. Returns that part.
+    pub fn complete(&mut self, batch: Cursor, pieces: Option<usize>) -> Option<Range<Cursor>> {
+        let end = self.open.remove(&batch)?;
         let skip = |cursor, _| self.piece_at(cursor).map_or(cursor, |(_, next)| next).min(end);
-        self.open.insert((0..count).fold(batch, skip), end);
+        let reached = pieces.map_or(end, |pieces| (0..pieces).fold(batch, skip));
+        if reached < end {
+            self.open.insert(reached, end);
+        }
+        Some(batch..reached)
     }
 
-    pub fn progress(&self) -> Progress {
+    /// The indices of the pages whose last outstanding part was in `done`.
+    pub fn pages_finished_by(&self, done: Range<Cursor>) -> impl Iterator<Item = usize> {
+        pages_in(&done).filter(|&page| {
+            let (start, end) = (Cursor { page, offset: 0 }, Cursor { page: page + 1, offset: 0 });
+            end <= self.next
+                && self.open.range(..end).next_back().is_none_or(|open| *open.1 <= start)
+        })
+    }
+
+    pub fn done_and_remaining(&self) -> (Vec<Page>, Vec<Page>) {
         let unposted = (self.next, Cursor { page: self.pages.len(), offset: 0 });
-        let (mut progress, mut reached) = (Progress::default(), Cursor::default());
+        let (mut done, mut remaining, mut reached) = (Vec::new(), Vec::new(), Cursor::default());
         for (start, end) in self.open.iter().map(|(&start, &end)| (start, end)).chain([unposted]) {
-            progress.done.extend(self.between(reached, start));
-            progress.remaining.extend(self.between(start, end));
+            done.extend(self.between(reached..start));
+            remaining.extend(self.between(start..end));
             reached = end;
         }
-        progress
+        (done, remaining)
     }
 
-    fn between(&self, start: Cursor, end: Cursor) -> impl Iterator<Item = Page> {
-        let past = if start < end { end.page + usize::from(end.offset > 0) } else { start.page };
-        (start.page..past).map(move |index| {
+    /// The pages in `range`, of which the first and the last may be cut.
+    pub fn between(&self, range: Range<Cursor>) -> impl Iterator<Item = Page> {
+        let Range { start, end } = range;
+        pages_in(&range).map(move |index| {
             let page = &self.pages[index];
             let from = if index == start.page { start.offset } else { 0 };
             page.part(from..if index == end.page { end.offset } else { page.len })
         })
     }
+}
+
+/// The indices of the pages that `range` has some part of.
+fn pages_in(Range { start, end }: &Range<Cursor>) -> Range<usize> {
+    start.page..if start < end { end.page + usize::from(end.offset > 0) } else { start.page }
 }
 
 #[cfg(test)]
@@ -165,25 +178,32 @@ mod tests {
                 .map(|index| Page::new(index * 100, random.u64(..1000), random.usize(..20)))
                 .collect();
             let (mut plan, mut done) = (Plan::new(pages.clone(), random.usize(1..9)), Vec::new());
+            let mut finished = Vec::new();
             for _ in 0..random.u8(..30) {
                 let (mut pieces, limit) = (Vec::new(), random.usize(1..5));
                 let Some(batch) = plan.next_batch(limit, |piece| pieces.push(piece)) else { break };
                 assert!(pieces.len() <= limit && pieces.iter().all(|p| p.len <= plan.piece));
-                match random.u8(..3) {
-                    0 => plan.complete(batch),
+                let part = match random.u8(..3) {
+                    0 => plan.complete(batch, None),
                     1 => {
                         pieces.truncate(random.usize(..pieces.len()));
-                        plan.complete_partly(batch, pieces.len());
+                        plan.complete(batch, Some(pieces.len()))
                     }
-                    _ => pieces.clear(),
-                }
+                    _ => {
+                        pieces.clear();
+                        None
+                    }
+                };
+                finished.extend(part.into_iter().flat_map(|part| plan.pages_finished_by(part)));
                 done.extend(bytes(&pieces));
             }
             let mut remaining = bytes(&pages);
             remaining.retain(|byte| !done.contains(byte));
-            let progress = plan.progress();
-            assert_eq!(bytes(progress.done()), done, "seed {seed}");
-            assert_eq!(bytes(progress.remaining()), remaining, "seed {seed}");
+            let progress = plan.done_and_remaining();
+            assert_eq!((bytes(&progress.0), bytes(&progress.1)), (done, remaining), "seed {seed}");
+            let is_left = |index: usize| progress.1.iter().any(|page| page.local / 100 == index);
+            let whole = Vec::from_iter((0..pages.len()).filter(|&index| !is_left(index)));
+            assert_eq!(finished, whole, "seed {seed}");
         }
     }
 

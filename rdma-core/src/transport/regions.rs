@@ -1,7 +1,7 @@
 //! The memory regions that peers may access, by remote key.
 
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use rustc_hash::FxHashMap;
 
@@ -43,14 +43,30 @@ impl From<Reth> for RemoteRange {
     }
 }
 
-/// One protection domain's regions. Local buffers are not here, since requests own theirs.
+/// One protection domain's regions, or one queue pair's memory windows. Local buffers are not here,
+/// since requests own theirs.
 #[derive(Default)]
-pub(crate) struct KeyTable(RwLock<FxHashMap<u32, Arc<Region>>>);
+pub(crate) struct KeyTable {
+    regions: RwLock<FxHashMap<u32, Arc<Region>>>,
+    /// In a queue pair's table, the table of its domain, whose keys work too.
+    domain: Option<Arc<Self>>,
+}
 
 impl KeyTable {
+    pub fn for_queue_pair(domain: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self { regions: RwLock::default(), domain: Some(domain.clone()) })
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, FxHashMap<u32, Arc<Region>>> {
+        self.regions.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Returns false if the key is in use.
     pub fn insert(&self, key: u32, region: &Arc<Region>) -> bool {
-        match self.0.write().unwrap_or_else(PoisonError::into_inner).entry(key) {
+        if self.domain.as_ref().is_some_and(|domain| domain.read().contains_key(&key)) {
+            return false;
+        }
+        match self.regions.write().unwrap_or_else(PoisonError::into_inner).entry(key) {
             Entry::Vacant(entry) => _ = entry.insert(region.clone()),
             Entry::Occupied(_) => return false,
         }
@@ -59,7 +75,7 @@ impl KeyTable {
 
     /// Once this returns, no engine is accessing the region, and none will.
     pub fn remove(&self, key: u32) {
-        self.0.write().unwrap_or_else(PoisonError::into_inner).remove(&key);
+        self.regions.write().unwrap_or_else(PoisonError::into_inner).remove(&key);
     }
 
     /// Runs `copy` on the range if its key grants `access` to all of it. An empty range needs no
@@ -75,7 +91,9 @@ impl KeyTable {
             return Some(());
         }
         // The table stays locked during the copy, so that `remove` waits for it.
-        let regions = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let of_domain = self.domain.as_deref().map(Self::read);
+        let regions =
+            of_domain.filter(|it| it.contains_key(&range.key)).unwrap_or_else(|| self.read());
         let region = regions.get(&range.key).filter(|region| region.access.contains(access))?;
         let memory = lock(&region.memory);
         let offset = usize::try_from(range.address.checked_sub(memory.address())?).ok()?;
@@ -85,7 +103,7 @@ impl KeyTable {
     /// Exposes memory in a test, under a key that is neither 0 nor next to another.
     #[cfg(any(test, fuzzing))]
     pub(super) fn expose(&self, memory: Span, access: Access) -> u32 {
-        let key = 4 * (1 + self.0.read().unwrap().len() as u32);
+        let key = 4 * (1 + self.read().len() as u32);
         assert!(self.insert(key, &Arc::new(Region { access, memory: Mutex::new(memory) })));
         key
     }

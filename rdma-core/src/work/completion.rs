@@ -141,6 +141,10 @@ impl<T> Failure<T> {
         self.returned
     }
 
+    pub(crate) fn returned(&self) -> Option<&T> {
+        self.returned.as_ref()
+    }
+
     /// Converts what is handed back.
     pub fn and_then<U>(self, convert: impl FnOnce(T) -> Option<U>) -> Failure<U> {
         let Self { error, status, completed, returned } = self;

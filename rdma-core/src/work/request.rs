@@ -23,6 +23,10 @@ pub enum RequestKind {
     FetchAdd,
     /// Replaces a 64-bit word of the peer's exposed memory if it has an expected value.
     CompareSwap,
+    /// Opens the memory window of a [`Grant`](crate::Grant). Only the library makes such requests.
+    BindWindow,
+    /// Closes the memory window of a grant. Only the library makes such requests.
+    InvalidateWindow,
 }
 
 impl RequestKind {
@@ -70,7 +74,8 @@ pub struct Request {
     /// How much the remote region holds, saturated; longer requests are refused before posting.
     pub(crate) remote_len: u32,
     pub(crate) immediate: Option<u32>,
-    /// An atomic operation's operands: what is added or expected, and what is swapped in.
+    /// An atomic operation's operands: what is added or expected, and what is swapped in. A
+    /// request for a window has the provider's binding in the first.
     pub(crate) operands: [u64; 2],
     pub(crate) destination: Option<AddressHandle>,
     /// Non-zero if the request is fenced. It is a whole word to keep the layout described above.
@@ -167,6 +172,12 @@ impl Request {
     #[inline]
     pub(crate) fn receive(buffers: Buffers) -> Self {
         Self::new(RequestKind::Receive, buffers, Self::NOWHERE)
+    }
+
+    /// Binds or invalidates a window. `binding` is the provider's own description of it, and
+    /// `keeper` is an empty buffer that keeps the window alive.
+    pub(crate) fn for_window(kind: RequestKind, binding: u64, keeper: Buffer) -> Self {
+        Self { operands: [binding, 0], ..Self::new(kind, keeper.into(), Self::NOWHERE) }
     }
 
     /// Adds a value to a send or a write, which the peer finds in [`Completion::immediate`]. A

@@ -64,7 +64,8 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
   *attr = (struct ibv_device_attr){
       .node_guid = gid_of(model, 0).global.interface_id,
       .vendor_id = driver->vendor_id,
-      .device_cap_flags = is_ethernet(model) ? IBV_DEVICE_MANAGED_FLOW_STEERING : 0,
+      .device_cap_flags =
+          is_ethernet(model) ? IBV_DEVICE_MANAGED_FLOW_STEERING | IBV_DEVICE_MEM_WINDOW_TYPE_2B : 0,
       .max_qp_wr = 1 << 15,
       .max_sge = MAX_SGE,
       .max_cqe = 1 << 22,
@@ -136,7 +137,9 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device) {
   verbs->context = (struct ibv_context){
       .device = device,
       .async_fd = events,
-      .ops = {.poll_cq = poll_cq,
+      .ops = {.alloc_mw = alloc_mw,
+              .dealloc_mw = dealloc_mw,
+              .poll_cq = poll_cq,
               .req_notify_cq = req_notify_cq,
               .post_send = post_send,
               .post_recv = post_recv,

@@ -176,6 +176,14 @@ union ibv_gid gid_of(const struct model *model, int index);
 // The bytes at `address`, if `key` grants `access` to all `len` of them in `pd`.
 char *reach(struct ibv_pd *pd, uint32_t key, uint64_t address, size_t len, unsigned access);
 
+// The same for a request of the peer of `pair`, whose key may also be a memory window's.
+char *reach_remotely(struct pair *pair, uint32_t key, uint64_t address, size_t len,
+                     unsigned access);
+struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type);
+int dealloc_mw(struct ibv_mw *mw);
+void bind_or_invalidate(struct pair *pair, const struct ibv_send_wr *wr);
+void count_windows(struct ibv_mr *mr, int count);
+
 int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *wc);
 int req_notify_cq(struct ibv_cq *cq, int solicited_only);
 struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr);

@@ -12,6 +12,7 @@ static struct region {
   _Atomic uint32_t key;
   uint64_t address;
   unsigned access;
+  int windows;
   // Of a dma-buf.
   void *mapping;
   size_t mapped;
@@ -65,7 +66,7 @@ EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *bytes, size_t len, int
 // Any descriptor that can be mapped stands for a dma-buf.
 EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len,
                                         uint64_t address, int fd, int access) {
-  if ((offset ^ address) % getpagesize())
+  if ((offset ^ address) % getpagesize() || access & IBV_ACCESS_MW_BIND)
     return refuse(EINVAL);
   char *mapping = mmap(NULL, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
   if (mapping == MAP_FAILED)
@@ -81,7 +82,7 @@ EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size
 EXPORT int ibv_dereg_mr(struct ibv_mr *mr) {
   struct region *region = (struct region *)mr;
   pthread_mutex_lock(&fabric);
-  REQUIRE(region->key == mr->lkey);
+  REQUIRE(region->key == mr->lkey && region->windows == 0);
   region->key = 0;
   if (region->mapping)
     munmap(region->mapping, region->mapped);
@@ -89,6 +90,8 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *mr) {
   pthread_mutex_unlock(&fabric);
   return 0;
 }
+
+void count_windows(struct ibv_mr *mr, int count) { ((struct region *)mr)->windows += count; }
 
 char *reach(struct ibv_pd *pd, uint32_t key, uint64_t address, size_t len, unsigned access) {
   struct region *region = &regions[key % MAX_REGIONS];

@@ -50,7 +50,7 @@ static bool access_memory(struct pair *pair, struct pair *peer, const struct ibv
   if (wr->num_sge == 0)
     return true;
   char *remote =
-      reach(peer->qp.pd, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, length_of(wr), access);
+      reach_remotely(peer, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, length_of(wr), access);
   if (!remote || !(peer->attr.qp_access_flags & access))
     return false;
   copy(pair, wr, remote, reads);
@@ -61,7 +61,7 @@ static bool change_word(struct pair *pair, struct pair *peer, const struct ibv_s
   uint64_t address = wr->wr.atomic.remote_addr, found = wr->wr.atomic.compare_add;
   REQUIRE(length_of(wr) == 8 && address % 8 == 0);
   _Atomic uint64_t *word =
-      (void *)reach(peer->qp.pd, wr->wr.atomic.rkey, address, 8, IBV_ACCESS_REMOTE_ATOMIC);
+      (void *)reach_remotely(peer, wr->wr.atomic.rkey, address, 8, IBV_ACCESS_REMOTE_ATOMIC);
   if (!word || !(peer->attr.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC))
     return false;
   if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
@@ -156,6 +156,10 @@ static void send_datagram(struct pair *pair, const struct ibv_send_wr *wr) {
 static int execute(struct pair *pair, const struct ibv_send_wr *wr) {
   if (pair->state == IBV_QPS_ERR)
     return IBV_WC_WR_FLUSH_ERR;
+  if (wr->opcode == IBV_WR_BIND_MW || wr->opcode == IBV_WR_LOCAL_INV) {
+    bind_or_invalidate(pair, wr);
+    return IBV_WC_SUCCESS;
+  }
   if (pair->qp.qp_type == IBV_QPT_RC)
     return send_reliably(pair, wr);
   if (pair->qp.qp_type == IBV_QPT_UD) {

@@ -3,7 +3,7 @@
 use futures::FutureExt;
 use rdma_core::*;
 
-use crate::fixture::{Host, Waiting, connect, eventually, is_readable, while_draining};
+use crate::fixture::{Host, Waiting, connect, eventually, finish, is_readable, while_draining};
 
 /// Takes results and turns the channel as `mio_echo` does, until it may block.
 fn run_until_idle(host: &Host, channel: &mut CompletionChannel) -> usize {
@@ -65,4 +65,23 @@ fn a_backlog_that_try_next_leaves_is_drained_by_the_loop() {
     assert!(is_readable(&channel));
     assert_eq!(run_until_idle(&host, &mut channel), BACKLOG);
     receiver.answer().unwrap();
+}
+
+#[test]
+fn a_message_wakes_one_of_many_receivers_and_a_burst_wakes_as_many_as_it_needs() {
+    let (host, _channel) = Host::new(Device::SOFT);
+    let (pair, peer) = connect(host.pair(4), host.pair(4));
+    (0..4).for_each(|_| pair.post_recv(host.buffer()).unwrap());
+    let mut receivers = Vec::from_iter((0..100).map(|_| Waiting::new(pair.recv())));
+    let sends = Vec::from_iter((0..3).map(|_| Request::send(host.buffer())));
+    finish(peer.execute(sends)).unwrap();
+    let woken = |receivers: &[Waiting<_>]| receivers.iter().filter(|it| it.was_woken()).count();
+    assert!((1..=3).contains(&woken(&receivers)));
+    // A receiver that was woken and is then cancelled passes its wake-up on.
+    drop(receivers.remove(receivers.iter().position(Waiting::was_woken).unwrap()));
+    for _ in 0..3 {
+        let next = receivers.iter().position(Waiting::was_woken).unwrap();
+        receivers.swap_remove(next).answer().unwrap();
+    }
+    assert!(woken(&receivers) <= 2);
 }

@@ -109,6 +109,10 @@ impl<F: Future> Waiting<F> {
         self.future.as_mut().poll(&mut Context::from_waker(&Waker::from(self.woken.clone())))
     }
 
+    pub fn was_woken(&self) -> bool {
+        self.woken.0.load(Ordering::SeqCst)
+    }
+
     /// Polls only after a wake-up, as an executor does.
     #[track_caller]
     pub fn answer(mut self) -> F::Output {

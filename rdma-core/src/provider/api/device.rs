@@ -44,6 +44,23 @@ pub(crate) trait Registration {
     /// Runs `access` while no other thread of this process touches the memory.
     fn exclusively(&self, access: impl FnOnce());
 
+    fn can_have_windows(&self) -> bool;
+
     /// After success no peer reaches the memory.
     fn deregister(self) -> Result<()>;
+}
+
+/// One queue pair's access to a part of a registration. Dropping it without
+/// [closing](Self::close) it leaves the access open.
+pub(crate) trait Window {
+    fn remote_key(&self) -> u32;
+
+    /// If the window is opened and closed by posted requests, the value that those must carry.
+    fn binding(&self) -> Option<u64> {
+        None
+    }
+
+    /// After success the peer has no access. `was_invalidated` says that a posted request has ended
+    /// that already.
+    fn close(self, was_invalidated: bool) -> Result<()>;
 }

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub(crate) use cm::{CmEvent, CmId, ConnectRequest, Listener, RequestDetails};
-pub(crate) use device::{Device, Registration};
+pub(crate) use device::{Device, Registration, Window};
 pub(crate) use events::{EventSource, Subscriber, Subscribers, Subscription};
 pub(crate) use queues::{
     CompletionQueue, ConnectedPair, DatagramPair, FatalErrorHandler, FlushEvent, POLL_BATCH,
@@ -28,6 +28,7 @@ pub(crate) trait Backend {
     type EventSource: EventSource;
     type Domain;
     type Registration: Registration;
+    type Window: Window;
     type CompletionQueue: CompletionQueue;
     type ConnectedPair: ConnectedPair;
     type DatagramPair: DatagramPair;
@@ -51,6 +52,15 @@ pub(crate) trait Backend {
         memory: Location,
         access: Access,
     ) -> Result<Self::Registration>;
+
+    /// Opens `part` of a registration to the peer of `pair`. The caller keeps the registration until
+    /// the window is closed. This is called only for one that can have windows.
+    fn create_window(
+        registration: &Self::Registration,
+        pair: &Self::ConnectedPair,
+        part: Location,
+        access: Access,
+    ) -> Result<Self::Window>;
 
     /// Makes a queue with as many of the fields as the device has, the required ones first.
     fn create_completion_queue(

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use super::work_queue::WorkQueue;
+use super::work_queue::{ConnectedPair, WorkQueue};
 use super::{Either, each, either, forward};
 use crate::address::{DatagramAddress, Mtu};
 use crate::buffer::{Access, Location};
@@ -22,6 +22,7 @@ pub(crate) type Device = either!(Arc<Device>);
 pub(crate) type Domain = either!(Arc<Domain>);
 pub(crate) type Registration = either!(Registration);
 pub(crate) type CompletionQueue = either!(Arc<CompletionQueue>);
+pub(crate) type Window = either!(Window);
 pub(crate) type RssGroup = either!(RssGroup);
 pub(crate) type Subscription = Either<
     api::Subscription<<Verbs as Backend>::EventSource>,
@@ -128,11 +129,35 @@ impl Registration {
     forward! {
         fn local_key(&self) -> u32;
         fn remote_key(&self) -> u32;
+        fn can_have_windows(&self) -> bool;
         fn exclusively(&self, access: impl FnOnce());
+    }
+
+    pub fn create_window(
+        &self,
+        pair: &ConnectedPair,
+        part: Location,
+        access: Access,
+    ) -> Result<Window> {
+        each!(self.zip(pair), (this, pair) => P::create_window(this, pair, part, access).map(wrap))
     }
 
     pub fn deregister(self) -> Result<()> {
         each!(self, registration => registration.deregister())
+    }
+}
+
+impl Window {
+    pub fn remote_key(&self) -> u32 {
+        each!(self, window => api::Window::remote_key(window))
+    }
+
+    pub fn binding(&self) -> Option<u64> {
+        each!(self, window => api::Window::binding(window))
+    }
+
+    pub fn close(self, was_invalidated: bool) -> Result<()> {
+        each!(self, window => api::Window::close(window, was_invalidated))
     }
 }
 

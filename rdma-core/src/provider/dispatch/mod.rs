@@ -8,7 +8,9 @@ mod device;
 mod work_queue;
 
 pub(crate) use cm::{CmId, ConnectRequest, Listener};
-pub(crate) use device::{CompletionQueue, Device, Domain, Registration, RssGroup, Subscription};
+pub(crate) use device::{
+    CompletionQueue, Device, Domain, Registration, RssGroup, Subscription, Window,
+};
 pub(crate) use work_queue::WorkQueue;
 
 pub(crate) enum Either<V, S> {

@@ -27,6 +27,7 @@ impl Backend for Soft {
     type EventSource = PortEvents;
     type Domain = KeyTable;
     type Registration = Registration;
+    type Window = Registration;
     type CompletionQueue = CompletionQueue;
     type ConnectedPair = QueuePair;
     type DatagramPair = DatagramPair;
@@ -48,6 +49,15 @@ impl Backend for Soft {
 
     fn register(domain: &Arc<KeyTable>, memory: Location, access: Access) -> Result<Registration> {
         Registration::new(domain, memory, access)
+    }
+
+    fn create_window(
+        _: &Registration,
+        pair: &QueuePair,
+        part: Location,
+        access: Access,
+    ) -> Result<Registration> {
+        Registration::new(&pair.keys, part, access)
     }
 
     fn create_completion_queue(

@@ -58,7 +58,8 @@ pub(crate) struct QueuePair {
     pub(super) options: QueuePairOptions,
     pub(super) queue: Arc<CompletionQueue>,
     stats: Arc<TransportStats>,
-    keys: Arc<KeyTable>,
+    /// The queue pair's memory windows, and through them its domain's regions.
+    pub(super) keys: Arc<KeyTable>,
     shared_receives: Option<Arc<SharedReceiveQueue>>,
     /// This is set when the queue pair connects, while `unconnected` is locked.
     link: OnceLock<Arc<UdpLink>>,
@@ -88,7 +89,7 @@ impl QueuePair {
             options: options.clone(),
             queue: queue.clone(),
             stats: Arc::new(TransportStats::new(Some(&DEVICE_STATS))),
-            keys: keys.clone(),
+            keys: KeyTable::for_queue_pair(keys),
             shared_receives: shared.map(|shared| shared.receives.clone()),
             link: OnceLock::new(),
             unconnected: Mutex::default(),

@@ -46,6 +46,10 @@ impl api::Registration for Registration {
         self.0.as_ref().map_or(0, |exposed| exposed.key)
     }
 
+    fn can_have_windows(&self) -> bool {
+        true
+    }
+
     fn exclusively(&self, access: impl FnOnce()) {
         let _memory = self.0.as_ref().map(|exposed| lock(&exposed.region.memory));
         access();
@@ -56,5 +60,16 @@ impl api::Registration for Registration {
             keys.remove(key);
         }
         Ok(())
+    }
+}
+
+/// A window is a registration in its queue pair's own table, so it needs no posted request.
+impl api::Window for Registration {
+    fn remote_key(&self) -> u32 {
+        api::Registration::remote_key(self)
+    }
+
+    fn close(self, _: bool) -> Result<()> {
+        api::Registration::deregister(self)
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::cm::{CmId, ConnectRequest, Listener};
 use super::frames::RssGroup;
 use super::memory::Registration;
+use super::window::Window;
 use super::{CompletionQueue, Device, Domain, QueuePair, ReceiveQueue};
 use crate::buffer::{Access, Location};
 use crate::error::Result;
@@ -20,6 +21,7 @@ impl Backend for Verbs {
     type EventSource = Arc<Device>;
     type Domain = Domain;
     type Registration = Registration;
+    type Window = Window;
     type CompletionQueue = CompletionQueue;
     type ConnectedPair = QueuePair;
     type DatagramPair = QueuePair;
@@ -41,6 +43,15 @@ impl Backend for Verbs {
 
     fn register(domain: &Arc<Domain>, memory: Location, access: Access) -> Result<Registration> {
         Registration::new(domain, memory, access)
+    }
+
+    fn create_window(
+        registration: &Registration,
+        _: &QueuePair,
+        part: Location,
+        access: Access,
+    ) -> Result<Window> {
+        Window::new(registration, part, access)
     }
 
     fn create_completion_queue(

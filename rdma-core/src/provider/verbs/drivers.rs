@@ -42,6 +42,12 @@ impl Device {
         Ok(())
     }
 
+    /// Soft-RoCE checks an access through a window against the bounds of the window's registration,
+    /// and not against the window's own.
+    pub(super) fn ignores_window_bounds(&self) -> bool {
+        self.vendor_id() == SOFT_ROCE
+    }
+
     /// The longest request that every port takes.
     pub(super) fn find_request_len(&self) -> usize {
         // Older kernels report 8 MiB for Soft-RoCE, which carries more.

@@ -52,6 +52,8 @@ impl Device {
             (Capabilities::DATAGRAMS | Capabilities::VNIC, datagrams),
             (Capabilities::SHARED_RECEIVES, basic.max_srq > 0),
             (Capabilities::ATOMICS, basic.atomic_cap != IBV_ATOMIC_NONE),
+            // A queue pair cannot be destroyed while a window of type 2A is bound to it.
+            (Capabilities::WINDOWS, basic.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0),
             (Capabilities::RAW_PACKETS, frames),
             (Capabilities::CVLAN_STRIPPING, frames && strips),
             (Capabilities::HASHING, frames && hashes),

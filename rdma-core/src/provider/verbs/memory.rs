@@ -7,8 +7,10 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use super::abi::*;
+use super::window::SpareWindow;
 use super::{Device, created, locking_error, status, warn_if_leaked};
 use crate::buffer::{Access, Location, Medium};
+use crate::description::Capabilities;
 use crate::error::{Error, ErrorKind, Result};
 use crate::provider::api;
 use crate::sync::lock;
@@ -16,6 +18,7 @@ use crate::sync::lock;
 pub(crate) struct Domain {
     pub(super) raw: NonNull<ibv_pd>,
     pub(super) device: Arc<Device>,
+    pub(super) spare_windows: Mutex<Vec<SpareWindow>>,
 }
 
 // SAFETY: libibverbs' calls are thread-safe.
@@ -30,12 +33,16 @@ impl Domain {
             .map_err(|error| {
                 Error::os(format_args!("make a protection domain on {}", device.name), error)
             })?;
-        Ok(Arc::new(Self { raw, device: device.clone() }))
+        Ok(Arc::new(Self { raw, device: device.clone(), spare_windows: Mutex::default() }))
     }
 }
 
 impl Drop for Domain {
     fn drop(&mut self) {
+        for window in lock(&self.spare_windows).drain(..) {
+            // If that fails, so does freeing the domain, which is logged.
+            let _ = window.deallocate(&self.device);
+        }
         // SAFETY: the domain is live, and is not used again.
         let freed = unsafe { (self.device.verbs.ibv_dealloc_pd)(self.raw.as_ptr()) };
         warn_if_leaked("a protection domain", freed);
@@ -43,11 +50,12 @@ impl Drop for Domain {
 }
 
 pub(crate) struct Registration {
-    raw: NonNull<ibv_mr>,
+    pub(super) raw: NonNull<ibv_mr>,
     keys: (u32, u32),
+    can_have_windows: bool,
     /// This keeps two threads from copying in the memory at once. It cannot hold off the adapter.
     copying: Mutex<()>,
-    domain: Arc<Domain>,
+    pub(super) domain: Arc<Domain>,
 }
 
 // SAFETY: libibverbs' calls are thread-safe.
@@ -57,13 +65,32 @@ unsafe impl Sync for Registration {}
 
 impl Registration {
     pub fn new(domain: &Arc<Domain>, memory: Location, access: Access) -> Result<Self> {
-        let flag = |wanted, flag| if access.contains(wanted) { flag } else { 0 };
-        let flags = IBV_ACCESS_LOCAL_WRITE
-            | flag(Access::READ, IBV_ACCESS_REMOTE_READ)
-            | flag(Access::WRITE, IBV_ACCESS_REMOTE_WRITE)
-            | flag(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC)
+        // The right to bind windows opens nothing by itself. The kernel refuses it for a dma-buf, and
+        // for pages that the process cannot write, because a window could allow writing.
+        let wants_windows = domain.device.capabilities.contains(Capabilities::WINDOWS)
+            && !access.admits_peers()
+            && !matches!(memory.medium, Medium::DmaBuf { .. });
+        match Self::register(domain, memory, access, wants_windows) {
+            Err(error) if wants_windows && error.raw_os_error() == Some(libc::EFAULT) => {
+                Self::register(domain, memory, access, false)
+            }
+            registered => registered,
+        }
+        .map_err(|error| refusal(memory, &domain.device.name, error))
+    }
+
+    fn register(
+        domain: &Arc<Domain>,
+        memory: Location,
+        access: Access,
+        can_have_windows: bool,
+    ) -> io::Result<Self> {
+        let flag = |is_wanted, flag| if is_wanted { flag } else { 0 };
+        let flags = remote_flags(access)
+            | flag(memory.is_writable, IBV_ACCESS_LOCAL_WRITE)
+            | flag(can_have_windows, IBV_ACCESS_MW_BIND)
             // libibverbs and drivers that do not offer this ignore it.
-            | flag(Access::RELAXED_ORDERING, IBV_ACCESS_RELAXED_ORDERING);
+            | flag(access.contains(Access::RELAXED_ORDERING), IBV_ACCESS_RELAXED_ORDERING);
         let (device, span) = (&domain.device, memory.span);
         let (pd, len) = (domain.raw.as_ptr(), span.len());
         // SAFETY: the domain is live, and the memory's owner answers for the accesses made to it.
@@ -81,12 +108,18 @@ impl Registration {
                     flags.cast_unsigned(),
                 )),
             }
-        }
-        .map_err(|error| refusal(memory, &device.name, error))?;
+        }?;
         // SAFETY: the region was just made.
         let keys = unsafe { (raw.as_ref().lkey, raw.as_ref().rkey) };
-        Ok(Self { raw, keys, copying: Mutex::new(()), domain: domain.clone() })
+        Ok(Self { raw, keys, can_have_windows, copying: Mutex::new(()), domain: domain.clone() })
     }
+}
+
+pub(super) fn remote_flags(access: Access) -> libc::c_int {
+    let flag = |wanted, flag| if access.contains(wanted) { flag } else { 0 };
+    flag(Access::READ, IBV_ACCESS_REMOTE_READ)
+        | flag(Access::WRITE, IBV_ACCESS_REMOTE_WRITE)
+        | flag(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC)
 }
 
 fn refusal(memory: Location, device: &str, error: io::Error) -> Error {
@@ -117,6 +150,10 @@ impl api::Registration for Registration {
 
     fn remote_key(&self) -> u32 {
         self.keys.1
+    }
+
+    fn can_have_windows(&self) -> bool {
+        self.can_have_windows
     }
 
     fn exclusively(&self, access: impl FnOnce()) {

@@ -23,6 +23,7 @@ mod post;
 mod queue_pair;
 mod receive_queue;
 mod wall_clock;
+mod window;
 
 pub(super) use backend::Verbs;
 pub(crate) use cm::adapter_at;

@@ -113,7 +113,31 @@ fn describe(request: &Request, id: WorkId, followers: usize, inline: bool) -> ib
             | if inline { IBV_SEND_INLINE } else { 0 },
         imm_data: request.immediate.unwrap_or(0).to_be(),
         wr: target_of(request),
-        _other_kinds: [0; 7],
+        _xrc: 0,
+        bind_mw: Binding::new_zeroed(),
+    }
+}
+
+/// Turns `work` into a binding or an invalidation, if `request` is for a memory window. Such a
+/// request has no segment, so it is always posted as a batch.
+///
+/// # Safety
+///
+/// The window that the request names must be alive.
+#[inline(always)]
+unsafe fn with_window(request: &Request, work: ibv_send_wr) -> ibv_send_wr {
+    // SAFETY: a request for a window has the address of its binding as the first operand.
+    let binding =
+        || unsafe { *ptr::with_exposed_provenance::<Binding>(request.operands[0] as usize) };
+    match request.kind {
+        RequestKind::BindWindow => {
+            ibv_send_wr { opcode: IBV_WR_BIND_MW, bind_mw: binding(), ..work }
+        }
+        // The key to invalidate shares its field with the immediate data, in the host's byte order.
+        RequestKind::InvalidateWindow => {
+            ibv_send_wr { opcode: IBV_WR_LOCAL_INV, imm_data: binding().rkey, ..work }
+        }
+        _ => work,
     }
 }
 
@@ -145,6 +169,8 @@ impl QueuePair {
             }
             let work =
                 describe(request, id, followers, self.takes_inline(request, len, is_on_host));
+            // SAFETY: the request is checked, and its buffer keeps a window's binding alive.
+            let work = unsafe { with_window(request, work) };
             chain.push(ibv_send_wr { num_sge: (segments.len() - before) as c_int, ..work });
         }
         let mut no_segment = NO_SEGMENT;

@@ -10,6 +10,7 @@ constants! {
         IBV_ACCESS_REMOTE_WRITE = 1 << 1,
         IBV_ACCESS_REMOTE_READ = 1 << 2,
         IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
+        IBV_ACCESS_MW_BIND = 1 << 4,
         IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_QP_STATE = 1,
         IBV_QP_ACCESS_FLAGS = 1 << 3,
@@ -54,6 +55,7 @@ constants! {
     }
     u32 {
         IBV_ATOMIC_NONE = 0,
+        IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
         IBV_DEVICE_MANAGED_FLOW_STEERING = 1 << 29,
         IBV_RAW_PACKET_CAP_CVLAN_STRIPPING = 1,
         IBV_VALUES_MASK_RAW_CLOCK = 1,
@@ -100,6 +102,9 @@ constants! {
         IBV_WR_RDMA_READ = 4,
         IBV_WR_ATOMIC_CMP_AND_SWP = 5,
         IBV_WR_ATOMIC_FETCH_AND_ADD = 6,
+        IBV_WR_LOCAL_INV = 7,
+        IBV_WR_BIND_MW = 8,
+        IBV_MW_TYPE_2 = 2,
         IBV_SEND_FENCE = 1,
         IBV_SEND_SIGNALED = 1 << 1,
         IBV_SEND_INLINE = 1 << 3,

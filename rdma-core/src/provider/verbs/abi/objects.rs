@@ -7,10 +7,24 @@ pub type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int
 pub type ReqNotifyCq = unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int;
 pub type PostSend =
     unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+pub type AllocMw = unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw;
+pub type DeallocMw = unsafe extern "C" fn(*mut ibv_mw) -> c_int;
 pub type PostRecv =
     unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 pub type PostSrqRecv =
     unsafe extern "C" fn(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
+
+/// What a request binds a memory window to. C gives this no name, and nests its last four fields.
+#[derive(Clone, Copy, FromZeros)]
+#[repr(C)]
+pub struct Binding {
+    pub mw: *mut ibv_mw,
+    pub rkey: u32,
+    pub mr: *mut ibv_mr,
+    pub addr: u64,
+    pub length: u64,
+    pub mw_access_flags: u32,
+}
 
 /// Where a send request goes. C gives these four no names.
 #[derive(Clone, Copy, FromZeros)]
@@ -54,7 +68,11 @@ structs! {
     }
     prefix ibv_context {
         device: *mut ibv_device,
-        _ops_before: [usize; 11],
+        _ops_before: [usize; 7],
+        alloc_mw as "ops.alloc_mw": Option<AllocMw>,
+        _bind_mw: usize,
+        dealloc_mw as "ops.dealloc_mw": Option<DeallocMw>,
+        _create_cq: usize,
         poll_cq as "ops.poll_cq": Option<PollCq>,
         req_notify_cq as "ops.req_notify_cq": Option<ReqNotifyCq>,
         _ops_of_queues: [usize; 7],
@@ -71,6 +89,10 @@ structs! {
     }
     prefix ibv_pd {
         context: *mut ibv_context,
+    }
+    prefix ibv_mw {
+        _head: [usize; 2],
+        rkey: u32,
     }
     prefix ibv_mr {
         _head: [usize; 4],
@@ -187,7 +209,8 @@ structs! {
         send_flags: u32,
         imm_data: u32,
         wr: Target,
-        _other_kinds: [u64; 7],
+        _xrc: u64,
+        bind_mw: Binding,
     }
     whole ibv_recv_wr {
         wr_id: u64,
