@@ -49,6 +49,8 @@ pub enum ErrorKind {
     Shutdown,
     /// Any other failure. The text quotes the operating system's error.
     Other,
+    /// The switches' forwarding tables do not lead to a LID.
+    NoRoute,
 }
 
 /// A failed management call. It is cheap to clone, since one cause may fail many requests.
@@ -147,6 +149,7 @@ impl From<Error> for io::Error {
             Mad::InvalidInput | Mad::TooManyRecords => io::ErrorKind::InvalidInput,
             Mad::NoDevice | Mad::NoRecord => io::ErrorKind::NotFound,
             Mad::DeviceLost | Mad::NoSubnetManager => io::ErrorKind::NetworkDown,
+            Mad::NoRoute => io::ErrorKind::HostUnreachable,
             Mad::PermissionDenied => io::ErrorKind::PermissionDenied,
             Mad::EthernetPort | Mad::Unsupported => io::ErrorKind::Unsupported,
             Mad::TimedOut => io::ErrorKind::TimedOut,

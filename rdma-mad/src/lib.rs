@@ -31,6 +31,7 @@
 //! | Hear when ports come and go | [`Client::subscribe`], [`Subscription`] |
 //! | Read a node's attributes and counters | [`Client::node_info`], [`Client::port_info`], [`Client::port_counters`] |
 //! | Map the fabric | [`Client::discover`], [`discovery`] |
+//! | Trace a route, or find the subnet managers | [`Client::trace_route`], [`Client::subnet_managers`] |
 //! | Name a node | [`Destination`], which is made from a [`Lid`], a [`Gid`], an [`Address`] or a [`DirectedRoute`] |
 //! | Send a MAD of any other kind | [`Client::call`], [`Request`], [`Class`], [`Method`], [`Message`] |
 //! | Answer MADs | [`Client::listen`], [`Agent`], [`Reply`], and [`vnic`] for the Ethernet Manager's class |

@@ -91,14 +91,30 @@ code! {
 
 code! {
     /// The speed of each of a link's lanes: an extended speed's code times 16, or a basic one's.
+    /// FDR10 and XDR are reported in other fields, so their codes are this crate's own.
     LinkSpeed(u8) {
         SDR = 0x01, "SDR";
         DDR = 0x02, "DDR";
         QDR = 0x04, "QDR";
+        /// PortInfo reports this as QDR; see [`Port::speed`](crate::discovery::Port::speed).
+        FDR10 = 0x08, "FDR10";
         FDR = 0x10, "FDR";
         EDR = 0x20, "EDR";
         HDR = 0x40, "HDR";
         NDR = 0x80, "NDR";
+        XDR = 0x81, "XDR";
+    }
+}
+
+code! {
+    /// What a subnet manager is doing (14.4.1).
+    SmState(u8) {
+        NOT_ACTIVE = 0, "not-active";
+        /// Looking for other managers, to decide which is to be the master.
+        DISCOVERING = 1, "discovering";
+        /// Ready to take over from the master.
+        STANDBY = 2, "standby";
+        MASTER = 3, "master";
     }
 }
 

@@ -29,7 +29,8 @@ pub(super) fn leading<const N: usize>(name: &str, bytes: &[u8]) -> Result<[u8; N
 }
 
 pub(super) fn tabulate(attribute: &impl Attribute, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-    let fields = attribute.fields();
+    let mut fields = attribute.fields();
+    fields.retain(|&(name, _)| name != "reserved");
     let width = fields.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
     let lines: Vec<_> =
         fields.iter().map(|(name, value)| format!("{name:width$}  {value:?}")).collect();

@@ -10,6 +10,7 @@
 //! | Ports and cables | [`PortInfoRecord`], [`GuidInfoRecord`], [`LinkRecord`] | [`PortInfo`] |
 //! | Paths, groups and services | [`PathRecord`], [`McMemberRecord`], [`ServiceRecord`] | |
 //! | Counters | | [`PortCounters`], [`ExtendedPortCounters`] |
+//! | Subnet managers | | [`SmInfo`] |
 //! | Events | [`InformInfo`], [`Notice`] | |
 //! | A class's capabilities | [`ClassPortInfo`] | [`ClassPortInfo`] |
 
@@ -22,6 +23,8 @@ mod class_port_info;
 mod codes;
 mod counters;
 mod field;
+mod manager;
+mod mellanox;
 mod multicast;
 mod node;
 mod notice;
@@ -36,10 +39,12 @@ mod text;
 pub use class_port_info::ClassPortInfo;
 pub use codes::{
     JoinState, LinkSpeed, LinkWidth, NodeType, PacketLifetime, PhysicalState, Rate, Select,
-    TrapNumber,
+    SmState, TrapNumber,
 };
 pub use counters::{ExtendedPortCounters, PortCounters};
 pub(crate) use layout::Attribute;
+pub use manager::SmInfo;
+pub(crate) use mellanox::MellanoxPortInfo;
 pub use multicast::McMemberRecord;
 pub use node::{NodeInfo, NodeRecord, SwitchInfo};
 pub use notice::{InformInfo, Notice};

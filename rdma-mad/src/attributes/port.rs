@@ -100,6 +100,12 @@ attribute! {
         overrun_errors: u8 = 53 + 4, 4 => 49;
         /// The most flow-control credits that the port can have.
         max_credit_hint: u16 = 54, 16 => 50;
+        /// The speed in use from the second set of extended ones: 0 none, 1 XDR.
+        link_speed_extended_2_active: u8 = 56 + 1, 2;
+        /// The speeds of that set that the port can use, ORed together.
+        link_speed_extended_2_supported: u8 = 56 + 3, 2;
+        /// The speeds of that set that the port may use.
+        link_speed_extended_2_enabled: u8 = 56 + 5, 3;
         /// The link's round trip, in units of 4 ns.
         link_round_trip_latency: u32 = 57, 24 => 52;
         /// More of what the port supports.
@@ -113,13 +119,26 @@ attribute! {
     }
 }
 
+/// XDR's bit in the fields for the second set of extended speeds.
+const XDR: u8 = 1;
+
 impl PortInfo {
-    /// The speed in use, basic or extended.
+    /// The speed in use, basic or extended. A link at FDR10 reports QDR here; see
+    /// [`Port::speed`](crate::discovery::Port::speed).
     pub fn link_speed(&self) -> LinkSpeed {
-        LinkSpeed::from_code(match self.link_speed_extended_active() {
-            0 => self.link_speed_active(),
-            extended => extended << 4,
-        })
+        match (self.link_speed_extended_2_active(), self.link_speed_extended_active()) {
+            (XDR, _) => LinkSpeed::XDR,
+            (_, 0) => LinkSpeed::from_code(self.link_speed_active()),
+            (_, extended) => LinkSpeed::from_code(extended << 4),
+        }
+    }
+
+    pub(crate) fn supports_speed(&self, speed: LinkSpeed) -> bool {
+        if speed == LinkSpeed::XDR {
+            return self.link_speed_extended_2_supported() & XDR != 0;
+        }
+        (self.link_speed_extended_supported() << 4 | self.link_speed_supported()) & speed.code()
+            != 0
     }
 }
 

@@ -209,7 +209,7 @@ fn attributes_read_their_own_bytes() {
         values(&counting::<PortInfo>()),
         "0x0001020304050607 0x08090a0b0c0d0e0f 4113 4627 0x14151617 6169 6683 28 29 30 31 2 0 \
          polling sleep 0 2 2 3 512 4 2 5 38 39 40 2 None 1 10 2 true false true true 11309 11823 \
-         12337 50 false 1 19 20 3 5 13879 3750459 0x3c3d 3 14 31"
+         12337 50 false 1 19 20 3 5 13879 1 3 0 3750459 0x3c3d 3 14 31"
     );
     assert_eq!(
         values(&counting::<SwitchInfo>()),

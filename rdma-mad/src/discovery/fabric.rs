@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rdma_core::{Guid, Lid};
 
+use super::Port;
 use crate::attributes::{NodeInfo, NodeType, PortInfo, Text};
 use crate::error::Error;
 use crate::message::DirectedRoute;
@@ -28,6 +29,11 @@ impl Fabric {
         self.nodes.get(index)
     }
 
+    /// The port at one end of a cable, if it answered.
+    pub fn port(&self, end: End) -> Option<&Port> {
+        self.node(end.node)?.ports.get(&end.port)
+    }
+
     /// Every cable, listed once and sorted by its ends.
     pub fn links(&self) -> &[Link] {
         &self.links
@@ -46,7 +52,7 @@ pub struct Node {
     pub(super) info: NodeInfo,
     pub(super) route: DirectedRoute,
     pub(super) description: Option<Text>,
-    pub(super) ports: BTreeMap<u8, PortInfo>,
+    pub(super) ports: BTreeMap<u8, Port>,
 }
 
 impl Node {
@@ -72,10 +78,15 @@ impl Node {
         self.port(port).map(PortInfo::lid)
     }
 
-    /// The PortInfo of a port, if it was read. Discovery reads every port of a switch, but only
-    /// those of an adapter that it reached by a cable.
+    /// The PortInfo of a port, if it answered.
     pub fn port(&self, number: u8) -> Option<&PortInfo> {
-        self.ports.get(&number)
+        self.ports.get(&number).map(Port::info)
+    }
+
+    /// Every port that answered, by number. That includes those whose links are down, and a
+    /// switch's port 0.
+    pub fn ports(&self) -> impl Iterator<Item = &Port> {
+        self.ports.values()
     }
 
     pub(super) fn is_switch(&self) -> bool {

@@ -1,4 +1,6 @@
 //! Finding every node and cable of a fabric with directed-route SMPs, as `ibnetdiscover` does.
+//! The same SMPs [trace routes](Client::trace_route) and find the [subnet
+//! managers](Client::subnet_managers).
 //!
 //! # Examples
 //!
@@ -18,26 +20,32 @@
 #![forbid(unsafe_code)]
 
 mod fabric;
+mod managers;
+mod port;
+mod schedule;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod walk;
 
 use futures::stream::{FuturesUnordered, StreamExt};
 
 pub use self::fabric::{End, Fabric, Link, Node, Progress};
+pub use self::managers::SubnetManager;
+pub use self::port::Port;
+pub use self::trace::{Hop, Trace};
 use self::walk::{Probe, Response, Target, Walk};
 use crate::client::Client;
 use crate::error::Result;
 
-/// The most SMPs in flight. SMPs have no flow control, so a switch drops those that overflow its
-/// buffers.
+/// The most SMPs in flight over the whole fabric. Each node has a smaller window of its own.
 const MAX_PROBES: usize = 16;
 
 /// # Discovery
 impl Client {
     /// Finds every node and cable that the port can reach. It needs no subnet manager, and has at
-    /// most 16 SMPs in flight. Whatever does not answer is left out, and listed in
-    /// [`Fabric::failures`].
+    /// most 16 SMPs in flight, 2 of them for any one node. Whatever does not answer is left out,
+    /// and listed in [`Fabric::failures`].
     ///
     /// # Errors
     ///
@@ -73,7 +81,12 @@ impl Client {
         let response = match probe.target {
             Target::Node { .. } => self.node_info(route).await.map(Response::Node),
             Target::Description(_) => self.node_description(route).await.map(Response::Description),
-            Target::Port(end) => self.port_info(route, end.port).await.map(Response::Port),
+            Target::Port(end) | Target::OtherPort(end) => {
+                self.port_info(route, end.port).await.map(Response::Port)
+            }
+            Target::Mellanox(end) => {
+                self.mellanox_port_info(route, end.port).await.map(Response::Mellanox)
+            }
         };
         (probe, response)
     }

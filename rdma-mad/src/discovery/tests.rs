@@ -3,8 +3,9 @@ use std::collections::BTreeMap;
 use rdma_core::Guid;
 
 use super::*;
-use crate::attributes::{Attribute, NodeInfo, PortInfo, Text};
+use crate::attributes::{Attribute, LinkSpeed, LinkWidth, NodeInfo, PortInfo, Text};
 use crate::error::{Error, ErrorKind};
+use crate::message::DirectedRoute;
 
 /// A node's index and a port. Node 0 is the local one, and those from 100 up are switches.
 type Plug = (u64, u8);
@@ -15,11 +16,12 @@ struct Model {
     cables: Vec<[Plug; 2]>,
     silent: Option<u64>,
     guid_of: fn(u64) -> u64,
+    checks_windows: bool,
 }
 
 impl Model {
     fn new(cables: &[[Plug; 2]]) -> Self {
-        Self { cables: cables.to_vec(), silent: None, guid_of: |node| node }
+        Self { cables: cables.to_vec(), silent: None, guid_of: |node| node, checks_windows: false }
     }
 
     fn peer(&self, plug: Plug) -> Option<Plug> {
@@ -27,12 +29,30 @@ impl Model {
         both_ways.collect::<BTreeMap<_, _>>().get(&plug).copied()
     }
 
-    fn answer(&self, probe: &Probe) -> Result<Response> {
+    fn end_of(&self, route: &[u8]) -> Plug {
         let mut at = (0, 1);
-        for (hop, &port) in probe.route.ports().iter().enumerate() {
-            assert!(hop == 0 || at.0 >= 100, "{} passes through an adapter", probe.route);
+        for (hop, &port) in route.iter().enumerate() {
+            assert!((hop, port) == (0, 1) || at.0 >= 100, "{route:?} passes through an adapter");
             at = self.peer((at.0, port)).expect("only cabled ports are followed");
         }
+        at
+    }
+
+    /// Checks that no node has more than two SMPs that ask about it or about its neighbours.
+    fn check_windows(&self, in_flight: &[Probe]) {
+        let mut counts = BTreeMap::<u64, usize>::new();
+        for probe in in_flight {
+            let route = probe.route.ports();
+            let is_new = matches!(probe.target, Target::Node { behind: Some(_) });
+            *counts
+                .entry(self.end_of(&route[..route.len() - usize::from(is_new)]).0)
+                .or_default() += 1;
+        }
+        assert!(counts.values().all(|&count| count <= 2), "{counts:?}");
+    }
+
+    fn answer(&self, probe: &Probe) -> Result<Response> {
+        let at = self.end_of(probe.route.ports());
         if self.silent == Some(at.0) {
             return Err(Error::new(ErrorKind::TimedOut, "silence"));
         }
@@ -43,7 +63,8 @@ impl Model {
                 bytes[0] = at.0 as u8;
                 Response::Description(Text::parse(&bytes)?)
             }
-            Target::Port(end) => {
+            Target::Mellanox(_) => unreachable!("the model has no Mellanox devices"),
+            Target::Port(end) | Target::OtherPort(end) => {
                 (bytes[16], bytes[17]) = (end.port, at.0 as u8);
                 bytes[32] = if self.peer((at.0, end.port)).is_some() { 2 } else { 1 };
                 Response::Port(PortInfo::parse(&bytes)?)
@@ -61,6 +82,9 @@ impl Model {
             if in_flight.is_empty() {
                 return Ok(walk.finish());
             }
+            if self.checks_windows {
+                self.check_windows(&in_flight);
+            }
             let probe = in_flight.swap_remove(random.usize(..in_flight.len()));
             let response = self.answer(&probe);
             walk.on_response(probe, response)?;
@@ -72,6 +96,9 @@ fn node_info(guid: u64, is_switch: bool, ingress: u8) -> Response {
     let mut bytes = [0; 40];
     (bytes[2], bytes[3], bytes[36]) = (1 + u8::from(is_switch), PORTS, ingress);
     bytes[12..20].copy_from_slice(&guid.to_be_bytes());
+    bytes[20..28].copy_from_slice(
+        &(guid << 8 | u64::from(if is_switch { 0 } else { ingress })).to_be_bytes(),
+    );
     Response::Node(NodeInfo::parse(&bytes).unwrap())
 }
 
@@ -146,10 +173,63 @@ fn a_node_that_invents_neighbours_cannot_keep_the_walk_going() {
         let response = match probe.target {
             Target::Node { .. } => node_info(guid, true, 1),
             Target::Description(_) => Response::Description(Text::parse(&[0; 64])?),
-            Target::Port(_) => Response::Port(PortInfo::parse(&[4; 64])?),
+            _ => Response::Port(PortInfo::parse(&[4; 64])?),
         };
         walk.on_response(probe, Ok(response))
     });
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Protocol);
     assert_eq!(walk.progress().nodes(), walk::MAX_NODES);
+}
+
+#[test]
+fn no_node_gets_more_than_two_smps_at_once() {
+    for seed in 0..10 {
+        let fabric = Model { checks_windows: true, ..Model::new(&TANGLE) }.walk(seed).unwrap();
+        assert_eq!(cables(&fabric), TANGLE);
+    }
+}
+
+#[test]
+fn an_adapter_has_all_its_ports_and_addresses_for_those_in_this_fabric() {
+    let mut cables = TANGLE.to_vec();
+    cables.push([(1, 4), (199, 1)]);
+    for seed in 0..20 {
+        let fabric = Model::new(&cables).walk(seed).unwrap();
+        let ports = fabric.node(Guid::new(1)).unwrap().ports().take(4).map(|port| {
+            let (guid, lid) = (port.guid().map(Guid::get), port.lid().map(|lid| lid.get()));
+            (guid, lid, port.peer().map(|end| end.node().get()), port.info().state().code())
+        });
+        let (first, second) =
+            ((Some(0x101), Some(0x101), Some(102), 2), (Some(0x102), Some(0x201), Some(100), 2));
+        let (down, elsewhere) = ((None, None, None, 1), (None, None, None, 2));
+        assert_eq!(ports.collect::<Vec<_>>(), [first, second, down, elsewhere]);
+    }
+}
+
+/// A port with these widths, and these bytes for its extended speeds and their second set.
+fn port(supported_widths: u8, width: LinkWidth, extended: u8, extended_2: u8) -> Port {
+    let mut bytes = [0; 64];
+    (bytes[30], bytes[31], bytes[32], bytes[35]) = (supported_widths, width.code(), 0x74, 0x47);
+    (bytes[56], bytes[62]) = (extended_2, extended);
+    Port::new(1, PortInfo::parse(&bytes).unwrap(), DirectedRoute::local())
+}
+
+#[test]
+fn xdr_outranks_the_speed_in_the_older_fields() {
+    assert_eq!(port(3, LinkWidth::X4, 0x8f, 0x29).info().link_speed().to_string(), "XDR");
+    assert_eq!(port(3, LinkWidth::X4, 0x8f, 0x09).info().link_speed().to_string(), "NDR");
+}
+
+#[test]
+fn a_link_could_be_better_only_in_what_both_ends_support() {
+    use LinkWidth as Width;
+    let better = |near: Port, far: Port| near.better_with(&far);
+    let (xdr_at_hdr, ndr_at_hdr) =
+        (|| port(0x13, Width::X2, 0x4f, 0x09), port(0x11, Width::X2, 0x4f, 0));
+    assert_eq!(better(xdr_at_hdr(), xdr_at_hdr()), (Some(Width::X4), Some(LinkSpeed::XDR)));
+    assert_eq!(better(xdr_at_hdr(), ndr_at_hdr), (None, Some(LinkSpeed::NDR)));
+    assert_eq!(
+        better(port(0x13, Width::X4, 0x2f, 0), port(0x13, Width::X4, 0x23, 0)),
+        (None, None)
+    );
 }

@@ -53,6 +53,13 @@ impl DirectedRoute {
     pub fn ports(&self) -> &[u8] {
         &self.0
     }
+
+    /// The route without its last hop, and that hop's exit port.
+    pub(crate) fn split_last(&self) -> Option<(Self, u8)> {
+        let mut shorter = self.clone();
+        let port = shorter.0.pop()?;
+        Some((shorter, port))
+    }
 }
 
 impl FromStr for DirectedRoute {

@@ -1,6 +1,7 @@
 //! The two ways to a fabric: the kernel's umad devices, and ibsim's sockets.
 
 mod local_port;
+mod paired;
 pub(crate) mod simulator;
 mod socket;
 pub(crate) mod umad;

@@ -1,8 +1,11 @@
 //! Converts between addresses and umad headers, which name P_Keys and GIDs by their index in the
 //! port's tables.
 
+use std::io;
+
 use rdma_core::{Gid, Lid};
 use rustc_hash::FxHashMap;
+use rustix::io::Errno;
 
 use super::abi::Header;
 use super::sysfs::{Scope, SysfsPort};
@@ -10,23 +13,34 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Address, Class, Ingress};
 
 const DEFAULT_P_KEY: u16 = 0xffff;
+/// With the subnet prefix, this makes a GID at which every subnet administrator answers.
+const SA_WELL_KNOWN_GUID: u64 = 0x0200_0000_0000_0002;
 
 pub(super) struct Addressing {
     port: SysfsPort,
     is_ethernet: bool,
     p_keys: FxHashMap<u16, u16>,
     gids: FxHashMap<Scope, u8>,
+    /// The subnet administrator's GID, once the port has proved to need a global route header.
+    sa_gid: Option<Gid>,
 }
 
 impl Addressing {
     pub fn new(port: SysfsPort) -> Self {
         let is_ethernet = port.is_ethernet();
-        Self { port, is_ethernet, p_keys: FxHashMap::default(), gids: FxHashMap::default() }
+        Self {
+            port,
+            is_ethernet,
+            p_keys: FxHashMap::default(),
+            gids: FxHashMap::default(),
+            sa_gid: None,
+        }
     }
 
     pub fn clear_cache(&mut self) {
         self.p_keys.clear();
         self.gids.clear();
+        self.sa_gid = None;
     }
 
     pub fn header(&mut self, class: Class, to: &Address) -> Result<Header> {
@@ -60,6 +74,35 @@ impl Addressing {
             p_key_index: ingress.p_key_index,
             ..Header::default()
         })
+    }
+
+    /// Passes `header` to `write`, with a global route header for the subnet administrator if the
+    /// port needs one.
+    ///
+    /// A virtual function refuses every address without such a header. Sysfs does not say which
+    /// ports do, so the first refusal is how to find out.
+    pub fn write(
+        &mut self,
+        class: Class,
+        mut header: Header,
+        mut write: impl FnMut(&Header) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if !class.is_sa() || header.has_gid != 0 {
+            return write(&header);
+        }
+        let gid = match self.sa_gid {
+            Some(gid) => gid,
+            None => match write(&header) {
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                    self.port.gid_in_subnet(SA_WELL_KNOWN_GUID).ok_or(error)?
+                }
+                outcome => return outcome,
+            },
+        };
+        (header.has_gid, header.gid) = (1, gid.octets());
+        write(&header)?;
+        self.sa_gid = Some(gid);
+        Ok(())
     }
 
     fn p_key_index(&mut self, chosen: Option<u16>) -> Result<u16> {

@@ -23,6 +23,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use self::abi::{HEADER_LEN, Header, Registration};
 use self::addressing::Addressing;
 use self::sysfs::SysfsPort;
+use super::paired::Paired;
 use super::{Incoming, LocalPort, Port, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Address, Class, Message, Method};
@@ -42,9 +43,14 @@ pub(crate) fn open(
         Some("verbs") => None,
         device => device,
     };
-    let port = SysfsPort::choose(Path::new("/sys/class"), device, number)?;
-    let transport = Umad::open(&port)?;
-    Ok((Arc::new(port), Box::new(transport)))
+    let classes = Path::new("/sys/class");
+    let (port, smi) = SysfsPort::choose(classes, device, number)?.pair(classes);
+    let open = |port: &SysfsPort| Ok(Box::new(Umad::open(port)?) as Box<dyn Transport>);
+    let transport = match smi {
+        Some(smi) => Box::new(Paired::new(open(&port)?, open(&smi))?),
+        None => open(&port)?,
+    };
+    Ok((Arc::new(port), transport))
 }
 
 impl Port for SysfsPort {
@@ -159,7 +165,8 @@ impl Transport for Umad {
             Some(&agent) => agent,
             None => self.register(class, 0)?,
         };
-        match self.file.write_all(&[Header { agent, ..header }.as_bytes(), datagram].concat()) {
+        let write = |header: &Header| self.file.write_all(&[header.as_bytes(), datagram].concat());
+        match self.addressing.write(class, Header { agent, ..header }, write) {
             Ok(()) => Ok(()),
             Err(error) => match Errno::from_io_error(&error) {
                 Some(Errno::AGAIN | Errno::NOMEM) => Ok(()),

@@ -11,6 +11,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::transport::LocalPort;
 
 const MEMBERSHIP_BIT: u16 = 0x8000;
+/// The bit of a port's capability mask that says that it takes no SMPs from programs.
+const IS_SM_DISABLED: u32 = 1 << 10;
 
 #[derive(Clone, Debug)]
 pub(super) struct SysfsPort {
@@ -42,17 +44,44 @@ impl SysfsPort {
             device.is_none_or(|device| device == port.device)
                 && number.is_none_or(|number| number == port.number)
         };
-        let drawbacks = |port: &&Self| {
-            let state = port.describe().map_or(PortState::DOWN, |port| port.state);
-            (port.is_ethernet(), state != PortState::ACTIVE, state == PortState::DOWN)
-        };
-        ports.iter().filter(fits).min_by_key(drawbacks).cloned().ok_or_else(|| {
+        ports.iter().filter(fits).min_by_key(|port| port.drawbacks()).cloned().ok_or_else(|| {
             let port = number.map_or("port".into(), |number| format!("port {number}"));
             let device = device.map_or("any device".into(), |name| format!("a device {name:?}"));
             let known = ports.iter().map(Self::to_string).collect::<Vec<_>>().join(", ");
             let message = format!("there is no {port} on {device}; the choices are {known}");
             Error::new(ErrorKind::NoDevice, message)
         })
+    }
+
+    /// Returns the port to use in place of this one, and another for SMPs if they need their own.
+    ///
+    /// A multi-plane adapter appears as two devices whose ports have the same GUID. One takes only
+    /// SMPs, and the other everything else. Choosing either of them means both.
+    pub fn pair(self, classes: &Path) -> (Self, Option<Self>) {
+        let guid = |port: &Self| port.gid(0).map(|gid| u128::from_be_bytes(gid.octets()) as u64);
+        let Some(own_guid) = guid(&self).filter(|&guid| guid != 0 && !self.is_ethernet()) else {
+            return (self, None);
+        };
+        let is_partner = |other: &Self| {
+            other.device != self.device
+                && guid(other) == Some(own_guid)
+                && other.takes_smps() != self.takes_smps()
+        };
+        match Self::list(classes).into_iter().filter(is_partner).min_by_key(Self::drawbacks) {
+            Some(gsi) if self.takes_smps() => (gsi, Some(self)),
+            smi => (self, smi),
+        }
+    }
+
+    fn takes_smps(&self) -> bool {
+        let mask = self.read("cap_mask").unwrap_or_default();
+        u32::from_str_radix(mask.trim_start_matches("0x"), 16).unwrap_or(0) & IS_SM_DISABLED == 0
+    }
+
+    /// A key by which the most useful port sorts first.
+    fn drawbacks(&self) -> (bool, bool, bool) {
+        let state = self.describe().map_or(PortState::DOWN, |port| port.state);
+        (self.is_ethernet(), state != PortState::ACTIVE, state == PortState::DOWN)
     }
 
     fn list(classes: &Path) -> Vec<Self> {
@@ -125,6 +154,13 @@ impl SysfsPort {
             self.gid(index).is_some_and(|gid| Scope::of(gid) == scope)
                 && self.read(&format!("gid_attrs/types/{index}")).as_deref() == Some("RoCE v2")
         })
+    }
+
+    /// The GID that has this port's subnet prefix, and `guid`.
+    pub fn gid_in_subnet(&self, guid: u64) -> Option<Gid> {
+        let mut octets = self.gid(0)?.octets();
+        octets[8..].copy_from_slice(&guid.to_be_bytes());
+        Some(Gid::new(octets))
     }
 
     fn gid(&self, index: u8) -> Option<Gid> {

@@ -108,3 +108,52 @@ fn roce_sends_only_by_gid_and_from_one_of_the_same_scope() {
     assert_eq!(index(Class::PERFORMANCE, Lid::new(4).into()), Err(ErrorKind::EthernetPort));
     assert_eq!(index(Class::SUBNET_MANAGEMENT, gid("fd00::9")), Err(ErrorKind::EthernetPort));
 }
+
+#[test]
+fn the_sa_gets_a_global_route_header_only_from_a_port_that_needs_one() {
+    let root = classes();
+    let sa_gid: Gid = "fe80::200:0:0:2".parse().unwrap();
+    for (needs_header, expected) in
+        [(false, vec![None, None]), (true, vec![None, Some(sa_gid), Some(sa_gid)])]
+    {
+        let mut addressing = Addressing::new(choose(&root, None, None).unwrap());
+        let mut attempts = Vec::new();
+        for _ in 0..2 {
+            let class = Class::SUBNET_ADMINISTRATION;
+            let header = addressing.header(class, &Lid::new(16).into()).unwrap();
+            let kernel = |header: &Header| {
+                assert_eq!(header.lid.get(), 16);
+                attempts.push(addressing::source(header).gid());
+                if needs_header && header.has_gid == 0 { Err(Errno::INVAL.into()) } else { Ok(()) }
+            };
+            addressing.write(class, header, kernel).unwrap();
+        }
+        assert_eq!(attempts, expected);
+    }
+}
+
+#[test]
+fn either_device_of_a_multi_plane_adapter_brings_the_other() {
+    let root = classes();
+    let nodes = |device| {
+        let (port, smi) = choose(&root, device, None).unwrap().pair(root.path());
+        (port.node, smi.map(|smi| smi.node))
+    };
+    write(&root, "infiniband/mlx5_1/ports/2/cap_mask", "0xa751ec48");
+    for (node, device, port, state, guid) in [
+        ("umad3", "smi0", 1, "4: ACTIVE", "ffff"),
+        ("umad4", "smi1", 1, "1: DOWN", "b2c3"),
+        ("umad5", "smi1", 2, "4: ACTIVE", "b2c3"),
+    ] {
+        write(&root, &format!("infiniband_mad/{node}/ibdev"), device);
+        write(&root, &format!("infiniband_mad/{node}/port"), &port.to_string());
+        let gid = format!("fe80::2:c903:a1:{guid}");
+        for (name, text) in [("state", state), ("cap_mask", "0xa751e848"), ("gids/0", &gid)] {
+            write(&root, &format!("infiniband/{device}/ports/{port}/{name}"), text);
+        }
+    }
+    for device in [None, Some("mlx5_1"), Some("smi1")] {
+        assert_eq!(nodes(device), ("umad2".into(), Some("umad5".into())), "{device:?}");
+    }
+    assert_eq!(nodes(Some("smi0")), ("umad3".into(), None));
+}
