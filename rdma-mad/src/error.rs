@@ -47,7 +47,7 @@ pub enum ErrorKind {
     Lagged,
     /// The client was closed, or its runtime is gone.
     Shutdown,
-    /// Any other failure. The text quotes the operating system's error.
+    /// Any other failure. See [`Error::os_error`].
     Other,
     /// The switches' forwarding tables do not lead to a LID.
     NoRoute,
@@ -56,7 +56,8 @@ pub enum ErrorKind {
 /// A failed management call. It is cheap to clone, since one cause may fail many requests.
 ///
 /// Its text holds the whole cause, including the operating system's words, and a remedy if there is
-/// one. So it has no [`source`](std::error::Error::source), which would repeat them.
+/// one. So it has no [`source`](std::error::Error::source), which would repeat them;
+/// [`os_error`](Self::os_error) gives that error to programs.
 #[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Arc<Details>);
@@ -67,12 +68,13 @@ struct Details {
     kind: ErrorKind,
     message: String,
     status: Option<u16>,
+    os_error: Option<Arc<io::Error>>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), status: None }))
+        Self(Arc::new(Details { kind, message: message.into(), status: None, os_error: None }))
     }
 
     /// An error for a failed system call. `action` completes the phrase "cannot ...", and `remedy`
@@ -85,11 +87,12 @@ impl Error {
         remedy: &str,
     ) -> Self {
         let separator = if remedy.is_empty() { "" } else { "; " };
-        Self::new(kind, format!("cannot {action}: {cause}{separator}{remedy}"))
+        let message = format!("cannot {action}: {cause}{separator}{remedy}");
+        Self(Arc::new(Details { kind, message, status: None, os_error: Some(Arc::new(cause)) }))
     }
 
     pub(crate) fn with_status(kind: ErrorKind, message: String, status: u16) -> Self {
-        Self(Arc::new(Details { kind, message, status: Some(status) }))
+        Self(Arc::new(Details { kind, message, status: Some(status), os_error: None }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -112,7 +115,7 @@ impl Error {
     #[cold]
     pub(crate) fn during(self, action: impl fmt::Display) -> Self {
         let message = format!("cannot {action}: {self}");
-        Self(Arc::new(Details { message, ..*self.0 }))
+        Self(Arc::new(Details { message, os_error: self.0.os_error.clone(), ..*self.0 }))
     }
 
     pub(crate) fn shutdown() -> Self {
@@ -132,6 +135,12 @@ impl Error {
     /// The status field of the reply, if the responder reported the failure.
     pub fn status(&self) -> Option<u16> {
         self.0.status
+    }
+
+    /// The error of the system call that failed, if one did.
+    #[doc(alias = "errno")]
+    pub fn os_error(&self) -> Option<&io::Error> {
+        self.0.os_error.as_deref()
     }
 }
 
@@ -173,5 +182,12 @@ mod tests {
         let chain = std::iter::successors(Some(first), |error| error.source());
         let lines: Vec<_> = chain.map(ToString::to_string).collect();
         assert_eq!(lines, ["cannot query: cannot open: no such luck"]);
+    }
+
+    #[test]
+    fn the_error_number_outlives_added_context() {
+        let error = Error::os(ErrorKind::Other, "open", io::Error::from_raw_os_error(13), "");
+        assert_eq!(error.during("query").os_error().and_then(io::Error::raw_os_error), Some(13));
+        assert!(Error::shutdown().during("query").os_error().is_none());
     }
 }
