@@ -228,7 +228,10 @@ impl Id {
             let context = NonNull::new(raw.as_ref().verbs);
             context
                 .and_then(|context| query_port(verbs, context, raw.as_ref().port_num).ok())
-                .is_some_and(|port| u32::from(path.mtu) > port.active_mtu)
+                .is_some_and(|port| {
+                    let is_ethernet = port.link_layer == IBV_LINK_LAYER_ETHERNET;
+                    exceeds(path.mtu.into(), port.active_mtu, is_ethernet)
+                })
         }
     }
 
@@ -346,4 +349,18 @@ impl Drop for Id {
         let destroyed = unsafe { (self.channel.library.rdma_destroy_id)(raw.as_ptr()) };
         warn_if_leaked("a connection identifier", destroyed);
     }
+}
+
+/// Whether a path's MTU is above a port's. Both are verbs' codes.
+fn exceeds(path_mtu: u32, port_mtu: u32, is_ethernet: bool) -> bool {
+    // Omni-Path's paths have the codes 6 and 7, for 8 and 10 KiB. Its ports carry those, but report
+    // 5, which is the largest code that verbs has.
+    let is_omni_path = !is_ethernet && port_mtu == 5 && matches!(path_mtu, 6 | 7);
+    path_mtu > port_mtu && !is_omni_path
+}
+
+#[test]
+fn an_omni_path_port_takes_paths_above_the_mtu_that_it_reports() {
+    assert!(!exceeds(6, 5, false) && !exceeds(5, 5, true));
+    assert!(exceeds(6, 5, true) && exceeds(6, 4, false) && exceeds(5, 3, false));
 }
