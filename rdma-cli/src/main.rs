@@ -4,11 +4,13 @@
 #![forbid(unsafe_code)]
 
 mod commands;
+mod failure;
 mod help;
+mod interrupt;
 mod management;
 mod output;
+mod values;
 
-use std::io;
 use std::process::ExitCode;
 
 use clap::{FromArgMatches, Parser};
@@ -36,7 +38,7 @@ enum Command {
     /// Ask an InfiniBand subnet's administrator
     #[command(subcommand)]
     Sa(commands::sa::Command),
-    /// Read an InfiniBand port's error and traffic counters
+    /// Read the error and traffic counters of an InfiniBand port
     Counters(commands::counters::Arguments),
     /// Find every node and cable of an InfiniBand fabric
     Discover(commands::discover::Arguments),
@@ -46,7 +48,7 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+type Outcome = failure::Result<()>;
 
 impl Command {
     async fn run(self) -> Outcome {
@@ -72,15 +74,11 @@ async fn main() -> ExitCode {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
     tracing_subscriber::fmt()
         .with_env_filter(filter.from_env_lossy())
-        .with_writer(io::stderr)
+        .with_writer(|| failure::Log)
         .init();
     let command = Command::from_arg_matches(&help::command().get_matches());
     match command.unwrap_or_else(|error| error.exit()).run().await {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
-        Err(error) => {
-            output::print_status(error);
-            ExitCode::FAILURE
-        }
+        Err(error) => failure::report(&error),
     }
 }

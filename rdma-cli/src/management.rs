@@ -8,19 +8,19 @@ use std::time::Duration;
 use rdma_mad::{Client, ClientOptions, Lid};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::failure::Result;
 use crate::output::Format;
+use crate::values::time::{self, Bare};
 
 /// How long to wait at exit for a subnet manager that does not answer.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
-
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 #[derive(clap::Args)]
 pub struct Management {
     #[command(flatten)]
     pub format: Format,
     /// The local device [default: $RDMA_DEVICE, or the first with an active InfiniBand port]
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     device: Option<String>,
     /// The local port [default: the first active InfiniBand port]
     #[arg(long, value_name = "NUMBER")]
@@ -34,9 +34,10 @@ pub struct Management {
     /// The subnet manager's LID [default: the one that the local port knows]
     #[arg(long, value_name = "LID")]
     sm_lid: Option<Lid>,
-    /// How long the first attempt waits; each retry waits longer
-    #[arg(long, value_name = "MILLISECONDS", default_value_t = 1000)]
-    timeout: u64,
+    /// How long the first attempt waits, and each retry waits longer; a bare number is milliseconds
+    #[arg(long, value_name = "TIME", default_value = "1s")]
+    #[arg(value_parser = |text: &str| time::parse(text, Bare::Milliseconds, 0.001..=600.0))]
+    timeout: Duration,
     /// How often to try again
     #[arg(long, value_name = "COUNT", default_value_t = 2)]
     retries: u32,
@@ -61,8 +62,7 @@ impl Management {
     }
 
     fn options(&self) -> ClientOptions {
-        let options =
-            ClientOptions::new().timeout(Duration::from_millis(self.timeout)).retries(self.retries);
+        let options = ClientOptions::new().timeout(self.timeout).retries(self.retries);
         let options = self.device.iter().fold(options, ClientOptions::device);
         let options = self.port.into_iter().fold(options, ClientOptions::port);
         let options = self.sim.iter().fold(options, ClientOptions::simulator);

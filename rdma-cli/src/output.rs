@@ -1,11 +1,14 @@
 //! Standard output, for people or as JSON.
 
 use std::fmt::{self, Display};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 
 use serde::Serialize;
 
 use crate::Outcome;
+use crate::failure::{Result, Usage};
 
 /// The flag that every command has.
 #[derive(Clone, Copy, clap::Args)]
@@ -30,6 +33,26 @@ fn to_ascii(json: &str) -> String {
         _ => format!("\\u{unit:04x}"),
     };
     json.encode_utf16().map(escape).collect()
+}
+
+/// Escapes somebody else's text, so that it cannot send control sequences to the terminal.
+pub fn escape(text: &str) -> String {
+    let escape =
+        |c: char| if matches!(c, '"' | '\'') { c.into() } else { c.escape_debug().to_string() };
+    text.chars().map(escape).collect()
+}
+
+/// Opens standard output for binary data, which `flag` asked for with `-`.
+pub fn binary(flag: &str, format: Format) -> Result<File> {
+    let problem = if format.json {
+        "--json needs standard output too"
+    } else if io::stdout().is_terminal() {
+        "it is a terminal"
+    } else {
+        return Ok(io::stdout().as_fd().try_clone_to_owned()?.into());
+    };
+    let message = format!("`{flag} -` writes to standard output, but {problem}; name a file");
+    Err(Usage(message).into())
 }
 
 /// Prints a line on standard error, where it does not mix with a command's results.

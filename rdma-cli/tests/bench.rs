@@ -43,8 +43,11 @@ fn every_operation_gives_figures_that_agree_with_each_other() {
 
 #[test]
 fn a_server_refuses_another_operation_and_then_serves_one_run() {
-    let mut server =
-        rdmactl("bench send --listen 127.0.0.1:0").stderr(Stdio::piped()).spawn().unwrap();
+    let mut server = rdmactl("bench send --listen 127.0.0.1:0")
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut remarks = BufReader::new(server.stderr.take().unwrap()).lines();
     let address = remarks.next().unwrap().unwrap().rsplit(' ').next().unwrap().to_owned();
     assert!(complaint(&format!("bench read {address}")).contains("it serves send, not read"));

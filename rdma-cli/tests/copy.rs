@@ -201,7 +201,7 @@ fn strangers_are_turned_away_and_a_wrong_checksum_stores_nothing() {
         assert!(message(&connection).await.starts_with(b"\x03the checksum is 3610a686"));
         connection.close().await.unwrap();
     });
-    receiver.fails(&["turned", "checksum"]);
+    receiver.fails(&["the client is another command", "checksum"]);
     assert!(names(&folder).is_empty());
 }
 
@@ -239,7 +239,6 @@ fn bad_arguments_are_named_before_anything_is_sent() {
     for (arguments, words) in [
         (&["missing", &address][..], "\"missing\": No such file"),
         (&[".", &address], "not a regular file"),
-        (&["in", "no-port"], "HOST:PORT"),
         (&["--listen", &address, "--output", "."], "not a regular file"),
         (&["--listen", &address, "--output", "new/"], "not a regular file"),
         (&["--listen", &address, "--output", "socket"], "not a regular file"),
@@ -247,8 +246,13 @@ fn bad_arguments_are_named_before_anything_is_sent() {
     ] {
         copy(&folder, arguments).fails(&[words]);
     }
-    for arguments in [&[][..], &["in"], &["--output", "out"], &["in", &address, "--output", "out"]]
-    {
+    for arguments in [
+        &[][..],
+        &["in"],
+        &["in", "7471"],
+        &["--output", "out"],
+        &["in", &address, "--output", "out"],
+    ] {
         assert_eq!(copy(&folder, arguments).finish().status.code(), Some(2), "{arguments:?}");
     }
     assert_eq!(names(&folder), ["in", "socket"]);

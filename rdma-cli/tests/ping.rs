@@ -78,11 +78,11 @@ async fn a_client_that_breaks_the_protocol_is_named() {
 
 #[tokio::test]
 async fn bad_arguments_are_refused() {
-    assert_fails(ping(&[]), "ADDR:PORT").await;
+    assert_fails(ping(&[]), "ADDR[:PORT]").await;
     assert_fails(ping(&["127.0.0.1:7", "--traffic-class", "256"]), "0 to 255").await;
     assert_fails(ping(&["127.0.0.1:7", "--from", "203.0.113.77"]), "from 203.0.113.77").await;
     assert_fails(ping(&["--listen", "127.0.0.1:0", "--from", "::1"]), "cannot be used with").await;
-    assert_fails(ping(&["127.0.0.1"]), "HOST:PORT").await;
+    assert_fails(ping(&["127.0.0.1:"]), "not a port").await;
     assert_fails(ping(&["127.0.0.1:7", "--size", "65536"]), "1..=65535").await;
     assert_fails(ping(&["127.0.0.1:7", "--count", "0"]), "--count").await;
     assert_fails(ping(&["--listen", "127.0.0.1:0", "--size", "9"]), "cannot be used with").await;

@@ -14,6 +14,8 @@ fn a_bad_argument_is_named() {
         ("2=127.0.0.2", "2=127.0.0", "not an address"),
         ("2=127.0.0.2", "2=::1", "IP version"),
         ("2=127.0.0.2", "2=127.0.0.2 0x2=127.0.0.3", "two peers have the LID 2"),
+        (good, "--tap vnic0 --lid 1 --listen fe80::1%1 --peer 2=fe80::2%2", "two interfaces"),
+        ("--switch 1", "--mtu 64K", "65536 bytes is not in"),
         ("--switch 1", "--switch 4096", "0 to 4095"),
         ("--switch 1", "--device none", "--device: "),
         ("--switch 1", "--config vnic.toml", "cannot be used with"),

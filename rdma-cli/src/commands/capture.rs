@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::fmt;
 use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -14,8 +15,8 @@ use rdma_async::{
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::Outcome;
-use crate::output::{Format, print_status};
+use crate::output::{self, Format, print_status};
+use crate::{Outcome, failure};
 
 /// Receive offloads can merge frames into one with up to 64 KiB of IP packet, plus headers.
 const LONGEST_FRAME: usize = 64 * 1024 + 64;
@@ -26,27 +27,32 @@ pub struct Arguments {
     #[command(flatten)]
     format: Format,
     /// The network interface, such as eth0
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     interface: String,
     /// Stop after this many frames [default: at Ctrl-C]
-    #[arg(long, value_name = "N")]
+    #[arg(short, long, value_name = "N")]
     count: Option<u64>,
-    /// Also write the frames to a pcap file, with their tags in place
-    #[arg(long, value_name = "FILE.pcap")]
+    /// Also write the frames to a pcap file, with their tags in place. With `-`, write that to
+    /// standard output in place of the lines
+    #[arg(short, long, value_name = "FILE.pcap")]
     write: Option<PathBuf>,
     /// The device [default: $RDMA_DEVICE, or the interface's adapter if it can capture, or soft]
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     device: Option<String>,
 }
 
 pub async fn run(arguments: &Arguments) -> Outcome {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let is_piped = arguments.write.as_ref().is_some_and(|path| path.as_os_str() == "-");
+    let pipe = is_piped.then(|| output::binary("--write", arguments.format)).transpose()?;
     let pair = open(arguments)?;
     let pool = BufferPool::new(pair.domain(), LONGEST_FRAME, pair.receive_room())?;
-    let mut file = arguments.write.as_deref().map(PcapFile::create).transpose()?;
+    let mut file =
+        arguments.write.as_deref().map(|path| PcapFile::create(path, pipe)).transpose()?;
     let (interface, device) = (arguments.interface.escape_debug(), pair.domain().device().name());
-    let mut left = arguments.count.unwrap_or(u64::MAX);
+    let wanted = arguments.count.unwrap_or(u64::MAX);
+    let mut left = wanted;
     let refill = || {
         (0..pair.receive_room())
             .try_for_each(|_| Ok::<_, rdma_async::Error>(pair.post_recv(pool.try_take()?)?))
@@ -75,9 +81,12 @@ pub async fn run(arguments: &Arguments) -> Outcome {
         if let Some(file) = &mut file {
             file.add(&frame, time.unwrap_or_else(|| since_epoch(SystemTime::now())))?;
         }
-        arguments.format.print(&frame.report(time))?;
+        if !is_piped {
+            arguments.format.print(&frame.report(time))?;
+        }
         left -= 1;
     }
+    print_status(format_args!("frames captured: {}", wanted - left));
     Ok(())
 }
 
@@ -149,11 +158,14 @@ impl<'a> Frame<'a> {
 struct PcapFile<'a>(PcapWriter<File>, &'a Path);
 
 impl<'a> PcapFile<'a> {
-    fn create(path: &'a Path) -> Result<Self, String> {
+    /// Writes to `pipe` if there is one, and otherwise creates the file.
+    fn create(path: &'a Path, pipe: Option<File>) -> failure::Result<Self> {
         let (snaplen, ts_resolution) =
             ((LONGEST_FRAME + TAG_LEN) as u32, PcapTsResolution::NanoSecond);
         let header = PcapHeader { snaplen, ts_resolution, ..PcapHeader::default() };
-        let file = File::create(path).map_err(|error| cannot_write(path, &error))?;
+        let file = pipe
+            .map_or_else(|| File::create(path), Ok)
+            .map_err(|error| cannot_write(path, &error))?;
         let writer =
             PcapWriter::with_header(file, header).map_err(|error| cannot_write(path, &error))?;
         Ok(Self(writer, path))
@@ -167,8 +179,12 @@ impl<'a> PcapFile<'a> {
     }
 }
 
-fn cannot_write(path: &Path, error: &dyn Error) -> String {
-    format!("cannot write {path:?}: {}", error.source().unwrap_or(error))
+fn cannot_write(path: &Path, error: &(dyn Error + 'static)) -> failure::Error {
+    let cause = error.source().unwrap_or(error);
+    match cause.downcast_ref().map(io::Error::kind) {
+        Some(io::ErrorKind::BrokenPipe) if path.as_os_str() == "-" => output::Closed.into(),
+        _ => format!("cannot write {path:?}: {cause}").into(),
+    }
 }
 
 #[derive(Serialize)]

@@ -1,6 +1,8 @@
 //! `rdmactl devices`
 
-use std::fmt;
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+use std::{fmt, fs};
 
 use rdma_async::{Device, GidEntry, Port};
 use serde::Serialize;
@@ -27,6 +29,7 @@ struct DeviceReport {
     name: String,
     provider: String,
     guid: String,
+    numa_node: Option<u32>,
     capabilities: Vec<String>,
     ports: Vec<PortReport>,
 }
@@ -46,6 +49,7 @@ struct GidReport {
     index: u32,
     gid: String,
     kind: String,
+    interface: Option<String>,
 }
 
 impl DeviceReport {
@@ -54,6 +58,7 @@ impl DeviceReport {
             name: device.name().to_owned(),
             provider: device.provider().to_string(),
             guid: device.guid().to_string(),
+            numa_node: numa_node(&Path::new("/sys/class/infiniband").join(device.name())),
             capabilities: device
                 .capabilities()
                 .iter_names()
@@ -70,6 +75,7 @@ impl PortReport {
             index: entry.index(),
             gid: entry.gid().to_string(),
             kind: entry.kind().to_string(),
+            interface: entry.interface_index().and_then(interface_name),
         };
         Self {
             number: port.number(),
@@ -82,22 +88,46 @@ impl PortReport {
     }
 }
 
+/// The NUMA node of the device that has this folder in sysfs. The kernel gives -1 if it has none.
+fn numa_node(folder: &Path) -> Option<u32> {
+    fs::read_to_string(folder.join("device/numa_node")).ok()?.trim().parse().ok()
+}
+
+fn interface_name(index: u32) -> Option<String> {
+    rustix::net::netdevice::index_to_name(UnixDatagram::unbound().ok()?, index).ok()
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, DeviceReport { name, provider, guid, capabilities, ports }) in
+        for (index, DeviceReport { name, provider, guid, numa_node, capabilities, ports }) in
             self.0.iter().enumerate()
         {
             let gap = if index == 0 { "" } else { "\n\n" };
             write!(f, "{gap}{} ({provider}), GUID {guid}", name.escape_debug())?;
+            numa_node.map_or(Ok(()), |node| write!(f, ", NUMA node {node}"))?;
             write!(f, "\n  capabilities: {}", capabilities.join(", "))?;
             for PortReport { number, state, link_layer, mtu, lid, gids } in ports {
                 write!(f, "\n  port {number}: {state}, {link_layer}, MTU {mtu}")?;
                 lid.map_or(Ok(()), |lid| write!(f, ", LID {lid}"))?;
-                for GidReport { index, gid, kind } in gids {
+                for GidReport { index, gid, kind, interface } in gids {
                     write!(f, "\n    GID {index}: {gid} ({kind})")?;
+                    interface
+                        .iter()
+                        .try_for_each(|name| write!(f, " on {}", name.escape_debug()))?;
                 }
             }
         }
         Ok(())
+    }
+}
+
+#[test]
+fn a_device_has_a_numa_node_only_if_the_kernel_names_one() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(numa_node(folder.path()), None);
+    fs::create_dir(folder.path().join("device")).unwrap();
+    for (text, node) in [("-1\n", None), ("1\n", Some(1))] {
+        fs::write(folder.path().join("device/numa_node"), text).unwrap();
+        assert_eq!(numa_node(folder.path()), node);
     }
 }

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::str::FromStr;
 use std::time::Duration;
 
 use rdma_async::{Device, Error, ErrorKind, Gid, GidEntry, GidKind, Port, Resolver, Result};
@@ -10,64 +9,37 @@ use serde::Serialize;
 
 use crate::Outcome;
 use crate::output::Format;
+use crate::values::address::{self, ZonedIp};
+use crate::values::time;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The destination. A link-local one can name its interface: fe80::1%eth0
-    #[arg(value_name = "GID-OR-IP")]
-    destination: Scoped,
+    /// A GID, an address or a host. A link-local one can name its interface: fe80::1%eth0
+    #[arg(value_name = "GID-OR-IP", value_parser = address::zoned_ip)]
+    destination: ZonedIp,
     /// The source: a GID that `rdmactl devices` lists [default: the one that the route prefers]
-    #[arg(long, value_name = "GID-OR-IP")]
-    from: Option<Scoped>,
+    #[arg(long, value_name = "GID-OR-IP", value_parser = address::zoned_ip)]
+    from: Option<ZonedIp>,
     /// The device that has the source [default: the first, adapters before the embedded one]
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     device: Option<String>,
     /// Read the MAC address and VLAN out of a link-local GID, as RoCE v1 does
     #[arg(long)]
     legacy: bool,
-    /// How long to wait for the neighbour
-    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = seconds)]
+    /// How long to wait for the neighbour; a bare number is seconds
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = time::timeout)]
     timeout: Duration,
     #[command(flatten)]
     format: Format,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.trim().parse().ok().filter(|seconds| (0.001..=3600.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("write a number of seconds from 0.001 to 3600")
-}
-
-/// A GID, and the index of the interface that was named after a `%`.
-#[derive(Clone, Copy)]
-struct Scoped {
-    gid: Gid,
-    interface: Option<u32>,
-}
-
-impl FromStr for Scoped {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let Some((gid, zone)) = text.trim().split_once('%') else {
-            return Ok(Self { gid: text.parse()?, interface: None });
-        };
-        let by_name = |_| {
-            let socket = std::os::unix::net::UnixDatagram::unbound()?;
-            Ok(rustix::net::netdevice::name_to_index(socket, zone)?)
-        };
-        let index = zone.parse().or_else(by_name).map_err(|error: std::io::Error| {
-            Error::os(format_args!("find the interface {zone:?}"), error)
-        })?;
-        Ok(Self { gid: gid.parse()?, interface: Some(index) })
-    }
-}
-
 pub async fn run(arguments: &Arguments) -> Outcome {
     let (port, source) = source(arguments)?;
     let resolver = Resolver::new().timeout(arguments.timeout).legacy_gids(arguments.legacy);
-    let hop = resolver.resolve(&port, source.index(), arguments.destination.gid).await?;
+    let destination = Gid::from(arguments.destination.ip);
+    let hop = resolver.resolve(&port, source.index(), destination).await?;
     arguments.format.print(&Report {
-        destination: arguments.destination.gid.to_ip(),
+        destination: destination.to_ip(),
         source: source.gid().to_ip(),
         gateway: hop.gateway().map(Gid::to_ip),
         mac: hop.mac().to_string(),
@@ -84,10 +56,10 @@ fn source(arguments: &Arguments) -> Result<(Port, GidEntry)> {
         Some(name) => vec![Device::open(name)?],
         None => Device::list(),
     };
-    let to = destination.gid.to_ip();
-    let interface = destination.interface.or(from.and_then(|from| from.interface));
+    let to = destination.ip.to_canonical();
+    let interface = destination.zone.or(from.and_then(|from| from.zone));
     let wanted = match from {
-        Some(from) => Some(from.gid),
+        Some(from) => Some(Gid::from(from.ip)),
         None if interface.is_some() => None,
         None => match preferred_source(to) {
             Ok(source) => Some(source.into()),

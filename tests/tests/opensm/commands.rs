@@ -7,23 +7,23 @@ use rdma_tests::{Subnet, run};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-fn spawn(subnet: &Subnet, arguments: &str) -> Child {
+pub fn spawn(subnet: &Subnet, arguments: &str) -> Child {
     let mut command = Command::new("rdmactl");
     command.args(arguments.split(' ')).args(["--sim", subnet.name(), "--sim-node", "h2"]);
     command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
 }
 
-fn text(subnet: &Subnet, arguments: &str) -> String {
+pub fn text(subnet: &Subnet, arguments: &str) -> String {
     let output = spawn(subnet, arguments).wait_with_output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn json(subnet: &Subnet, arguments: &str) -> Value {
+pub fn json(subnet: &Subnet, arguments: &str) -> Value {
     serde_json::from_str(&text(subnet, &format!("{arguments} --json"))).unwrap()
 }
 
-fn line(stream: &mut impl std::io::Read) -> String {
+pub fn line(stream: &mut impl std::io::Read) -> String {
     BufReader::with_capacity(1, stream).lines().next().unwrap().unwrap()
 }
 
@@ -81,7 +81,7 @@ fn a_command_that_fails_says_why_and_gives_its_slot_back() {
             ("sa nodes", "truncated"),
             ("sa node --lid 1 --sm-lid 99 --timeout 20", "timed out"),
             ("counters --lid 0", "no port has LID 0"),
-            ("discover --timeout 0", "the timeout is"),
+            ("discover --timeout 0", "out of range"),
         ] {
             let output = spawn(&subnet, arguments).wait_with_output().unwrap();
             assert!(!output.status.success() && output.stdout.is_empty(), "{output:?}");

@@ -1,18 +1,31 @@
 //! `rdmactl bench`
 
+mod control;
+mod load;
 mod measure;
 mod peer;
 mod plan;
+mod report;
+mod serve;
 
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_async::{Device, DeviceChoice, Wait};
+use rdma_async::{ConnectionOptions, Device, Wait};
 
+use self::measure::Client;
 use self::peer::Peer;
-use self::plan::{Operation, Plan};
-use super::network::Network;
+use self::plan::{MAX_BYTES_IN_FLIGHT, Operation, Plan};
+use self::report::Row;
+use super::network::{self, Network};
+use super::server::Server;
 use crate::Outcome;
-use crate::output::Format;
+use crate::failure::{Result, Usage};
+use crate::interrupt::Interrupt;
+use crate::output::{self, Format, print_status};
+use crate::values::address::Endpoint;
+use crate::values::{size, time};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("role").required(true).args(["server", "listen", "loopback"]))]
@@ -20,38 +33,57 @@ pub struct Arguments {
     #[command(flatten)]
     format: Format,
     operation: Operation,
-    /// The server to measure against
-    #[arg(value_name = "ADDR:PORT")]
-    server: Option<String>,
-    /// Serve one run, with the client's sizes, and exit
-    #[arg(long, value_name = "ADDR:PORT")]
-    listen: Option<String>,
+    /// The server to measure against. The port is 7471 by default
+    #[arg(value_name = "ADDR[:PORT]", value_parser = network::remote)]
+    server: Option<Endpoint>,
+    /// Serve one run, as its client asks, and exit. A port alone means every IPv4 address
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = network::local)]
+    listen: Option<Endpoint>,
+    /// Serve any number of runs, until Ctrl-C
+    #[arg(short, long, conflicts_with_all = ["server", "loopback"])]
+    keep_listening: bool,
     /// Run both ends in this thread, connected by hand
-    #[arg(long, conflicts_with = "from")]
+    #[arg(long, conflicts_with_all = ["from", "connect_timeout"])]
     loopback: bool,
-    /// The device [default: $RDMA_DEVICE, or by route]
-    #[arg(long, value_name = "NAME")]
-    device: Option<String>,
-    /// Bytes in each operation [default: 64, and always 8 for atomic]
-    #[arg(long, value_name = "BYTES")]
-    size: Option<u32>,
-    /// Operations, or batches, in flight: one future each
-    #[arg(long, value_name = "COUNT", default_value_t = 1)]
-    depth: u32,
-    /// Operations behind each doorbell: one future for them all
-    #[arg(long, value_name = "COUNT", default_value_t = 1)]
-    batch: u32,
+    /// Bytes in each operation, such as 4K. Several, as in 64,4K or doubling as in 64..1M, make a
+    /// table [default: 64, and always 8 for atomic]
+    #[arg(short, long, value_name = "BYTES", value_parser = sizes)]
+    size: Option<Sizes>,
+    /// Every power of two from 2 bytes to 8 MiB
+    #[arg(short, long, conflicts_with = "size")]
+    all_sizes: bool,
+    /// Operations, or batches, in flight on each queue pair: one future each [default: 1]
+    #[arg(short = 't', long, value_name = "COUNT")]
+    depth: Option<u32>,
+    /// Operations behind each doorbell: one future for them all [default: 1]
+    #[arg(long, value_name = "COUNT")]
+    batch: Option<u32>,
+    /// How many queue pairs share the work [default: 1]
+    #[arg(short, long, value_name = "COUNT")]
+    queue_pairs: Option<u32>,
+    /// Have the server do the same towards the client at the same time, and add up both
+    #[arg(short, long, conflicts_with = "latency")]
+    bidirectional: bool,
     /// How this end waits
     #[arg(long, value_enum, default_value_t = Waiting::Adaptive)]
     wait: Waiting,
-    /// How long to measure, after a tenth as long to warm up
-    #[arg(long, default_value = "3", value_parser = seconds)]
-    seconds: Duration,
+    /// How long to measure each size, after a tenth as long to warm up; a bare number is seconds
+    /// [default: 3s, or 1s for several sizes]
+    #[arg(short = 'D', long, visible_alias = "duration", value_name = "TIME")]
+    #[arg(value_parser = time::period)]
+    seconds: Option<Duration>,
     /// Time every operation or batch; for send, a round trip
     #[arg(long)]
     latency: bool,
     #[command(flatten)]
     network: Network,
+}
+
+#[derive(Clone)]
+struct Sizes(Vec<u32>);
+
+fn sizes(text: &str) -> std::result::Result<Sizes, String> {
+    size::parse_list(text, 1..=MAX_BYTES_IN_FLIGHT).map(Sizes)
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -61,37 +93,124 @@ enum Waiting {
     Spin,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.trim().parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give from 0.001 to 86400 seconds, such as 2.5")
+impl Arguments {
+    fn sizes(&self) -> Vec<u32> {
+        match &self.size {
+            Some(Sizes(sizes)) => sizes.clone(),
+            None if self.all_sizes => size::doublings(2, 8 << 20).collect(),
+            None if self.operation == Operation::Atomic => vec![8],
+            None => vec![64],
+        }
+    }
+
+    /// The plan for the largest size. Its connections serve for the smaller ones too.
+    fn plan(&self, sizes: &[u32]) -> std::result::Result<Plan, Usage> {
+        let mut plan = Plan {
+            operation: self.operation,
+            size: 0,
+            depth: self.depth.unwrap_or(1),
+            batch: self.batch.unwrap_or(1),
+            queue_pairs: self.queue_pairs.unwrap_or(1),
+            bidirectional: self.bidirectional,
+            latency: self.latency,
+            run_id: RandomState::new().hash_one(()) as u32,
+        };
+        for &size in sizes {
+            Plan { size, ..plan }.checked().map_err(Usage)?;
+            plan.size = plan.size.max(size);
+        }
+        Ok(plan)
+    }
+
+    fn wait(&self) -> Wait {
+        match self.wait {
+            Waiting::Sleep => Wait::Sleep,
+            Waiting::Adaptive => Wait::default(),
+            Waiting::Spin => Wait::Spin,
+        }
+    }
+
+    /// The flags that were given and that only a client obeys.
+    fn client_flags(&self) -> Vec<&'static str> {
+        let flags = [
+            ("--size", self.size.is_some()),
+            ("--all-sizes", self.all_sizes),
+            ("--depth", self.depth.is_some()),
+            ("--batch", self.batch.is_some()),
+            ("--queue-pairs", self.queue_pairs.is_some()),
+            ("--bidirectional", self.bidirectional),
+            ("--seconds", self.seconds.is_some()),
+            ("--latency", self.latency),
+        ];
+        flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag)).collect()
+    }
 }
 
 pub async fn run(arguments: &Arguments) -> Outcome {
-    let &Arguments { operation, size, depth, batch, latency, .. } = arguments;
-    let size = size.unwrap_or(if operation == Operation::Atomic { 8 } else { 64 });
-    let plan = Plan { operation, size, depth, batch, latency }.checked()?;
-    let device = arguments.device.as_deref().map(Device::open).transpose()?;
-    let choice = device.clone().map_or(DeviceChoice::Automatic, DeviceChoice::Device);
-    let wait = match arguments.wait {
-        Waiting::Sleep => Wait::Sleep,
-        Waiting::Adaptive => Wait::default(),
-        Waiting::Spin => Wait::Spin,
-    };
-    let options = arguments.network.options().device(choice).wait(wait);
+    let sizes = arguments.sizes();
+    let plan = arguments.plan(&sizes)?;
+    let options = arguments.network.options()?.wait(arguments.wait());
+    let interrupt = Interrupt::catch()?;
     if let Some(address) = &arguments.listen {
-        let (end, plan) = Peer::accept(address, options, operation).await?;
-        // Serve in a spawned task, because waking the future of `block_on` costs system calls.
-        return Ok(tokio::spawn(end.serve(plan)).await??);
+        return listen(address, options, interrupt, arguments).await;
     }
-    let end = match &arguments.server {
-        Some(address) => Peer::connect(address, options, plan).await?,
-        None => {
-            let device = device.map_or_else(Device::preferred, Ok)?;
-            let [near, far] = Peer::loopback(&device, arguments.network.traffic_class, wait, plan)?;
-            // The result can be ignored, because any failure also fails the client's operations.
-            tokio::spawn(far.serve(plan));
-            near
+
+    let connecting = async { Client::new(connect(arguments, &options, plan).await?, plan).await };
+    let client = interrupt.unless_arrived(connecting).await.ok_or("interrupted")??;
+    let is_table = sizes.len() > 1;
+    let duration = arguments.seconds.unwrap_or(Duration::from_secs(if is_table { 1 } else { 3 }));
+    for (index, &size) in sizes.iter().enumerate() {
+        let report = client.measure(size, duration, &interrupt).await?;
+        if is_table && !arguments.format.json {
+            output::line(Row { report: &report, is_first: index == 0 })?;
+        } else {
+            arguments.format.print(&report)?;
         }
-    };
-    arguments.format.print(&measure::run(end, plan, arguments.seconds).await?)
+        if interrupt.has_arrived() {
+            break;
+        }
+    }
+    client.close().await
+}
+
+async fn listen(
+    address: &Endpoint,
+    options: ConnectionOptions,
+    interrupt: Interrupt,
+    arguments: &Arguments,
+) -> Outcome {
+    let listener = network::listen(address, &options).await?;
+    // These are not refused, because scripts give both ends the same flags, as perftest needs.
+    let flags = arguments.client_flags().join(", ");
+    if !flags.is_empty() {
+        print_status(format_args!(
+            "the client decides what is measured, so this has no effect here: {flags}"
+        ));
+    }
+    let &Arguments { keep_listening, format, operation, .. } = arguments;
+    let server = Server { options, keep_listening, format, interrupt };
+    server.run(listener, serve::admitter(operation)).await
+}
+
+async fn connect(
+    arguments: &Arguments,
+    options: &ConnectionOptions,
+    plan: Plan,
+) -> Result<Vec<Peer>> {
+    let mut peers = Vec::new();
+    if let Some(server) = &arguments.server {
+        let server = arguments.network.server(server)?;
+        for _ in 0..plan.queue_pairs {
+            peers.push(Peer::connect(&server, options.clone(), plan).await?);
+        }
+        return Ok(peers);
+    }
+    let device = arguments.network.device()?.map_or_else(Device::preferred, Ok)?;
+    for _ in 0..plan.queue_pairs {
+        let [near, far] = Peer::loopback(&device, &arguments.network, arguments.wait(), plan)?;
+        // The result can be ignored, because any failure also fails the client's operations.
+        tokio::spawn(serve::serve(Arc::new(far), plan));
+        peers.push(near);
+    }
+    Ok(peers)
 }

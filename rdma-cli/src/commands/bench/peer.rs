@@ -1,24 +1,28 @@
-//! One end of a benchmark run, and what the server does during it.
+//! One end of one queue pair of a run.
 
-use std::error::Error;
+use std::sync::Arc;
 
 use rdma_async::{
     Access, Buffer, BufferPool, CompletionQueue, CompletionQueueOptions, Connection,
-    ConnectionOptions, Device, ProtectionDomain, QueuePair, QueuePairOptions, RequestListener,
-    Wait,
+    ConnectionOptions, Device, ExposedMemory, ProtectionDomain, QueuePair, QueuePairOptions,
+    RemoteRegion, Wait,
 };
 
 use super::plan::{Operation, Plan};
-use crate::output::print_status;
+use crate::commands::network::{self, Network};
+use crate::failure::Result;
+use crate::values::address::Endpoint;
 
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+pub const GONE: &str = "the peer disconnected during the run";
+/// The reason that the first release gives for refusing a plan in the second format.
+const UNKNOWN_FORMAT: &str = "the client is not `rdmactl bench`";
 
 pub enum Peer {
-    Connected(Box<Connection>),
+    Connected(Arc<Connection>),
     Loopback(QueuePair, BufferPool),
 }
 
-fn sized(options: ConnectionOptions, plan: Plan) -> ConnectionOptions {
+pub fn sized(options: ConnectionOptions, plan: Plan) -> ConnectionOptions {
     options
         .max_message_size(plan.longest_message())
         // The keep-alive needs a slot in the send queue too.
@@ -27,51 +31,32 @@ fn sized(options: ConnectionOptions, plan: Plan) -> ConnectionOptions {
 }
 
 impl Peer {
-    pub async fn connect(address: &str, options: ConnectionOptions, plan: Plan) -> Result<Self> {
-        let options = sized(options, plan).private_data(plan.to_bytes());
-        let connection = Connection::connect_with(address, &options).await.map_err(|error| {
-            let reason = String::from_utf8_lossy(error.rejection_data().unwrap_or_default());
-            match reason.trim_end_matches('\0') {
-                "" => error.to_string(),
-                reason => format!("the server refused the run: {}", reason.escape_debug()),
-            }
-        })?;
-        Ok(Self::Connected(Box::new(connection)))
-    }
-
-    /// Waits for a client that asks for `operation`.
-    pub async fn accept(
-        address: &str,
+    pub async fn connect(
+        server: &Endpoint,
         options: ConnectionOptions,
-        operation: Operation,
-    ) -> Result<(Self, Plan)> {
-        let listener = RequestListener::bind_with(address, &options).await?;
-        print_status(format_args!("listening on {}", listener.local_addr()));
-        loop {
-            let request = listener.next().await?;
-            let reason = match Plan::from_bytes(request.private_data()) {
-                Ok(plan) if plan.operation == operation => {
-                    let connection = request.accept(&sized(options, plan)).await?;
-                    return Ok((Self::Connected(Box::new(connection)), plan));
-                }
-                Ok(plan) => format!("it serves {operation}, not {}", plan.operation),
-                Err(reason) => reason,
-            };
-            print_status(format_args!("refused {}: {reason}", request.peer_addr()));
-            request.reject(reason.as_bytes())?;
+        plan: Plan,
+    ) -> Result<Self> {
+        let options = sized(options, plan).private_data(plan.to_bytes());
+        match network::connect(server, &options).await {
+            Err(error) if error.to_string().ends_with(UNKNOWN_FORMAT) => Err(format!(
+                "{server} runs an older rdmactl, without --queue-pairs and --bidirectional"
+            )
+            .into()),
+            connection => Ok(Self::Connected(Arc::new(connection?))),
         }
     }
 
     pub fn loopback(
         device: &Device,
-        traffic_class: Option<u8>,
+        network: &Network,
         wait: Wait,
         plan: Plan,
     ) -> Result<[Self; 2]> {
         let domain = ProtectionDomain::new(device)?;
         let sizes =
             QueuePairOptions::new().send_depth(plan.in_flight()).receive_depth(plan.receives());
-        let sizes = traffic_class.into_iter().fold(sizes, QueuePairOptions::traffic_class);
+        let sizes = network.traffic_class.into_iter().fold(sizes, QueuePairOptions::traffic_class);
+        let sizes = network.peer_timeout.into_iter().fold(sizes, QueuePairOptions::peer_timeout);
         let queue = CompletionQueue::new(
             device,
             &CompletionQueueOptions::new().capacity(2 * sizes.room()).wait(wait),
@@ -118,24 +103,30 @@ impl Peer {
         }
     }
 
-    /// Exposes memory and sends its region to the client. Then receives messages, and echoes them
-    /// if the plan says so, until the client disconnects.
-    pub async fn serve(self, plan: Plan) -> rdma_async::Result<()> {
-        let (pair, domain) = (self.pair(), self.pair().domain());
-        let access = if plan.operation == Operation::Atomic {
-            Access::ATOMIC
-        } else {
-            Access::READ | Access::WRITE
-        };
-        let memory = domain.expose(domain.allocate(plan.size as usize)?, access)?;
-        let mut offer = domain.allocate(64)?;
-        offer.copy_from(&memory.remote().to_bytes())?;
-        pair.send(offer).await?;
-        while let Some(message) = self.recv().await? {
-            if plan.echoes() {
-                pair.send(message).await?;
-            }
-        }
+    /// Sends a short message that is not measured.
+    pub async fn send(&self, bytes: &[u8]) -> rdma_async::Result<()> {
+        let mut message = self.pair().domain().allocate(bytes.len())?;
+        message.copy_from(bytes)?;
+        self.pair().send(message).await?;
         Ok(())
+    }
+
+    /// Exposes memory for the peer's operations, and sends its region to the peer.
+    pub async fn offer_memory(&self, plan: Plan) -> Result<ExposedMemory> {
+        let access = match plan.operation {
+            Operation::Atomic => Access::ATOMIC,
+            _ => Access::READ | Access::WRITE,
+        };
+        let domain = self.pair().domain();
+        let memory = domain.expose(domain.allocate(plan.size as usize)?, access)?;
+        self.send(&memory.remote().to_bytes()).await?;
+        Ok(memory)
+    }
+
+    /// Receives what the peer's [`Self::offer_memory`] sent.
+    pub async fn receive_region(&self) -> Result<RemoteRegion> {
+        let message = self.recv().await?.ok_or(GONE)?;
+        RemoteRegion::from_bytes(&message)
+            .map_err(|_| "the peer's first message is not one of `rdmactl bench`".into())
     }
 }

@@ -2,11 +2,16 @@
 
 use std::fmt;
 
-/// Starts the private data, and carries the format's version.
+use crate::commands::server::MAX_CONNECTIONS;
+
+/// Starts the private data, and carries the format's version. A run with one queue pair and one
+/// direction uses the first format, which every release serves.
 const MAGIC: [u8; 4] = *b"rdb1";
-const MAX_IN_FLIGHT: u64 = 16_384;
+/// Starts the second format, which has three more words.
+const MAGIC_2: [u8; 4] = *b"rdb2";
+const MAX_IN_FLIGHT: u128 = 16_384;
 /// The client chooses the sizes, so this bounds the memory that it can make its server allocate.
-const MAX_BYTES_IN_FLIGHT: u64 = 1 << 30;
+pub const MAX_BYTES_IN_FLIGHT: u32 = 1 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -34,22 +39,36 @@ pub struct Plan {
     pub size: u32,
     pub depth: u32,
     pub batch: u32,
+    pub queue_pairs: u32,
+    pub bidirectional: bool,
     #[serde(skip)]
     pub latency: bool,
+    /// A random number, by which a server knows which connections belong together.
+    #[serde(skip)]
+    pub run_id: u32,
 }
 
 impl Plan {
     pub fn checked(self) -> Result<Self, String> {
-        let in_flight = u64::from(self.depth) * u64::from(self.batch);
+        if !(1..=MAX_CONNECTIONS).contains(&(self.queue_pairs as usize)) {
+            let count = self.queue_pairs;
+            return Err(format!("--queue-pairs must be from 1 to {MAX_CONNECTIONS}, not {count}"));
+        }
+        if self.bidirectional && self.latency {
+            return Err("--latency cannot be used with --bidirectional".into());
+        }
+        let in_flight: u128 =
+            [self.depth, self.batch, self.queue_pairs].map(u128::from).iter().product();
         if !(1..=MAX_IN_FLIGHT).contains(&in_flight) {
             return Err(format!(
-                "--depth times --batch must be from 1 to {MAX_IN_FLIGHT}, not {in_flight}"
+                "--depth times --batch times --queue-pairs must be from 1 to {MAX_IN_FLIGHT}, not {in_flight}"
             ));
         }
-        let bytes = in_flight * u64::from(self.size);
-        if !(1..=MAX_BYTES_IN_FLIGHT).contains(&bytes) {
+        let bytes = in_flight * u128::from(self.size);
+        if !(1..=MAX_BYTES_IN_FLIGHT.into()).contains(&bytes) {
             return Err(format!(
-                "--size times --depth times --batch must be from 1 to {MAX_BYTES_IN_FLIGHT}, not {bytes}"
+                "--size times --depth times --batch times --queue-pairs must be from 1 to \
+                 {MAX_BYTES_IN_FLIGHT}, not {bytes}"
             ));
         }
         if self.operation == Operation::Atomic && self.size != 8 {
@@ -61,6 +80,7 @@ impl Plan {
         Ok(self)
     }
 
+    /// How many operations each queue pair has in flight.
     pub fn in_flight(self) -> usize {
         (self.depth * self.batch) as usize
     }
@@ -70,9 +90,14 @@ impl Plan {
     }
 
     /// How many receives to post. Twice the sends in flight means that the sender need not wait
-    /// while the receiver posts them again.
+    /// while the receiver posts them again. Other operations need receives only for a few control
+    /// messages.
     pub fn receives(self) -> usize {
-        if self.operation == Operation::Send { (2 * self.in_flight()).min(32_767) } else { 1 }
+        match self.operation {
+            Operation::Send => (2 * self.in_flight()).min(32_767),
+            _ if self.bidirectional => 2,
+            _ => 1,
+        }
     }
 
     /// The longest message of the run. It is at least 64 bytes, because the server's first message
@@ -82,17 +107,39 @@ impl Plan {
     }
 
     pub fn to_bytes(self) -> Vec<u8> {
-        let words = [self.operation as u32, self.size, self.depth, self.batch, self.latency.into()];
-        MAGIC.into_iter().chain(words.into_iter().flat_map(u32::to_be_bytes)).collect()
+        let mut words =
+            vec![self.operation as u32, self.size, self.depth, self.batch, self.latency.into()];
+        let mut magic = MAGIC;
+        if self.queue_pairs > 1 || self.bidirectional {
+            magic = MAGIC_2;
+            words.extend([self.queue_pairs, self.bidirectional.into(), self.run_id]);
+        }
+        magic.into_iter().chain(words.into_iter().flat_map(u32::to_be_bytes)).collect()
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, String> {
         let parse = || {
-            let words = bytes.strip_prefix(&MAGIC)?.as_chunks().0.first_chunk()?;
+            let (&magic, words) = bytes.as_chunks().0.split_first()?;
+            let (words, rest) = words.split_first_chunk()?;
             let [operation, size, depth, batch, latency] = words.map(u32::from_be_bytes);
+            let [queue_pairs, bidirectional, run_id] = match magic {
+                MAGIC => [1, 0, 0],
+                MAGIC_2 => rest.first_chunk()?.map(u32::from_be_bytes),
+                _ => return None,
+            };
             let operation = *Operation::ALL.get(operation as usize)?;
-            Some(Self { operation, size, depth, batch, latency: latency != 0 })
+            let (bidirectional, latency) = (bidirectional != 0, latency != 0);
+            Some(Self {
+                operation,
+                size,
+                depth,
+                batch,
+                queue_pairs,
+                bidirectional,
+                latency,
+                run_id,
+            })
         };
-        parse().ok_or("the client is not `rdmactl bench`")?.checked()
+        parse().ok_or("the client is a newer version of `rdmactl bench`")?.checked()
     }
 }

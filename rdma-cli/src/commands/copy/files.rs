@@ -8,6 +8,7 @@ use atomic_write_file::AtomicWriteFile;
 use crc32fast::Hasher;
 
 use super::Result;
+use crate::failure::Usage;
 
 fn cannot(verb: &str, path: &Path, cause: impl std::fmt::Display) -> String {
     format!("cannot {verb} {path:?}: {cause}")
@@ -25,6 +26,10 @@ pub struct Input {
 
 impl Input {
     pub fn open(path: &Path) -> Result<Self> {
+        if path.as_os_str() == "-" && !path.exists() {
+            let problem = "standard input cannot be sent, since the length goes first; name a file";
+            return Err(Usage(problem.into()).into());
+        }
         // Check the type before opening, because opening a named pipe would block.
         let opened = fs::metadata(path).map_err(|error| cannot("read", path, error))?;
         if !opened.is_file() {
@@ -63,9 +68,15 @@ impl Input {
     }
 }
 
-/// A file that has no name until it is committed.
+enum Sink {
+    /// A file that has no name until it is committed.
+    File(AtomicWriteFile),
+    /// Standard output, from which nothing can be taken back.
+    Stream(File),
+}
+
 pub struct Output {
-    file: AtomicWriteFile,
+    sink: Sink,
     path: PathBuf,
     hasher: Hasher,
 }
@@ -80,12 +91,28 @@ impl Output {
             return Err(cannot("write", path, IRREGULAR).into());
         }
         let file = AtomicWriteFile::open(target).map_err(|error| cannot("write", path, error))?;
-        Ok(Self { file, path: path.into(), hasher: Hasher::new() })
+        Ok(Self { sink: Sink::File(file), path: path.into(), hasher: Hasher::new() })
+    }
+
+    pub fn stream(stream: File) -> Self {
+        Self { sink: Sink::Stream(stream), path: "-".into(), hasher: Hasher::new() }
+    }
+
+    /// What a copy that fails leaves behind.
+    pub fn after_failure(&self) -> &'static str {
+        match self.sink {
+            Sink::File(_) => "nothing was stored",
+            Sink::Stream(_) => "discard what was written to standard output",
+        }
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.hasher.update(bytes);
-        Ok(self.file.write_all(bytes).map_err(|error| cannot("write", &self.path, error))?)
+        let written = match &mut self.sink {
+            Sink::File(file) => file.write_all(bytes),
+            Sink::Stream(stream) => stream.write_all(bytes),
+        };
+        Ok(written.map_err(|error| cannot("write", &self.path, error))?)
     }
 
     /// Syncs the file and gives it its name, if it has the sender's checksum.
@@ -96,6 +123,7 @@ impl Output {
                 format!("the checksum is {found:08x}, and the sender's {expected:08x}").into()
             );
         }
-        Ok(self.file.commit().map_err(|error| cannot("write", &self.path, error))?)
+        let Sink::File(file) = self.sink else { return Ok(()) };
+        Ok(file.commit().map_err(|error| cannot("write", &self.path, error))?)
     }
 }

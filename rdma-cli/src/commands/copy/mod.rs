@@ -14,29 +14,32 @@ use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use rdma_async::Connection;
 use serde::Serialize;
 
-use super::network::Network;
+use self::files::Output;
+use super::network::{self, Network};
 use crate::Outcome;
-use crate::output::Format;
-
-type Error = Box<dyn std::error::Error + Send + Sync>;
-type Result<T> = std::result::Result<T, Error>;
+use crate::failure::{Error, Result};
+use crate::interrupt::Interrupt;
+use crate::output::{self, Format, print_status};
+use crate::values::address::Endpoint;
 
 #[derive(clap::Args)]
-#[command(override_usage = "rdmactl copy [OPTIONS] <FILE> <ADDR:PORT>\n       \
-                            rdmactl copy [OPTIONS] --listen <ADDR:PORT> --output <FILE>")]
+#[command(override_usage = "rdmactl copy [OPTIONS] <FILE> <ADDR[:PORT]>\n       \
+                            rdmactl copy [OPTIONS] --listen <ADDR[:PORT]> --output <FILE>")]
 pub struct Arguments {
     /// The file to send
     #[arg(required_unless_present_any = ["listen", "output"], requires = "receiver")]
     #[arg(conflicts_with_all = ["listen", "output"])]
     file: Option<PathBuf>,
-    /// Where the receiver listens
-    #[arg(value_name = "ADDR:PORT")]
-    receiver: Option<String>,
-    /// Receive one file at this address, from whoever sends first
-    #[arg(long, value_name = "ADDR:PORT", requires = "output")]
-    listen: Option<String>,
-    /// Where the received file goes. It appears, or is replaced, only when complete and checked
-    #[arg(long, value_name = "FILE", requires = "listen")]
+    /// Where the receiver listens. The port is 7471 by default
+    #[arg(value_name = "ADDR[:PORT]", value_parser = network::remote)]
+    receiver: Option<Endpoint>,
+    /// Receive one file at this address, from whoever sends first. A port alone means every IPv4
+    /// address
+    #[arg(long, value_name = "ADDR[:PORT]", requires = "output", value_parser = network::local)]
+    listen: Option<Endpoint>,
+    /// Where the received file goes. It appears, or is replaced, only when complete and checked.
+    /// With `-`, it goes to standard output as it arrives
+    #[arg(short, long, value_name = "FILE", requires = "listen")]
     output: Option<PathBuf>,
     #[command(flatten)]
     format: Format,
@@ -49,21 +52,32 @@ pub async fn run(
 ) -> Outcome {
     // An end that is only waiting sends nothing, so it needs the keep-alive to notice that its peer
     // has died.
-    let options = network.options().keep_alive(Some(Duration::from_secs(1)));
+    let options = network.options()?.keep_alive(Some(Duration::from_secs(1)));
+    let is_piped = output.as_ref().is_some_and(|path| path.as_os_str() == "-");
+    let interrupt = Interrupt::catch()?;
     let copying = async {
         match (file.zip(receiver), listen.zip(output)) {
-            (Some((file, receiver)), None) => send::run(&file, &receiver, options).await,
-            (None, Some((address, output))) => receive::run(&address, &output, options).await,
+            (Some((file, receiver)), None) => {
+                send::run(&file, &network.server(&receiver)?, options).await
+            }
+            (None, Some((address, path))) => {
+                let output = if is_piped {
+                    Output::stream(output::binary("--output", format)?)
+                } else {
+                    Output::create(&path)?
+                };
+                receive::run(&address, output, options).await
+            }
             _ => unreachable!("clap requires one pair of arguments"),
         }
     };
     // On Ctrl-C the future is dropped, which disconnects the peer at once and removes any
     // unfinished file.
-    let report = tokio::select! {
-        biased;
-        Ok(()) = tokio::signal::ctrl_c() => return Err("interrupted".into()),
-        report = copying => report?,
-    };
+    let report = interrupt.unless_arrived(copying).await.ok_or("interrupted")??;
+    if is_piped {
+        print_status(report);
+        return Ok(());
+    }
     format.print(&report)
 }
 

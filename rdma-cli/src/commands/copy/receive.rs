@@ -1,12 +1,10 @@
 //! The receiving end of a copy.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_async::{
     Access, Completion, Connection, ConnectionOptions, ExposedMemory, Mapping, ProtectionDomain,
-    RequestListener,
 };
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -14,7 +12,8 @@ use tokio::time::timeout;
 use super::files::Output;
 use super::protocol::{self, CHUNK, Reply, WINDOW};
 use super::{Progress, Report, Result};
-use crate::output::print_status;
+use crate::commands::network::{self, Program};
+use crate::values::address::Endpoint;
 
 /// How long to try to deliver the last reply. The copy has succeeded or failed by then regardless.
 const LAST_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,19 +22,18 @@ const LAST_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// because a WRITE to revoked memory would end the connection before the sender hears the reason.
 type Window = Arc<ExposedMemory<Mapping>>;
 
-pub async fn run(address: &str, path: &Path, options: ConnectionOptions) -> Result<Report> {
-    let output = Output::create(path)?;
+pub async fn run(address: &Endpoint, output: Output, options: ConnectionOptions) -> Result<Report> {
+    let after_failure = output.after_failure();
     let (connection, window, file_len) = accept(address, options).await?;
     let progress = Progress::new(file_len)?;
-    let (reply, outcome) = match receive(&connection, window.clone(), output, file_len, &progress)
-        .await
-    {
-        Ok(checksum) => (Reply::Stored, Ok(progress.report(&connection, checksum))),
-        Err(cause) => {
-            let text = progress.explain("receiving from", &connection, &cause);
-            (Reply::Failed(cause.to_string()), Err(format!("{text}; nothing was stored").into()))
-        }
-    };
+    let (reply, outcome) =
+        match receive(&connection, window.clone(), output, file_len, &progress).await {
+            Ok(checksum) => (Reply::Stored, Ok(progress.report(&connection, checksum))),
+            Err(cause) => {
+                let text = progress.explain("receiving from", &connection, &cause);
+                (Reply::Failed(cause.to_string()), Err(format!("{text}; {after_failure}").into()))
+            }
+        };
     let last_reply = async {
         connection.send_slice(&reply.encode()).await?;
         connection.close().await
@@ -45,14 +43,17 @@ pub async fn run(address: &str, path: &Path, options: ConnectionOptions) -> Resu
 }
 
 /// Waits for a sender, and rejects clients that are not `rdmactl copy`.
-async fn accept(address: &str, options: ConnectionOptions) -> Result<(Connection, Window, u64)> {
-    let listener = RequestListener::bind(address).await?;
-    print_status(format_args!("listening on {}", listener.local_addr()));
+async fn accept(
+    address: &Endpoint,
+    options: ConnectionOptions,
+) -> Result<(Connection, Window, u64)> {
+    let listener = network::listen(address, &options).await?;
     loop {
         let request = listener.next().await?;
-        let peer = request.peer_addr();
         let Some(file_len) = protocol::parse_offer(request.private_data()) else {
-            print_status(format_args!("turned {peer} away: not this version of `rdmactl copy`"));
+            let reason = (Program::Copy.check_client(request.private_data()).err())
+                .unwrap_or_else(|| "the client is another version of `rdmactl copy`".into());
+            network::refuse(request, &reason);
             continue;
         };
         let domain = ProtectionDomain::new(request.device())?;

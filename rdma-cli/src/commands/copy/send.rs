@@ -10,13 +10,16 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use super::files::Input;
 use super::protocol::{self, CHUNK, Reply, SLOTS};
 use super::{Error, Progress, Report, Result};
+use crate::commands::network;
+use crate::output::escape;
+use crate::values::address::Endpoint;
 
 type Chunk = LocalMemory<Mapping>;
 
-pub async fn run(path: &Path, address: &str, options: ConnectionOptions) -> Result<Report> {
+pub async fn run(path: &Path, address: &Endpoint, options: ConnectionOptions) -> Result<Report> {
     let input = Input::open(path)?;
     let options = options.private_data(protocol::offer(input.len()));
-    let connection = Connection::connect_with(address, &options).await?;
+    let connection = network::connect(address, &options).await?;
     let window = protocol::parse_answer(connection.private_data()).ok_or_else(|| {
         format!("{address} is not `rdmactl copy --listen`, or is another version")
     })?;
@@ -93,9 +96,6 @@ async fn receivers_reason(connection: &Connection, error: rdma_async::Error) -> 
     error.into()
 }
 
-/// Escapes the peer's text, so that it cannot send control sequences to the terminal.
 fn quote(why: &str) -> String {
-    let escape =
-        |c: char| if matches!(c, '"' | '\'') { c.into() } else { c.escape_debug().to_string() };
-    format!("the receiver says: {}", why.chars().map(escape).collect::<String>())
+    format!("the receiver says: {}", escape(why))
 }

@@ -12,6 +12,7 @@ pub const MAX_SIZE: u32 = 65_535;
 const MESSAGE_LEN: usize = 16;
 /// How long a connected server may take over one round.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(10);
+const GONE: &str = "the server disconnected";
 
 pub struct Client<'a> {
     connection: &'a Connection,
@@ -28,9 +29,9 @@ impl<'a> Client<'a> {
     }
 
     /// Returns how long the round took.
-    pub async fn ping(&self, sequence: u32) -> Result<Duration> {
+    pub async fn ping(&self, sequence: u64) -> Result<Duration> {
         // rping writes back a C string, so the only zero is the last byte.
-        let letters = (b'A'..=b'Z').cycle().skip(sequence as usize % 26);
+        let letters = (b'A'..=b'Z').cycle().skip((sequence % 26) as usize);
         let len = self.source.remote().len() as usize;
         let sent = Vec::from_iter(letters.take(len - 1).chain([0]));
         let mut returned = vec![0xff; len];
@@ -38,7 +39,7 @@ impl<'a> Client<'a> {
         self.sink.write_at(0, &returned)?;
 
         let start = Instant::now();
-        tokio::time::timeout(ROUND_TIMEOUT, self.round()).await.map_err(|_| {
+        tokio::time::timeout(ROUND_TIMEOUT, self.round(sequence)).await.map_err(|_| {
             let message =
                 format!("ping {sequence} got no answer in {ROUND_TIMEOUT:?}; is it a ping server?");
             Error::new(ErrorKind::TimedOut, message)
@@ -54,23 +55,35 @@ impl<'a> Client<'a> {
         }
     }
 
-    async fn round(&self) -> Result<()> {
+    /// Waits for the time of the next ping, and fails at once if the server leaves meanwhile.
+    pub async fn idle_until(&self, time: Instant) -> Result<()> {
+        match tokio::time::timeout_at(time.into(), self.connection.recv()).await {
+            Err(_) => Ok(()),
+            Ok(message) => Err(match message? {
+                None => Error::new(ErrorKind::Disconnected, GONE),
+                Some(_) => protocol_error("the server sent a message between two pings".into()),
+            }),
+        }
+    }
+
+    async fn round(&self, sequence: u64) -> Result<()> {
         for region in [self.source.remote(), self.sink.remote()] {
             let last = u64::from(region.key()) << 32 | region.len();
             let message = u128::from(region.address()) << 64 | u128::from(last);
             self.connection.send_slice(&message.to_be_bytes()).await?;
             next_region(self.connection).await?.ok_or_else(|| {
-                let message = "the server disconnected; if it is rping, its -S may be too small";
-                Error::new(ErrorKind::Disconnected, message)
+                let hint =
+                    if sequence == 1 { "; if it is rping, its -S may be too small" } else { "" };
+                Error::new(ErrorKind::Disconnected, format!("{GONE}{hint}"))
             })?;
         }
         Ok(())
     }
 }
 
-/// Returns how many pings there were.
-pub async fn serve(connection: &Connection) -> Result<u64> {
-    let (pair, mut count) = (connection.queue_pair(), 0);
+/// Answers pings until the client disconnects, and adds each to `count`.
+pub async fn serve(connection: &Connection, count: &mut u64) -> Result<()> {
+    let pair = connection.queue_pair();
     let mut buffer = connection.domain().allocate(MAX_SIZE as usize)?;
     while let Some(source) = next_region(connection).await? {
         let len = source.len();
@@ -84,14 +97,14 @@ pub async fn serve(connection: &Connection) -> Result<u64> {
         connection.send_slice(&[0; MESSAGE_LEN]).await?;
         let Some(sink) = next_region(connection).await? else { break };
         buffer = pair.write(buffer, sink).await?;
-        count += 1;
+        *count += 1;
         match connection.send_slice(&[0; MESSAGE_LEN]).await {
             // After its last ping, a client may disconnect before it has acknowledged this message.
             Err(error) if error.kind() == ErrorKind::Disconnected => break,
             sent => sent?,
         }
     }
-    Ok(count)
+    Ok(())
 }
 
 async fn next_region(connection: &Connection) -> Result<Option<RemoteRegion>> {

@@ -4,17 +4,19 @@ use std::fmt;
 
 use clap::ArgGroup;
 use rdma_mad::attributes::{NodeRecord, NodeType, Query};
-use rdma_mad::{Guid, Lid};
+use rdma_mad::{Client, Guid, Lid};
 use serde::Serialize;
 
 use crate::Outcome;
+use crate::commands::lookup;
 use crate::management::Management;
+use crate::values::guid;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("which").required(true)))]
 pub struct One {
-    /// The port's GUID, as ibstat prints it
-    #[arg(long, group = "which")]
+    /// The port's GUID, or its node's
+    #[arg(long, group = "which", value_parser = guid::parse)]
     guid: Option<Guid>,
     /// The port's LID, in decimal or as 0x and hex
     #[arg(long, group = "which")]
@@ -24,9 +26,11 @@ pub struct One {
 }
 
 pub async fn one(One { guid, lid, management }: &One) -> Outcome {
-    let query = guid.iter().copied().fold(NodeRecord::query(), Query::<NodeRecord>::port_guid);
-    let query = lid.iter().copied().fold(query, Query::<NodeRecord>::lid);
-    let record = management.with_client(async |client| Ok(client.get(query).await?)).await?;
+    let find = async |client: &Client| match *guid {
+        Some(guid) => Ok(lookup::port(client, guid).await?),
+        None => Ok(client.get(NodeRecord::query().lid(lid.unwrap_or_default())).await?),
+    };
+    let record = management.with_client(find).await?;
     management.format.print(&record)
 }
 

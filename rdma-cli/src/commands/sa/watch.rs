@@ -12,7 +12,7 @@ use crate::{Outcome, output};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Stop after this many notices
-    #[arg(long)]
+    #[arg(short, long)]
     count: Option<u64>,
     #[command(flatten)]
     management: Management,

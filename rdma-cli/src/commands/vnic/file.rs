@@ -5,13 +5,15 @@ use std::collections::HashSet;
 use rdma_async::vnic::{
     Cast, ExtendedLid, MacEntry, MacTable, Peers, PortConfig, ServiceClass, Switchboard,
 };
-use rdma_async::{Gid, Mac, Mtu};
+use rdma_async::{Mac, Mtu};
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::plan::{DEFAULT_SWITCH, Plan};
 use super::source::{Source, Text};
-use super::values::{EthernetMtu, GroupLid, Host, Number, PeerAddress, PortLid, SwitchId};
+use super::values::{
+    EthernetMtu, GroupLid, Host, Manager, Number, PeerAddress, PortLid, Size, SwitchId,
+};
 
 type At<T> = Spanned<Text<T>>;
 
@@ -20,8 +22,8 @@ type At<T> = Spanned<Text<T>>;
 struct File {
     listen: At<Host>,
     device: Option<Spanned<String>>,
-    path_mtu: Option<At<Number<256, 4096>>>,
-    manager: Option<Text<Gid>>,
+    path_mtu: Option<At<Size<256, 4096>>>,
+    manager: Option<Text<Manager>>,
     #[serde(default)]
     peer: Vec<Spanned<Peer>>,
     #[serde(default)]
@@ -87,9 +89,9 @@ struct Row {
 
 pub fn plan(source: &Source) -> Result<Plan, String> {
     let file: File = source.parse()?;
-    let mut plan = Plan::new(source.locate(&file.listen, file.listen.get_ref().0.0));
+    let mut plan = Plan::new(source.locate(&file.listen, file.listen.get_ref().0));
     plan.device = file.device.as_ref().map(|name| source.locate(name, name.get_ref().clone()));
-    plan.manager = file.manager.map(|gid| gid.0);
+    plan.manager = file.manager.map(|manager| manager.0.0);
     if let Some(at) = &file.path_mtu {
         let bytes = at.get_ref().0.0 as usize;
         let mtu = Mtu::at_most(bytes).filter(|mtu| mtu.bytes() == bytes);
@@ -137,7 +139,7 @@ fn add_peers(source: &Source, file: &File, plan: &mut Plan) -> Result<(), String
     }
     for Peer { lid, address } in file.peer.iter().map(Spanned::get_ref) {
         let is_repeated = plan.has_peer(lid.get_ref().0.0);
-        plan.add_peer(lid.get_ref().0.0, address.get_ref().0.0).map_err(|problem| {
+        plan.add_peer(lid.get_ref().0.0, address.get_ref().0).map_err(|problem| {
             if is_repeated {
                 source.error_at(lid, problem)
             } else {
@@ -182,7 +184,7 @@ fn config(source: &Source, port: &Port) -> Result<PortConfig, String> {
             );
         }
     }
-    if let Some(Text(Number(mtu))) = port.mtu {
+    if let Some(Text(Size(mtu))) = port.mtu {
         config = config.with_mtu(mtu as u16);
     }
     if let Some(Text(lid)) = port.multicast_lid {
@@ -286,7 +288,11 @@ mod tests {
     fn windows_text_and_other_spellings_read_the_same() {
         let windows = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
         let spelled = ["0x1A", "26", "\"0X1a\"", "\"26\""].map(|lid| SAMPLE.replace("0x1a", lid));
-        for text in spelled.into_iter().chain([windows, SAMPLE.replace("44:0a", "44:0A")]) {
+        for text in spelled.into_iter().chain([
+            windows,
+            SAMPLE.replace("44:0a", "44:0A"),
+            SAMPLE.replace("1024", "\"1K\""),
+        ]) {
             assert_eq!(format!("{:?}", read(&text)), format!("{:?}", read(SAMPLE)));
         }
     }

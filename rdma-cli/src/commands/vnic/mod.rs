@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use rdma_async::vnic::{CarrierOptions, DatagramCarrier, PortConfig, Tap, Vnic};
 use rdma_async::{
-    Capabilities, DatagramOptions, DatagramPair, Device, ErrorKind, Gid, ProtectionDomain,
+    Capabilities, DatagramOptions, DatagramPair, Device, ErrorKind, Port, ProtectionDomain,
     QueuePairOptions, Result,
 };
 use rdma_mad::vnic::{self, EthernetAgent};
@@ -22,8 +22,9 @@ use tokio::task::JoinSet;
 use self::plan::{DEFAULT_SWITCH, Located, Plan};
 use self::report::Report;
 use self::source::Source;
-use self::values::{EthernetMtu, Host, PeerAddress, PortLid, SwitchId};
+use self::values::{EthernetMtu, Host, Manager, PeerAddress, PortLid, SwitchId};
 use crate::Outcome;
+use crate::failure::Usage;
 use crate::output::{Format, print_status};
 
 #[derive(clap::Args)]
@@ -32,13 +33,13 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME", required_unless_present = "config")]
     tap: Option<String>,
     /// This host's address on the carrying network; the UDP port is 4791 by default
-    #[arg(long, value_name = "IP[:PORT]", required_unless_present = "config")]
+    #[arg(long, value_name = "ADDR[:PORT]", required_unless_present = "config")]
     listen: Option<Host>,
     /// This port's LID, in decimal or in hex after 0x
     #[arg(long, required_unless_present = "config")]
     lid: Option<PortLid>,
     /// Another port's LID and address; repeat for each
-    #[arg(long, value_name = "LID=IP[:PORT]", num_args = 1.., value_parser = peer)]
+    #[arg(long, value_name = "LID=ADDR[:PORT]", num_args = 1.., value_parser = peer)]
     peer: Vec<(PortLid, PeerAddress)>,
     /// The virtual switch, 0 to 4095 [default: 1]
     #[arg(long, value_name = "ID")]
@@ -47,11 +48,11 @@ pub struct Arguments {
     #[arg(long)]
     mtu: Option<EthernetMtu>,
     /// The device that carries the packets [default: RDMA_DEVICE, or else the embedded one]
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     device: Option<String>,
     /// Obey Get and Set from an Ethernet Manager at this address
     #[arg(long, value_name = "GID-OR-IP")]
-    manager: Option<Gid>,
+    manager: Option<Manager>,
     /// The full configuration, in place of the flags above; SIGHUP reads its peers again
     #[arg(long, value_name = "FILE.toml")]
     #[arg(conflicts_with_all = ["tap", "listen", "lid", "peer", "switch", "mtu", "device", "manager"])]
@@ -70,11 +71,11 @@ impl Arguments {
         let (Some(tap), Some(listen), Some(lid)) = (&self.tap, self.listen, self.lid) else {
             return file::plan(&Source::read(self.config.as_deref().unwrap_or(Path::new("")))?);
         };
-        let mut plan = Plan::new(Located { value: listen.0, place: "--listen".into() });
+        let mut plan = Plan::new(Located { value: listen, place: "--listen".into() });
         plan.device = self.device.clone().map(|value| Located { value, place: "--device".into() });
-        plan.manager = self.manager;
+        plan.manager = self.manager.map(|manager| manager.0);
         for (lid, address) in &self.peer {
-            plan.add_peer(lid.0, address.0).map_err(|problem| format!("--peer: {problem}"))?;
+            plan.add_peer(lid.0, *address).map_err(|problem| format!("--peer: {problem}"))?;
         }
         let config = PortConfig::new(lid.0, self.switch.map_or(DEFAULT_SWITCH, |id| id.0 as u16));
         let mtu = self.mtu.map_or(config.mtu(), |mtu| mtu.0 as u16);
@@ -85,7 +86,10 @@ impl Arguments {
 }
 
 pub async fn run(arguments: &Arguments) -> Outcome {
-    let plan = arguments.plan()?;
+    let plan = match arguments.plan() {
+        Err(problem) if arguments.config.is_none() => return Err(Usage(problem).into()),
+        plan => plan?,
+    };
     // Install the signal handlers before creating any interface. A script that waits for the
     // interface may send a signal as soon as it appears.
     let (mut interrupt, mut terminate) =
@@ -128,6 +132,9 @@ async fn start(
         None => default_device().map_err(|error| error.to_string())?,
     };
     let listen = plan.listen.value;
+    if let Some(zone) = plan.zone {
+        check_zone(&device, listen, zone).map_err(|error| plan.listen.error_at(error))?;
+    }
     let options = CarrierOptions::new().gid(listen.ip().into()).udp_port(listen.port());
     let options = plan.path_mtu.into_iter().fold(options, CarrierOptions::mtu);
     let carrier = DatagramCarrier::open(&device, &options, &plan.peers).await;
@@ -162,6 +169,19 @@ async fn start(
     Ok((vnic, names))
 }
 
+/// Checks that the carrier will use the interface that was named. It takes the first that has its
+/// address.
+fn check_zone(device: &Device, listen: SocketAddr, zone: u32) -> Outcome {
+    let (ip, ports) = (listen.ip(), device.ports()?);
+    match ports.iter().flat_map(Port::gids).find(|entry| entry.gid().to_ip() == ip) {
+        Some(entry) if entry.interface_index() != Some(zone) => Err(format!(
+            "{ip} belongs to another interface than the one that was named; see `rdmactl devices`"
+        )
+        .into()),
+        _ => Ok(()),
+    }
+}
+
 /// Opens the queue pair for the Ethernet Manager's requests. If the device lets us choose its
 /// number, that is the number of the management class, so a manager needs only the IP address.
 fn agent_pair(device: &Device, listen: SocketAddr) -> Result<DatagramPair> {
@@ -183,5 +203,8 @@ fn default_device() -> Result<Device> {
 }
 
 async fn reload_peers(arguments: &Arguments, vnic: &Vnic) -> Outcome {
-    Ok(vnic.carrier().set_peers(&arguments.plan()?.peers).await?)
+    // Looking up the peers' names blocks, and frames must keep flowing meanwhile.
+    let path = arguments.config.clone().unwrap_or_default();
+    let plan = tokio::task::spawn_blocking(move || file::plan(&Source::read(&path)?)).await??;
+    Ok(vnic.carrier().set_peers(&plan.peers).await?)
 }

@@ -5,7 +5,9 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 
 use rdma_async::vnic::{ExtendedLid, Peers, PortConfig};
-use rdma_async::{DatagramAddress, Gid, Mtu};
+use rdma_async::{Gid, Mtu};
+
+use super::values::{Host, PeerAddress};
 
 /// The switch of a port that names none.
 pub const DEFAULT_SWITCH: u16 = 1;
@@ -26,6 +28,8 @@ impl<T> Located<T> {
 #[derive(Debug)]
 pub struct Plan {
     pub listen: Located<SocketAddr>,
+    /// The interface that addresses have named. The carrier uses only one.
+    pub zone: Option<u32>,
     pub device: Option<Located<String>>,
     pub path_mtu: Option<Mtu>,
     pub manager: Option<Gid>,
@@ -36,16 +40,21 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(listen: Located<SocketAddr>) -> Self {
+    pub fn new(Located { value: Host { socket, zone }, place }: Located<Host>) -> Self {
+        let listen = Located { value: socket, place };
         let (device, path_mtu, manager, peers, ports, lids) = Default::default();
-        Self { listen, device, path_mtu, manager, peers, ports, lids }
+        Self { listen, zone, device, path_mtu, manager, peers, ports, lids }
     }
 
     pub fn has_peer(&self, lid: ExtendedLid) -> bool {
         self.lids.contains(&lid)
     }
 
-    pub fn add_peer(&mut self, lid: ExtendedLid, address: DatagramAddress) -> Result<(), String> {
+    pub fn add_peer(&mut self, lid: ExtendedLid, peer: PeerAddress) -> Result<(), String> {
+        let PeerAddress { address, zone } = peer;
+        if zone.is_some_and(|zone| *self.zone.get_or_insert(zone) != zone) {
+            return Err("the addresses name two interfaces, and a carrier uses only one".into());
+        }
         let own = self.listen.value.ip();
         let ip = address.gid().filter(|_| address.lid().is_none()).map(Gid::to_ip);
         if let Some(ip) = ip.filter(|ip| ip.is_ipv4() != own.is_ipv4()) {
