@@ -1,5 +1,7 @@
-//! Management datagrams on ibsim with real OpenSM: NodeRecord queries against a libibmad loop, and
-//! discovery against ibnetdiscover. Needs a C compiler and Debian's ibsim-utils, libumad2sim0,
+//! Management datagrams on ibsim with real OpenSM: NodeRecord queries against a libibmad loop,
+//! discovery against ibnetdiscover, and a sweep for errors against ibqueryerrors.
+//!
+//! Needs a C compiler and Debian's ibsim-utils, libumad2sim0,
 //! opensm, infiniband-diags and libibmad-dev.
 
 use std::process::Command;
@@ -69,6 +71,32 @@ fn discovery(criterion: &mut Criterion) {
     group.finish();
 }
 
+/// Both sides are a whole process, and must find the one port that has errors.
+fn sweep(criterion: &mut Criterion) {
+    let mut build = Command::new(env!("CARGO"));
+    assert!(build.args(["build", "--release", "-p", "rdma-cli"]).status().unwrap().success());
+    let this_program = std::env::current_exe().unwrap();
+    let rdmactl = this_program.ancestors().nth(2).unwrap().join("rdmactl");
+
+    let subnet = Subnet::start(&["--hosts", "648"]);
+    subnet.console(r#"PerformanceSet "h600"[1] PortCounters.SymbolErrorCounter=42"#);
+    let theirs = || {
+        let (_, printed) = subnet.run_with_status("ibqueryerrors", "");
+        assert!(printed.contains("SymbolErrorCounter == 42"), "{printed}");
+    };
+    let ours = || {
+        let mut command = Command::new(&rdmactl);
+        command.args(["counters", "--all", "--errors", "--sim", subnet.name(), "--sim-node", "h2"]);
+        let printed = String::from_utf8(command.output().unwrap().stdout).unwrap();
+        assert!(printed.ends_with("symbol_errors 42\n1 of 2592 ports have errors\n"), "{printed}");
+    };
+    let mut group = criterion.benchmark_group("error sweep, 648 hosts");
+    group.sampling_mode(SamplingMode::Flat);
+    group.bench_function("ibqueryerrors", |bencher| bencher.iter(theirs));
+    group.bench_function("rdmactl", |bencher| bencher.iter(ours));
+    group.finish();
+}
+
 async fn discover(simulator: String) {
     let client = Client::open_with(&ClientOptions::new().simulator(simulator).simulated_node("h2"))
         .await
@@ -88,5 +116,6 @@ fn main() {
     let mut criterion = Criterion::default().sample_size(20).configure_from_args();
     node_records(&mut criterion);
     discovery(&mut criterion);
+    sweep(&mut criterion);
     criterion.final_summary();
 }

@@ -23,7 +23,12 @@ const EXAMPLES: &[&str] = &[
     "sa node --guid 0x0002c90300a1b2c3",
     "sa watch --json",
     "counters --lid 7",
+    "counters --all --errors",
+    "counters --all --errors --interval 10s",
     "discover --json",
+    "discover --compare yesterday.json",
+    "trace --from-lid 4 --guid H-0002c90300a1b2c3",
+    "managers",
     "vnic --tap vnic0 --listen 10.0.0.1 --lid 1 --peer 2=10.0.0.2",
     "completions bash",
 ];

@@ -38,10 +38,14 @@ enum Command {
     /// Ask an InfiniBand subnet's administrator
     #[command(subcommand)]
     Sa(commands::sa::Command),
-    /// Read the error and traffic counters of an InfiniBand port
+    /// Read the error and traffic counters of an InfiniBand port, or of a whole fabric
     Counters(commands::counters::Arguments),
     /// Find every node and cable of an InfiniBand fabric
     Discover(commands::discover::Arguments),
+    /// Show the switches and ports that packets pass between two InfiniBand ports
+    Trace(commands::trace::Arguments),
+    /// List an InfiniBand fabric's subnet managers, with their states
+    Managers(commands::managers::Arguments),
     /// Carry Ethernet between a TAP interface and other VNIC ports; Ctrl-C prints the statistics
     Vnic(commands::vnic::Arguments),
     /// Print a completion script for a shell
@@ -59,6 +63,8 @@ impl Command {
             Self::Sa(command) => commands::sa::run(&command).await,
             Self::Counters(arguments) => commands::counters::run(&arguments).await,
             Self::Discover(arguments) => commands::discover::run(&arguments).await,
+            Self::Trace(arguments) => commands::trace::run(&arguments).await,
+            Self::Managers(arguments) => commands::managers::run(&arguments).await,
             Self::Bench(arguments) => commands::bench::run(&arguments).await,
             Self::Capture(arguments) => commands::capture::run(&arguments).await,
             Self::Doctor(arguments) => commands::doctor::run(&arguments).await,

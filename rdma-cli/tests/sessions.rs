@@ -179,6 +179,7 @@ fn wrong_arguments_exit_with_2() {
         ("ping 127.0.0.1 --from ::1", "one is IPv4 and one IPv6"),
         ("ping 127.0.0.1 --from ::1%lo", "must be an IPv6 address"),
         ("copy in 127.0.0.1:0", "not the address of one listener"),
+        ("trace --sim nobody", "--guid <GUID>|--lid <LID>"),
         ("copy --listen 127.0.0.1:0 --output - --json", "standard output"),
         ("copy - 127.0.0.1", "standard input"),
         ("capture -i lo -w - --json", "standard output"),

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 use std::time::Duration;
 
 use rdma_mad::discovery::{End, Fabric};
@@ -56,6 +56,13 @@ impl Subnet {
 
     /// What a libibumad program on h2 prints.
     pub fn run(&self, program: impl AsRef<OsStr>, arguments: &str) -> String {
+        let (output, printed) = self.run_with_status(program, arguments);
+        assert!(output.status.success(), "{arguments}: {output:?}");
+        printed
+    }
+
+    /// Like [`Self::run`], for a program whose exit status is one of its findings.
+    pub fn run_with_status(&self, program: impl AsRef<OsStr>, arguments: &str) -> (Output, String) {
         let output = Command::new(program)
             .args(arguments.split_whitespace())
             .envs([("IBSIM_SOCKNAME", &*self.name), ("SIM_HOST", "h2"), ("LD_PRELOAD", &self.shim)])
@@ -63,8 +70,8 @@ impl Subnet {
             .current_dir(&self.folder)
             .output()
             .expect("infiniband-diags is installed");
-        assert!(output.status.success(), "{arguments}: {output:?}");
-        String::from_utf8(output.stdout).unwrap()
+        let printed = String::from_utf8(output.stdout.clone()).unwrap();
+        (output, printed)
     }
 
     /// Has ibsim's console carry out a command, and returns what that printed.

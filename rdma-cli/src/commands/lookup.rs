@@ -1,7 +1,7 @@
 //! Finding a port by whichever GUID was typed: its own, or its node's.
 
 use rdma_mad::attributes::NodeRecord;
-use rdma_mad::{Client, ErrorKind, Guid, Result};
+use rdma_mad::{Client, ErrorKind, Guid, Lid, Result};
 
 use crate::output::print_status;
 
@@ -45,4 +45,18 @@ pub async fn port(client: &Client, guid: Guid) -> Result<NodeRecord> {
         ));
     }
     Ok(lowest)
+}
+
+/// The LID that was given, or that of the GUID that was given, or else the local port's.
+pub async fn lid(client: &Client, lid: Option<Lid>, guid: Option<Guid>) -> Result<Lid> {
+    match (lid, guid) {
+        (Some(lid), _) => Ok(lid),
+        (_, Some(guid)) => Ok(port(client, guid).await?.lid()),
+        _ => {
+            let local = client.local_port().await?;
+            // A port without a LID has no subnet manager, and this error says why.
+            local.subnet_manager()?;
+            Ok(local.lid().unwrap_or_default())
+        }
+    }
 }

@@ -6,6 +6,7 @@ mod events;
 mod faults;
 mod fields;
 mod nodes;
+mod operating;
 mod records;
 
 use rdma_mad::{Client, Guid, Lid};
