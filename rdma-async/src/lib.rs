@@ -66,6 +66,9 @@
 //! enabled, or their constructors panic. They fail with [`ErrorKind::Shutdown`] once that runtime
 //! has shut down.
 //!
+//! This crate's own timeouts run in real time, so connections work while a test has paused tokio's
+//! clock.
+//!
 //! # Features
 //!
 //! - `bytes` makes a [`Buffer`] a `BufMut`, and converts it into `Bytes` without a copy.
@@ -83,6 +86,7 @@ mod reactor;
 mod resolve;
 mod stream;
 mod task;
+mod time;
 pub mod vnic;
 
 pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, RequestListener};

@@ -10,6 +10,7 @@ use rdma_core::{Error, ErrorKind, Gid, Port, Result};
 
 use crate::reactor::Registered;
 use crate::task::run_blocking;
+use crate::time::timeout;
 
 /// Finds the MAC address and VLAN that frames for a GID need, from the kernel's routing and
 /// neighbour tables. It needs no privileges.
@@ -90,7 +91,7 @@ impl Resolver {
                 std::future::poll_fn(|cx| changes.poll_signalled(cx)).await?;
             }
         };
-        tokio::time::timeout(self.timeout, attempt).await.unwrap_or_else(|_| {
+        timeout(self.timeout, attempt).await.unwrap_or_else(|| {
             let message = format!("the kernel gave no route within {:?}", self.timeout);
             Err(started.map_or(Error::new(ErrorKind::TimedOut, message), |r| r.unanswered()))
         })

@@ -14,7 +14,7 @@ pub mod vnic;
 
 pub use ends::two_ended;
 pub use fixture::*;
-pub use logs::with_panicking_subscriber;
+pub use logs::{Warnings, with_panicking_subscriber};
 pub use peer::{Peer, Usage};
 pub use subnet::{Subnet, Wiring};
 

@@ -1,18 +1,21 @@
-//! The background task of an established connection. It handles the connection manager's events and
-//! sends keep-alives, so that waiters learn of a disconnect or a dead peer.
+//! The background task of an established connection. It handles the connection manager's events,
+//! sends keep-alives and watches for stalls, so that waiters learn of a disconnect or a dead peer.
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::{join, select};
 use rdma_core::Request;
 use rdma_core::cm::{Link, LinkEvent};
 use tokio::sync::watch;
 
+use super::stall::StallWatch;
 use crate::log;
 use crate::queue::QueuePair;
 use crate::reactor::Registered;
 use crate::task::{Task, shutdown_error};
+use crate::time::{sleep, timeout};
 
 /// How long `close` waits for the peer to confirm the disconnect. By then the peer has already
 /// acknowledged everything that was sent, so giving up loses nothing.
@@ -32,10 +35,15 @@ pub(super) struct CmDriver {
 }
 
 impl CmDriver {
-    pub fn start(link: Registered<Link>, pair: &QueuePair, keep_alive: Option<Duration>) -> Self {
+    pub fn start(
+        link: Registered<Link>,
+        pair: &QueuePair,
+        keep_alive: Option<Duration>,
+        stalls: StallWatch,
+    ) -> Self {
         let (link, (_running, running)) = (Arc::new(link), watch::channel(()));
         let task = CmTask { link: link.clone(), pair: pair.clone(), _running };
-        Self { link, running, _task: Task::spawn(task.run(keep_alive)) }
+        Self { link, running, _task: Task::spawn(task.run(keep_alive, stalls)) }
     }
 
     pub fn link(&self) -> &Link {
@@ -45,7 +53,7 @@ impl CmDriver {
     /// Disconnects, and gives the peer some time to confirm.
     pub async fn disconnect(&self) {
         self.link().disconnect();
-        let _ = tokio::time::timeout(DISCONNECT_TIMEOUT, self.running.clone().changed()).await;
+        let _ = timeout(DISCONNECT_TIMEOUT, self.running.clone().changed()).await;
     }
 }
 
@@ -64,12 +72,15 @@ struct CmTask {
 }
 
 impl CmTask {
-    async fn run(self, keep_alive: Option<Duration>) {
-        futures::future::select(
-            pin!(self.watch_for_disconnect()),
-            pin!(self.keep_alive(keep_alive)),
-        )
-        .await;
+    async fn run(self, keep_alive: Option<Duration>, stalls: StallWatch) {
+        let checks = join(self.keep_alive(keep_alive), async {
+            // A connection that was asked for no timers wakes nobody while it is idle.
+            if keep_alive.is_some() || stalls.timeout.is_some() {
+                stalls.run().await;
+                self.link.get().disconnect();
+            }
+        });
+        select(pin!(self.watch_for_disconnect()), pin!(checks)).await;
     }
 
     /// Returns when the connection has ended. An error needs no handling here, because the link has
@@ -77,7 +88,7 @@ impl CmTask {
     async fn watch_for_disconnect(&self) {
         while let Ok(event) = self.link.next(Link::next_event).await {
             if event == LinkEvent::Disconnected {
-                let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.pair.flush()).await;
+                let _ = timeout(DRAIN_TIMEOUT, self.pair.flush()).await;
                 return self.link.get().disconnect();
             }
         }
@@ -86,7 +97,7 @@ impl CmTask {
     async fn keep_alive(&self, interval: Option<Duration>) {
         if let Some(interval) = interval {
             let failure = loop {
-                tokio::time::sleep(interval).await;
+                sleep(interval).await;
                 if let Err(failure) = self.pair.execute(Request::probe()).await {
                     break failure;
                 }

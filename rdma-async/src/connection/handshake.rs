@@ -2,16 +2,16 @@
 
 use std::fmt::Debug;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdma_core::cm::{self, Link, LinkEvent, Route};
 use rdma_core::{BufferPool, Device, Error, ErrorKind, ProtectionDomain, Result};
 use tokio::net::{ToSocketAddrs, lookup_host};
-use tokio::time::{Instant, timeout};
 
 use super::options::ConnectionOptions;
 use crate::queue::QueuePair;
 use crate::reactor::Registered;
+use crate::time::timeout;
 
 /// How many receive buffers are registered at first beyond the posted ones: one for the message
 /// that the user is handling, and one to post in its place.
@@ -42,7 +42,7 @@ pub(super) async fn connect(
     options.check(cm::MAX_CONNECT_DATA)?;
     let (start, limit) = (Instant::now(), options.connect_timeout);
     let name = format!("{address:?}");
-    let mut peers = timeout(limit, resolve(address)).await.map_err(|_| {
+    let mut peers = timeout(limit, resolve(address)).await.ok_or_else(|| {
         let message = format!("looking up {name} took more than the `connect_timeout`, {limit:?}");
         Error::new(ErrorKind::TimedOut, message)
     })??;
@@ -118,7 +118,7 @@ impl Prepared {
 
     async fn establish(self, link: Link, limit: Duration) -> Result<Established> {
         let (peer, link) = (link.peer_addr(), Registered::new(link)?);
-        let event = timeout(limit, link.next(Link::next_event)).await.map_err(|_| {
+        let event = timeout(limit, link.next(Link::next_event)).await.ok_or_else(|| {
             let message = format!(
                 "{peer} did not answer within {limit:.1?}; check that it is up, that its server \
                  accepts and that no firewall drops UDP, or raise `connect_timeout`"

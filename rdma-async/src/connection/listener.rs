@@ -4,8 +4,10 @@ use std::fmt::{self, Debug};
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::task::Poll;
+use std::task::{Context, Poll, Wake, Waker, ready};
 
+use futures::Stream;
+use futures::task::AtomicWaker;
 use rdma_core::{Error, ErrorKind, Result, cm};
 use tokio::net::ToSocketAddrs;
 use tokio::sync::mpsc;
@@ -44,8 +46,26 @@ use crate::task::{Task, shutdown_error};
 pub struct Listener {
     address: SocketAddr,
     shared: Arc<Shared>,
-    established: tokio::sync::Mutex<mpsc::Receiver<Connection>>,
+    established: Mutex<mpsc::Receiver<Connection>>,
+    /// Callers of `accept` take turns, so that they need only one waker between them.
+    accept_turn: tokio::sync::Mutex<()>,
+    wakers: Arc<Wakers>,
     _task: Task,
+}
+
+/// The backlog's channel keeps a single waker. This one wakes both kinds of caller, so that a task
+/// in `poll_accept` cannot displace one in `accept`.
+#[derive(Default)]
+struct Wakers {
+    accept: AtomicWaker,
+    poll_accept: AtomicWaker,
+}
+
+impl Wake for Wakers {
+    fn wake(self: Arc<Self>) {
+        self.accept.wake();
+        self.poll_accept.wake();
+    }
 }
 
 struct Shared {
@@ -98,7 +118,8 @@ impl Listener {
         let (backlog, established) = mpsc::channel(options.backlog);
         let shared = Arc::new(Shared { requests, failure: OnceLock::new(), options });
         let _task = Task::spawn(shared.clone().accept_loop(backlog));
-        Ok(Self { address, shared, established: established.into(), _task })
+        let (accept_turn, wakers) = Default::default();
+        Ok(Self { address, shared, established: established.into(), accept_turn, wakers, _task })
     }
 
     /// The address that was bound.
@@ -117,9 +138,62 @@ impl Listener {
     ///
     /// Cancelling loses no connection.
     pub async fn accept(&self) -> Result<Connection> {
-        let connection = self.established.lock().await.recv().await;
-        connection.ok_or_else(|| self.shared.failure.get().cloned().unwrap_or_else(shutdown_error))
+        let _turn = self.accept_turn.lock().await;
+        poll_fn(|cx| self.poll_backlog(&self.wakers.accept, cx)).await
     }
+
+    /// Polls for the next established connection, with the errors of [`accept`](Self::accept). Of
+    /// the tasks that call this, only the latest is woken.
+    pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
+        self.poll_backlog(&self.wakers.poll_accept, cx)
+    }
+
+    /// Turns the listener into a `Stream` of connections. If the listener stops, the stream yields
+    /// the error and ends.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling a wait for the next item loses no connection.
+    ///
+    /// # Examples
+    ///
+    /// ```no_run
+    /// use futures::TryStreamExt;
+    ///
+    /// # async fn run() -> rdma_async::Result<()> {
+    /// let listener = rdma_async::Listener::bind("127.0.0.1:7471").await?;
+    /// let greet = async |connection: rdma_async::Connection| connection.send_slice(b"hello").await;
+    /// listener.incoming().try_for_each_concurrent(100, greet).await
+    /// # }
+    /// ```
+    pub fn incoming(self) -> impl Stream<Item = Result<Connection>> + Send + Sync + Unpin {
+        until_error(move |cx| self.poll_accept(cx))
+    }
+
+    fn poll_backlog(&self, waker: &AtomicWaker, cx: &mut Context<'_>) -> Poll<Result<Connection>> {
+        waker.register(cx.waker());
+        let both = Waker::from(self.wakers.clone());
+        let mut established = self.established.lock().unwrap_or_else(PoisonError::into_inner);
+        let connection = ready!(established.poll_recv(&mut Context::from_waker(&both)));
+        let failure = || self.shared.failure.get().cloned().unwrap_or_else(shutdown_error);
+        Poll::Ready(connection.ok_or_else(failure))
+    }
+}
+
+/// A stream of what `poll` returns, which ends after the first error. A listener's errors are
+/// permanent, and a server that skips errors would otherwise spin on them.
+pub(crate) fn until_error<T>(
+    mut poll: impl FnMut(&mut Context<'_>) -> Poll<Result<T>>,
+) -> impl Stream<Item = Result<T>> + Unpin {
+    let mut has_failed = false;
+    futures::stream::poll_fn(move |cx| {
+        if has_failed {
+            return Poll::Ready(None);
+        }
+        let item = ready!(poll(cx));
+        has_failed = item.is_err();
+        Poll::Ready(Some(item))
+    })
 }
 
 impl Shared {

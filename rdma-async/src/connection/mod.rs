@@ -2,7 +2,7 @@
 //!
 //! `handshake` sets up a queue pair for a client or for a `listener`. The [`Connection`] then sends
 //! directly on that queue pair, and receives through a `receiver`, which keeps receives posted. A
-//! `cm_driver` task watches for a disconnect, and sends keep-alives.
+//! `cm_driver` task watches for a disconnect and for a `stall`, and sends keep-alives.
 
 #![forbid(unsafe_code)]
 
@@ -13,14 +13,19 @@ mod listener;
 mod options;
 mod receiver;
 mod request;
+mod stall;
 
 use std::fmt::{self, Debug};
 use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 
+use futures::future::{Either, select};
 use rdma_core::{
     Buffer, BufferPool, Completion, Counters, Device, Error, ErrorKind, Failure, ProtectionDomain,
-    Request, Result,
+    Request, Result, TakeBuffer,
 };
 use tokio::net::ToSocketAddrs;
 
@@ -28,9 +33,11 @@ use self::cm_driver::CmDriver;
 use self::demultiplexer::Demultiplexer;
 use self::handshake::{Established, Prepared};
 pub use self::listener::Listener;
+pub(crate) use self::listener::until_error;
 pub use self::options::ConnectionOptions;
 use self::receiver::Receiver;
 pub use self::request::{ConnectRequest, RequestListener};
+use self::stall::{StallWatch, Waits};
 use crate::counter::WriteCounter;
 use crate::queue::{QueuePair, returning_buffer};
 
@@ -74,6 +81,7 @@ pub struct Connection {
     outgoing: BufferPool,
     max_held_buffers: usize,
     is_closing: AtomicBool,
+    pub(crate) waits: Arc<Waits>,
 }
 
 impl Connection {
@@ -120,10 +128,19 @@ impl Connection {
     fn new(established: Established, options: &ConnectionOptions) -> Self {
         let (Prepared { pair, incoming, outgoing }, link) = established;
         let &ConnectionOptions { receive_depth: depth, max_held_buffers, .. } = options;
+        let receiver = Receiver { pair: pair.as_ref().clone(), pool: incoming, depth };
+        let waits = Arc::<Waits>::default();
+        let stalls = StallWatch {
+            receiver: receiver.clone(),
+            waits: waits.clone(),
+            timeout: options.stall_timeout,
+            peer: link.get().peer_addr(),
+        };
         Self {
             demultiplexer: None,
-            cm: CmDriver::start(link, &pair, options.keep_alive),
-            receiver: Receiver { pair: pair.as_ref().clone(), pool: incoming, depth },
+            cm: CmDriver::start(link, &pair, options.keep_alive, stalls),
+            receiver,
+            waits,
             pair,
             outgoing,
             max_held_buffers,
@@ -259,19 +276,34 @@ impl Connection {
     /// # Errors
     ///
     /// Fails with [`ResourcesExhausted`](ErrorKind::ResourcesExhausted) if more memory cannot be
-    /// registered.
+    /// registered, and with [`TimedOut`](ErrorKind::TimedOut) if the wait outlasts the
+    /// [`stall_timeout`](ConnectionOptions::stall_timeout).
     ///
     /// # Cancel safety
     ///
     /// Cancelling loses no buffer.
     pub async fn buffer(&self) -> Result<Buffer> {
-        self.outgoing.take().await
+        let mut take = self.outgoing.take();
+        match futures::poll!(&mut take) {
+            Poll::Ready(buffer) => buffer,
+            Poll::Pending => self.wait_for_buffer(take).await,
+        }
+    }
+
+    async fn wait_for_buffer(&self, take: TakeBuffer<'_>) -> Result<Buffer> {
+        let _wait = self.waits.begin_buffer_wait();
+        match select(take, pin!(self.pair.failed())).await {
+            Either::Left((buffer, _)) => buffer,
+            Either::Right((cause, _)) if cause.kind() == ErrorKind::TimedOut => Err(cause),
+            Either::Right((_, take)) => take.await,
+        }
     }
 
     /// Waits until the peer has acknowledged everything that was posted, including cancelled sends,
     /// and then disconnects. Messages that have arrived can still be received afterwards.
     ///
-    /// If the peer is alive but never receives, this waits indefinitely.
+    /// If the peer is alive but never receives, this waits for as long as the
+    /// [`stall_timeout`](ConnectionOptions::stall_timeout) allows.
     ///
     /// # Errors
     ///
@@ -288,6 +320,36 @@ impl Connection {
         let flushed = self.pair.flush().await;
         self.cm.disconnect().await;
         flushed
+    }
+
+    /// Waits until the connection has ended, without receiving anything. Messages that had arrived
+    /// can still be received afterwards.
+    ///
+    /// # Errors
+    ///
+    /// Succeeds if either end disconnected. Otherwise it returns the error that ended the
+    /// connection, such as [`PeerLost`](ErrorKind::PeerLost).
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling changes nothing.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// # async fn compute() -> Vec<u8> { Vec::new() }
+    /// # async fn answer(connection: rdma_async::Connection) -> rdma_async::Result<()> {
+    /// tokio::select! {
+    ///     reply = compute() => connection.send_slice(&reply).await,
+    ///     ended = connection.closed() => ended, // nobody waits for the reply any more
+    /// }
+    /// # }
+    /// ```
+    pub async fn closed(&self) -> Result<()> {
+        match self.pair.failed().await {
+            cause if cause.kind() == ErrorKind::Disconnected => Ok(()),
+            cause => Err(cause),
+        }
     }
 
     /// Stops the queue pair and tells the peer, without waiting for either.

@@ -43,7 +43,10 @@ pub struct ConnectionOptions {
     pub(super) private_data: Vec<u8>,
     pub(super) connect_timeout: Duration,
     pub(super) keep_alive: Option<Duration>,
+    pub(super) stall_timeout: Option<Duration>,
     pub(super) backlog: usize,
+    /// Whether `max_message_size` or `receive_depth` has been set.
+    pub(crate) has_chosen_sizes: bool,
 }
 
 impl Default for ConnectionOptions {
@@ -61,7 +64,9 @@ impl Default for ConnectionOptions {
             private_data: Vec::new(),
             connect_timeout: Duration::from_secs(10),
             keep_alive: Some(Duration::from_secs(5)),
+            stall_timeout: None,
             backlog: 128,
+            has_chosen_sizes: false,
         }
     }
 }
@@ -77,7 +82,8 @@ macro_rules! forward_to_queue_pair {
 }
 
 impl ConnectionOptions {
-    /// The default options.
+    /// The default options of a [`Connection`](crate::Connection). For a byte stream, start from
+    /// [`for_streams`](Self::for_streams) instead.
     pub fn new() -> Self {
         Self::default()
     }
@@ -121,12 +127,12 @@ impl ConnectionOptions {
     /// The longest message that can be sent or received; 8 KiB by default. Use the same value at
     /// both ends, because a message that is too long for its receiver ends the connection.
     pub fn max_message_size(self, max_message_size: usize) -> Self {
-        Self { max_message_size, ..self }
+        Self { max_message_size, has_chosen_sizes: true, ..self }
     }
 
     /// How many messages can arrive before `recv` takes one; the peer then waits. 8 by default.
     pub fn receive_depth(self, receive_depth: usize) -> Self {
-        Self { receive_depth, ..self }
+        Self { receive_depth, has_chosen_sizes: true, ..self }
     }
 
     /// How many received messages you can hold before `recv` waits for one to be dropped. The same
@@ -169,9 +175,23 @@ impl ConnectionOptions {
     }
 
     /// How often to check that the peer still answers, with a [probe](crate::Request::probe). Every
-    /// 5 s by default. With `None`, an idle connection may never notice a dead peer.
+    /// 5 s by default. With `None`, an idle connection may never notice a dead peer. Unless
+    /// it has a [`stall_timeout`](Self::stall_timeout), it then runs no timer, and so notices no
+    /// stall either.
     pub fn keep_alive(self, keep_alive: Option<Duration>) -> Self {
         Self { keep_alive, ..self }
+    }
+
+    /// How long the connection may wait without progress before it fails with
+    /// [`TimedOut`](ErrorKind::TimedOut). By default there is no limit, and a stall is only logged
+    /// and [counted](crate::Counters::stalls).
+    ///
+    /// A connection stalls while its peer acknowledges none of the operations in flight, while all
+    /// `max_held_buffers` are held, or while a byte stream's peer does not start or read the
+    /// stream. Waiting for a message is not a stall. Progress means a whole operation, so allow for
+    /// the longest one. The failure can come late by half the timeout, and by 4 s at most.
+    pub fn stall_timeout(self, stall_timeout: Option<Duration>) -> Self {
+        Self { stall_timeout, ..self }
     }
 
     /// How many connections a listener establishes before `accept` takes one. As many requests
@@ -208,13 +228,15 @@ impl ConnectionOptions {
     /// Validates the options. A listener calls this when it binds, because otherwise every
     /// handshake would fail, and it would only log that.
     pub(super) fn check(&self, max_private_data: usize) -> Result<()> {
-        let keep_alive = self.keep_alive.map_or(1, |interval| interval.as_millis());
+        let millis =
+            |time: Option<Duration>| time.map_or(1, |it| it.as_millis().min(1 << 30) as usize);
         let limits = [
             ("max_message_size", self.max_message_size, 1..=1 << 31),
             ("receive_depth", self.receive_depth, 1..=32_767),
             ("max_held_buffers", self.max_held_buffers, 1..=1 << 19),
             ("private_data's length", self.private_data.len(), 0..=max_private_data),
-            ("keep_alive in milliseconds", keep_alive.min(1 << 30) as usize, 1..=1 << 30),
+            ("keep_alive in milliseconds", millis(self.keep_alive), 1..=1 << 30),
+            ("stall_timeout in milliseconds", millis(self.stall_timeout), 1..=1 << 30),
         ];
         self.pair.check()?;
         match limits.into_iter().find(|(_, value, range)| !range.contains(value)) {

@@ -41,6 +41,11 @@ impl Receiver {
         .await
     }
 
+    /// Whether no receive is posted or finished, and no buffer is left to post one with.
+    pub fn is_starved(&self) -> bool {
+        self.pair.receive_room() == self.depth && self.pool.try_take().is_err()
+    }
+
     /// Posts receives until the queue is full. If the pool is empty, this arranges for the task to
     /// be woken when a buffer is returned.
     #[inline]

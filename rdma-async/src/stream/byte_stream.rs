@@ -19,6 +19,7 @@ use super::io_loop::IoLoop;
 use super::shared::Shared;
 use super::{ReadHalf, WriteHalf};
 use crate::connection::{Connection, ConnectionOptions};
+use crate::log;
 
 /// How many receives are kept out of the window, so that the peer's control messages can always
 /// arrive.
@@ -73,6 +74,9 @@ impl ByteStream {
     /// Like [`connect`](Self::connect), but with options. Start from
     /// [`ConnectionOptions::for_streams`]. The two ends need not use the same ones.
     ///
+    /// [`ConnectionOptions::new`] gives a sixteenth of the usual [`window`](Self::window), so this
+    /// logs a warning if neither `max_message_size` nor `receive_depth` has been set.
+    ///
     /// # Errors
     ///
     /// Fails as [`Connection::connect_with`] and [`new`](Self::new) do.
@@ -80,11 +84,13 @@ impl ByteStream {
         address: impl ToSocketAddrs + Debug,
         options: &ConnectionOptions,
     ) -> Result<Self> {
-        check_message_size(options.max_message_size)?;
+        check_options(options)?;
         Self::new(Connection::connect_with(address, options).await?)
     }
 
-    /// Turns a connection into a stream. The peer must do the same with its end.
+    /// Turns a connection into a stream. The peer must do the same with its end. The
+    /// connection's options decide the [`window`](Self::window), so make it with
+    /// [`ConnectionOptions::for_streams`].
     ///
     /// # Errors
     ///
@@ -127,6 +133,12 @@ impl ByteStream {
         self.reader.shared().abort();
     }
 
+    /// How many bytes the peer can send ahead of this end's reader: `receive_depth - 4` messages of
+    /// `max_message_size`. At most one window arrives in each round trip.
+    pub fn window(&self) -> usize {
+        self.connection().window(CONTROL_RECEIVES) * self.connection().max_message_size()
+    }
+
     /// This end's address.
     pub fn local_addr(&self) -> SocketAddr {
         self.connection().local_addr()
@@ -153,7 +165,17 @@ impl ByteStream {
     }
 }
 
-pub(super) fn check_message_size(size: usize) -> Result<()> {
+pub(super) fn check_options(options: &ConnectionOptions) -> Result<()> {
+    if !options.has_chosen_sizes {
+        log::warn!(
+            "a byte stream with the sizes of `ConnectionOptions::new` has a window of only 32 KiB; \
+             start from `ConnectionOptions::for_streams` for 512 KiB, or set `receive_depth`"
+        );
+    }
+    check_message_size(options.max_message_size)
+}
+
+fn check_message_size(size: usize) -> Result<()> {
     if size >= MIN_MESSAGE {
         return Ok(());
     }

@@ -77,6 +77,10 @@ impl<T> Consumer<T> {
         Some(chunk)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.out_of_order.is_none() && self.queues.earlier.is_empty() && self.queues.last.is_empty()
+    }
+
     /// How many chunks have ever been popped.
     pub fn count(&self) -> u64 {
         self.count

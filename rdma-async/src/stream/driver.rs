@@ -18,6 +18,7 @@ use tokio::task::coop::unconstrained;
 use super::io_loop::IoLoop;
 use super::shared::Shared;
 use crate::linger::{LINGER_LIMIT, Linger, LingerGuard, RuntimeStreams};
+use crate::time::sleep;
 
 pub(super) struct Driver {
     pub shared: Arc<Shared>,
@@ -129,7 +130,7 @@ impl StreamTask {
                 return Poll::Ready(());
             }
             if limit.is_none() && shared.is_orphaned() {
-                limit.set(Some(tokio::time::sleep(LINGER_LIMIT)));
+                limit.set(Some(sleep(LINGER_LIMIT)));
             }
             limit.as_mut().as_pin_mut().map_or(Poll::Pending, |limit| limit.poll(cx))
         })

@@ -43,6 +43,7 @@ impl IoLoop {
         outgoing: Consumer<Buffer>,
         incoming: Producer<Buffer>,
     ) -> Self {
+        shared.connection.waits.stream_hello.set(Some(0));
         let (hello, last_credits) = (Some(hello), None);
         Self { shared, flow, hello, outgoing, incoming, freed: 0, is_closing: false, last_credits }
     }
@@ -107,6 +108,7 @@ impl IoLoop {
         self.shared.returned.store(self.flow.returned(), Ordering::Release);
         match header.kind {
             Kind::Hello => {
+                self.shared.connection.waits.stream_hello.set(None);
                 let len = frame::parse_hello(&payload)?.min(payload.capacity());
                 // Leave room for the immediate data, so that a full message's last packet is as
                 // long as its others. The embedded provider can then send many messages in one
@@ -151,7 +153,10 @@ impl IoLoop {
             if !unposted {
                 let posted = self.outgoing.count() + u64::from(self.flow.has_ended());
                 shared.posted.store(posted, Ordering::Relaxed);
-                let Some((header, payload)) = self.next_message() else { return };
+                let message = self.next_message();
+                let needs_credits = !self.flow.may_send_data() && !self.outgoing.is_empty();
+                shared.connection.waits.stream_credits.set(needs_credits.then_some(posted));
+                let Some((header, payload)) = message else { return };
                 let request = Request::send(payload).with_immediate(header.encode());
                 in_flight.push_back((header.kind, pair.execute(request)));
             }

@@ -2,13 +2,15 @@
 
 use std::fmt::Debug;
 use std::net::SocketAddr;
+use std::task::{Context, Poll, ready};
 
+use futures::Stream;
 use rdma_core::Result;
 use tokio::net::ToSocketAddrs;
 
 use super::ByteStream;
-use super::byte_stream::check_message_size;
-use crate::connection::{ConnectionOptions, Listener};
+use super::byte_stream::check_options;
+use crate::connection::{Connection, ConnectionOptions, Listener, until_error};
 use crate::log;
 
 /// A [`Listener`] whose connections are [`ByteStream`]s, to use in place of a `TcpListener`.
@@ -25,7 +27,8 @@ impl StreamListener {
         Self::bind_with(address, &ConnectionOptions::for_streams()).await
     }
 
-    /// Like [`bind`](Self::bind), but with options. Start from [`ConnectionOptions::for_streams`].
+    /// Like [`bind`](Self::bind), but with options. Start from [`ConnectionOptions::for_streams`]:
+    /// like [`ByteStream::connect_with`], this warns of the small window that other defaults give.
     ///
     /// # Errors
     ///
@@ -35,7 +38,7 @@ impl StreamListener {
         address: impl ToSocketAddrs + Debug,
         options: &ConnectionOptions,
     ) -> Result<Self> {
-        check_message_size(options.max_message_size)?;
+        check_options(options)?;
         Listener::bind_with(address, options).await.map(Self)
     }
 
@@ -56,10 +59,28 @@ impl StreamListener {
     /// Cancelling loses no connection.
     pub async fn accept(&self) -> Result<ByteStream> {
         loop {
-            match ByteStream::new(self.0.accept().await?) {
-                Ok(stream) => return Ok(stream),
-                Err(error) => log::warn!(%error, "stream turned away"),
+            if let Some(stream) = start_stream(self.0.accept().await?) {
+                return Ok(stream);
             }
         }
     }
+
+    /// Polls for the next stream, with the errors of [`accept`](Self::accept). Of the tasks that
+    /// call this, only the latest is woken.
+    pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<Result<ByteStream>> {
+        loop {
+            if let Some(stream) = start_stream(ready!(self.0.poll_accept(cx))?) {
+                return Poll::Ready(Ok(stream));
+            }
+        }
+    }
+
+    /// Turns the listener into a `Stream` of byte streams, as [`Listener::incoming`] does.
+    pub fn incoming(self) -> impl Stream<Item = Result<ByteStream>> + Send + Sync + Unpin {
+        until_error(move |cx| self.poll_accept(cx))
+    }
+}
+
+fn start_stream(connection: Connection) -> Option<ByteStream> {
+    ByteStream::new(connection).inspect_err(|error| log::warn!(%error, "stream turned away")).ok()
 }

@@ -170,7 +170,7 @@ impl<C: Carrier> Tap<C> {
             if let Ok((is_up, groups)) = run_blocking(move || Ok(look())).await? {
                 self.port.report_interface(is_up, &groups);
             }
-            tokio::time::sleep(REPORT_PERIOD).await;
+            crate::time::sleep(REPORT_PERIOD).await;
         }
     }
 

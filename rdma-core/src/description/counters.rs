@@ -14,6 +14,7 @@ pub struct Counters {
     pub(crate) received_bytes: u64,
     pub(crate) probes: u64,
     pub(crate) wake_ups: u64,
+    pub(crate) stalls: u64,
     pub(crate) retransmissions: Option<u64>,
     pub(crate) rnr_waits: Option<u64>,
     pub(crate) drops: Option<Drops>,
@@ -56,6 +57,12 @@ impl Counters {
     /// Completions that found their queue asleep, and so cost an event.
     pub fn wake_ups(&self) -> u64 {
         self.wake_ups
+    }
+
+    /// How often a connection waited for seconds without any progress, because its peer was not
+    /// receiving or because all its buffers were held.
+    pub fn stalls(&self) -> u64 {
+        self.stalls
     }
 
     /// How often a loss or a timeout made the sender go back, if the device tells.

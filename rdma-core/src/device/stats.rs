@@ -33,6 +33,8 @@ pub(crate) struct Stats {
     pub received_bytes: Total,
     pub probes: Total,
     pub wake_ups: Total,
+    /// Any thread may add to this one.
+    pub stalls: AtomicU64,
 }
 
 impl Stats {
@@ -48,6 +50,7 @@ impl Stats {
         ] {
             *sum = sum.wrapping_add(total.get());
         }
+        sum.stalls += self.stalls.load(Ordering::Relaxed);
     }
 }
 

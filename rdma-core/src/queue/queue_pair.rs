@@ -268,6 +268,25 @@ impl QueuePair {
         self.0.state.cause.get().cloned()
     }
 
+    /// Waits until the queue pair has failed, and returns the cause. By then every message that had
+    /// arrived can be taken without waiting.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling changes nothing.
+    pub async fn failed(&self) -> Error {
+        // A completion may be the only sign of the failure, so the driver has to watch the queue.
+        let mut waiter = Waiter::new(self.0.completions());
+        waiter.start_waiting();
+        self.0.state.wait_until_stopped().await.clone()
+    }
+
+    /// Adds one to the [`stalls`](Counters::stalls) of the queue pair and of its device. A queue
+    /// pair has no timer, so this is for the layer that watches its progress.
+    pub fn count_stall(&self) {
+        self.0.state.stats.stalls.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+    }
+
     /// What the queue pair has done so far. Only the embedded provider tells its retransmissions,
     /// receiver-not-ready waits and drops.
     pub fn counters(&self) -> Counters {

@@ -10,7 +10,7 @@ use crate::device::{SlotUsage, Stats, StatsRegistry};
 use crate::error::{Error, ErrorKind};
 use crate::log;
 use crate::options::QueuePairOptions;
-use crate::sync::primitive::{ArrayQueue, AtomicBool, AtomicU32, OnceLock, Ordering};
+use crate::sync::primitive::{ArrayQueue, AtomicBool, AtomicU32, Ordering};
 use crate::sync::{Latch, Notify, Semaphore, SlotPool};
 use crate::work::{Completion, Failure, Reason, Report, Status, Work, WorkKind};
 
@@ -47,7 +47,7 @@ pub(super) struct QueuePairState {
     pub abandoned: Arc<Latch<Error>>,
     pub stats: Arc<Stats>,
     /// What `recv` ends with. Once it is set, `received` grows no more.
-    stopped: OnceLock<Error>,
+    stopped: Latch<Error>,
     send_depth: usize,
     receive_depth: usize,
     queue_room: Arc<Semaphore>,
@@ -81,7 +81,7 @@ impl QueuePairState {
             is_stopping: AtomicBool::new(false),
             abandoned: Arc::new(Latch::new()),
             stats: Arc::default(),
-            stopped: OnceLock::new(),
+            stopped: Latch::new(),
             send_depth: options.send_depth,
             receive_depth: options.receive_depth,
             queue_room: queue_room.clone(),
@@ -173,7 +173,7 @@ impl QueuePairState {
     }
 
     fn stop_with(&self, cause: &Error) {
-        if self.stopped.set(cause.clone()).is_ok() {
+        if self.stopped.set(cause.clone()) {
             self.receivers.notify_all();
             self.changed.notify_all();
             self.send_slots.semaphore.wake_all();
@@ -185,6 +185,10 @@ impl QueuePairState {
     #[inline]
     pub fn stopped(&self) -> Option<&Error> {
         self.stopped.get()
+    }
+
+    pub async fn wait_until_stopped(&self) -> &Error {
+        self.stopped.wait().await
     }
 
     /// Answers every waiter without waiting for completions, which may never come.

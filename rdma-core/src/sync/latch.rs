@@ -21,10 +21,11 @@ impl<T> Latch<T> {
         self.value.get()
     }
 
-    /// Sets the value, unless it has been set before.
-    pub fn set(&self, value: T) {
-        let _ = self.value.set(value);
+    /// Sets the value, unless it has been set before. Returns whether this call set it.
+    pub fn set(&self, value: T) -> bool {
+        let is_first = self.value.set(value).is_ok();
         self.was_set.notify_all();
+        is_first
     }
 
     /// Waits for the value. Cancelling changes nothing.
