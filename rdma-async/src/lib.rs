@@ -30,7 +30,7 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Exchange messages | [`Listener`], [`Connection`], [`ConnectionOptions`] |
+//! | Exchange messages | [`Listener`], [`Connection`], [`ConnectionOptions`]; as a `Sink` and a `Stream`, [`SendHalf`] and [`RecvHalf`] |
 //! | Replace a `TcpStream`, as under hyper or tonic | [`StreamListener`], [`ByteStream`], [`ReadHalf`], [`WriteHalf`] |
 //! | Inspect a client before accepting it | [`RequestListener`], [`ConnectRequest`] |
 //! | Get memory to send from and receive into | [`ProtectionDomain`], [`Buffer`], [`BufferPool`], [`SizeClassPool`], [`Buffers`] |
@@ -45,7 +45,7 @@
 //! | To | Use |
 //! |---|---|
 //! | Connect queue pairs by hand | [`QueuePair`], [`QueuePairOptions`], [`Endpoint`], [`Path`] |
-//! | Post work requests and batches | [`Request`], [`Work`], [`Completion`] |
+//! | Post work requests and batches | [`Request`], [`Work`], [`Completion`], [`Pipeline`] |
 //! | Control completion queues | [`CompletionQueue`], [`CompletionQueueOptions`], [`Wait`], [`Tagged`] |
 //! | Share receives between queue pairs | [`SharedReceiveQueue`], [`ReceiveQueue`] |
 //! | Send unreliable datagrams | [`DatagramPair`], [`DatagramOptions`], [`DatagramAddress`], [`AddressHandle`], [`Datagram`] |
@@ -84,16 +84,19 @@ mod log;
 mod queue;
 mod reactor;
 mod resolve;
+mod shared_receives;
 mod stream;
 mod task;
 mod time;
 pub mod vnic;
 
-pub use connection::{ConnectRequest, Connection, ConnectionOptions, Listener, RequestListener};
+pub use connection::{
+    ConnectRequest, Connection, ConnectionOptions, Listener, RecvHalf, RequestListener, SendHalf,
+};
 pub use counter::WriteCounter;
 pub use events::DeviceEvents;
 pub use queue::{
-    CompletionQueue, DatagramPair, HashingPair, QueuePair, RawPacketPair, ReceiveQueue,
+    CompletionQueue, DatagramPair, HashingPair, Pipeline, QueuePair, RawPacketPair, ReceiveQueue,
     SharedReceiveQueue,
 };
 pub use rdma_core::resolve::NextHop;

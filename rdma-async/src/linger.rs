@@ -6,13 +6,17 @@
 //! of the runtime's streams until they are done, and the others wait for it.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use tokio::runtime::{Handle, Id};
+use tokio::task::coop::unconstrained;
 
 use crate::log;
 
@@ -118,6 +122,43 @@ impl Drop for LingerGuard {
             self.streams.lingered.call_once_force(|_| self.streams.linger());
         }
     }
+}
+
+/// Runs `task`, which streams may depend on for their messages, and has it polled while they
+/// linger. It must not use tokio's timers or reactor, which have stopped by then.
+pub(crate) async fn alongside_streams(task: impl Future<Output = ()> + Send + 'static) {
+    struct Helper(Mutex<Option<BoxFuture<'static, ()>>>);
+
+    impl Helper {
+        fn poll(&self, cx: &mut Context<'_>) -> Poll<()> {
+            let mut task = lock(&self.0);
+            task.as_mut().map_or(Poll::Ready(()), |it| it.poll_unpin(cx)).map(|()| *task = None)
+        }
+    }
+
+    impl Linger for Helper {
+        fn is_unfinished(&self) -> bool {
+            false
+        }
+
+        fn linger(&self) -> u64 {
+            let _ = self.poll(&mut Context::from_waker(Waker::noop()));
+            0
+        }
+    }
+
+    struct Registration(Arc<RuntimeStreams>, Arc<Helper>);
+
+    impl Drop for Registration {
+        fn drop(&mut self) {
+            self.0.remove(&self.1);
+        }
+    }
+
+    let helper = Arc::new(Helper(Mutex::new(Some(unconstrained(task).boxed()))));
+    let registration = Registration(RuntimeStreams::current(), helper);
+    registration.0.insert(&registration.1);
+    poll_fn(|cx| registration.1.poll(cx)).await;
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -18,8 +18,8 @@
 //! | Use your own memory | [`LocalMemory`], [`Storage`], [`ReadOnly`], [`Mapping`], [`HugePages`], [`ForeignMemory`] |
 //! | Let peers read and write it | [`Grant`], [`ExposedMemory`], [`Access`], [`RemoteRegion`] |
 //! | Connect | [`cm`] by IP address, or [`Endpoint`] and [`Path`] by hand |
-//! | Send, write and read | [`QueuePair`], [`QueuePairOptions`], [`Request`], [`RequestKind`], [`Work`], [`Operation`] |
-//! | Share receives among connections | [`SharedReceiveQueue`], [`ReceiveQueue`] |
+//! | Send, write and read | [`QueuePair`], [`QueuePairOptions`], [`Request`], [`RequestKind`], [`Work`], [`Operation`]; in order, [`Pipeline`] and [`RequestSink`] |
+//! | Share receives among connections | [`SharedReceiveQueue`], [`ReceiveQueue`], [`BufferQuota`], [`QuotaPermit`] |
 //! | Move much data | [`Transfer`], [`Page`], [`RunningTransfer`], [`Progress`], [`NoticeFilter`], [`AsQueuePair`], [`WrapsQueuePair`] |
 //! | Take results in an event loop | [`CompletionQueue`], [`CompletionQueueOptions`], [`CompletionChannel`], [`Turn`], [`Wait`], [`Tagged`] |
 //! | Read a result | [`Completion`], [`Fields`], [`VlanTag`], [`Timestamp`], [`Clock`] |
@@ -97,13 +97,13 @@ pub use device::{Clock, Device, DeviceChoice, DeviceEvents};
 pub use error::{Error, ErrorKind, Result};
 pub use frames::{HashingPair, RawPacketPair};
 pub use memory::{
-    BufferPool, ExposedMemory, ForeignMemory, HugePages, LocalMemory, Mapping, ProtectionDomain,
-    ReadOnly, SizeClassPool, Storage, TakeBuffer,
+    BufferPool, BufferQuota, ExposedMemory, ForeignMemory, HugePages, LocalMemory, Mapping,
+    ProtectionDomain, QuotaPermit, ReadOnly, SizeClassPool, Storage, TakeBuffer,
 };
 pub use options::{DatagramOptions, FrameOptions, QueuePairOptions};
 pub use queue::{
-    CompletionChannel, CompletionQueue, CompletionQueueOptions, Operation, QueuePair, ReceiveQueue,
-    SharedReceiveQueue, Tagged, Turn, Wait,
+    CompletionChannel, CompletionQueue, CompletionQueueOptions, Operation, Pipeline, QueuePair,
+    ReceiveQueue, RequestSink, SharedReceiveQueue, Tagged, Turn, Wait,
 };
 pub use transfer::{
     AsQueuePair, Grant, NoticeFilter, Page, Progress, RunningTransfer, Transfer, WrapsQueuePair,

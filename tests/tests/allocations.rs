@@ -1,5 +1,6 @@
 //! The steady state allocates nothing, on any thread. Alone in its process, since the count is.
 
+use futures::{SinkExt, StreamExt};
 use rdma_async::{Access, BufferPool, Mac, Request, Wait, Work};
 use rdma_tests::allocator::{Counting, allocations};
 use rdma_tests::*;
@@ -10,7 +11,47 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn the_steady_state_allocates_nothing() {
     messages_reads_writes_and_batches();
+    halves_and_pipelines();
     vnic_frames();
+}
+
+fn halves_and_pipelines() {
+    for options in [options().receive_depth(64), options().shared_receives(64)] {
+        run(async {
+            let (client, server) = connections(&options.keep_alive(None)).await;
+            let ((mut sender, mut receiver), (mut replies, mut requests)) =
+                (client.into_split(), server.into_split());
+            // The bursts are all alike, so the pools and the lists stop growing.
+            tokio::spawn(async move {
+                for count in 1.. {
+                    let Some(Ok(request)) = requests.next().await else { return };
+                    replies.feed(request).await.unwrap();
+                    if count % 16 == 0 {
+                        replies.flush().await.unwrap();
+                    }
+                }
+            });
+            let pair = sender.connection().queue_pair().clone();
+            let mut pipeline = pair.pipeline();
+            let mut rounds = async |count| {
+                let before = allocations();
+                for _ in 0..count {
+                    for _ in 0..16 {
+                        sender.feed_slice(&[1; 64]).await.unwrap();
+                    }
+                    sender.flush().await.unwrap();
+                    for _ in 0..16 {
+                        receiver.recv().await.unwrap().unwrap();
+                    }
+                    (0..16).for_each(|_| pipeline.push(Request::probe()).unwrap());
+                    assert_eq!(pipeline.by_ref().count().await, 16);
+                }
+                allocations() - before
+            };
+            rounds(scaled(300)).await;
+            assert_eq!(rounds(scaled(300)).await, 0);
+        });
+    }
 }
 
 fn vnic_frames() {

@@ -84,6 +84,36 @@ fn eight_mebibytes_of_locked_memory_hold_a_hundred_connections() {
 }
 
 #[test]
+#[ignore = "needs the Soft-RoCE guest, an ordinary user and `ulimit -l 8192`"]
+fn on_shared_receives_locked_memory_does_not_limit_the_clients() {
+    let wanted = std::env::var("RDMA_TEST_CLIENTS").map_or(150, |count| count.parse().unwrap());
+    let locked_kib = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let rest = status.split_once("VmPin:").unwrap().1;
+        rest.split_whitespace().next().unwrap().parse::<usize>().unwrap()
+    };
+    // The clients are in this process too, so they use as little as they can.
+    let quiet = || on("rxe0").keep_alive(None);
+    let (serving, asking) =
+        (quiet().shared_receives(64), quiet().shared_receives(1).max_message_size(8));
+    runtime().block_on(async {
+        let listener = Listener::bind_with("192.0.2.2:0", &serving).await.unwrap();
+        let mut clients = Vec::new();
+        while clients.len() < wanted {
+            let client = Connection::connect_with(listener.local_addr(), &asking).await.unwrap();
+            tokio::spawn(echo(listener.accept().await.unwrap()));
+            client.send_slice(b"hello").await.unwrap();
+            assert_eq!(*message(&client).await, *b"hello");
+            clients.push(client);
+            if clients.len() % 500 == 0 || clients.len() == wanted {
+                println!("{} clients: {} KiB locked", clients.len(), locked_kib());
+            }
+        }
+        assert!(locked_kib() < 1024 + wanted / 2);
+    });
+}
+
+#[test]
 #[ignore = "needs the Soft-RoCE guest"]
 fn the_default_gid_is_of_this_network_namespace() {
     run(async {

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use rdma_core::{Completion, Error, ErrorKind, NoticeFilter, Result};
 use tokio::sync::{Mutex, mpsc};
 
-use super::receiver::Receiver;
+use super::receiver::{Receiver, Repost};
 use crate::counter::WriteCounter;
 use crate::task::{Task, shutdown_error};
 
@@ -63,7 +63,7 @@ impl DemultiplexerTask {
     }
 
     async fn dispatch_one(&self) -> Result<()> {
-        let received = self.receiver.recv(Some).await?.ok_or_else(closed)?;
+        let received = self.receiver.recv(Repost::AtOnce, Some).await?.ok_or_else(closed)?;
         match received.immediate().filter(|_| received.is_remote_write()) {
             Some(value) => self.counter.count(value),
             None if NoticeFilter::is_notice(&received) => self.counter.add_notice(&received),

@@ -2,15 +2,19 @@
 
 use std::fmt::Debug;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdma_core::cm::{self, Link, LinkEvent, Route};
-use rdma_core::{BufferPool, Device, Error, ErrorKind, ProtectionDomain, Result};
+use rdma_core::{BufferPool, BufferQuota, Device, Error, ErrorKind, ProtectionDomain, Result};
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::options::ConnectionOptions;
+use super::outgoing::Outgoing;
+use super::receiver::Source;
 use crate::queue::QueuePair;
 use crate::reactor::Registered;
+use crate::shared_receives::Sharing;
 use crate::time::timeout;
 
 /// How many receive buffers are registered at first beyond the posted ones: one for the message
@@ -73,7 +77,7 @@ async fn connect_to(
         Some(local) => Route::between(local, peer, &options.choice()),
         None => Route::to(peer, &options.choice()),
     }?;
-    let prepared = Prepared::new(route.device(), route.port(), options)?;
+    let prepared = Prepared::new(route.device(), route.port(), options).await?;
     let link = Link::connect(&route, &prepared.pair, &options.private_data)?;
     prepared.establish(link, limit).await
 }
@@ -84,7 +88,7 @@ pub(super) async fn accept(
 ) -> Result<Established> {
     options.check(cm::MAX_ACCEPT_DATA)?;
     options.check_local_address(request.local_addr().ip())?;
-    let prepared = Prepared::new(request.device(), request.port(), options)?;
+    let prepared = Prepared::new(request.device(), request.port(), options).await?;
     let link = request.accept(&prepared.pair, &options.private_data)?;
     prepared.establish(link, options.connect_timeout).await
 }
@@ -93,27 +97,40 @@ pub(super) async fn accept(
 /// may send as soon as it gets our reply.
 pub(super) struct Prepared {
     pub pair: QueuePair,
-    /// The pools of buffers for receiving and for sending.
-    pub incoming: BufferPool,
-    pub outgoing: BufferPool,
+    pub incoming: Source,
+    pub outgoing: Outgoing,
 }
 
 impl Prepared {
-    fn new(device: &Device, port: u8, options: &ConnectionOptions) -> Result<Self> {
+    async fn new(device: &Device, port: u8, options: &ConnectionOptions) -> Result<Self> {
         let &ConnectionOptions { max_message_size: size, receive_depth: depth, .. } = options;
         let domain = options.domain.clone().map_or_else(|| ProtectionDomain::shared(device), Ok)?;
-        let settings = options.pair.clone().port(port).receive_depth(depth);
+        let (settings, held) = (options.queue_pair().port(port), options.max_held_buffers);
+        if let Some(shared) = &options.shared_receives {
+            let sharing = Sharing {
+                domain,
+                queue: options.queue.clone(),
+                wait: options.wait,
+                max_message_size: size,
+                buffer_limit: options.buffer_limit(),
+            };
+            let (pair, member) = shared.join(sharing, settings).await?;
+            let (pool, quota) = (member.group.outgoing.clone(), BufferQuota::new(held as u32));
+            let outgoing = Outgoing { pool, quota: Some(quota) };
+            return Ok(Self { pair, incoming: Source::Shared(Arc::new(member)), outgoing });
+        }
+        let settings = settings.receive_depth(depth);
         let pair = match &options.queue {
             Some(queue) => QueuePair::with_queue(&domain, queue, &settings),
             None => QueuePair::on_shared_queue(&domain, options.wait, &settings),
         }?;
-        let held = options.max_held_buffers;
-        let incoming =
-            BufferPool::growing(&domain, size, depth + SPARE_BUFFERS.min(held), depth + held)?;
+        let initial = depth + SPARE_BUFFERS.min(held);
+        let incoming = BufferPool::growing(&domain, size, initial, options.buffer_limit())?;
         for _ in 0..depth {
             pair.post_recv(incoming.try_take()?)?;
         }
-        Ok(Self { pair, incoming, outgoing: BufferPool::growing(&domain, size, 0, held)? })
+        let outgoing = Outgoing { pool: BufferPool::growing(&domain, size, 0, held)?, quota: None };
+        Ok(Self { pair, incoming: Source::Own(incoming), outgoing })
     }
 
     async fn establish(self, link: Link, limit: Duration) -> Result<Established> {

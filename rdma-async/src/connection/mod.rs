@@ -2,7 +2,8 @@
 //!
 //! `handshake` sets up a queue pair for a client or for a `listener`. The [`Connection`] then sends
 //! directly on that queue pair, and receives through a `receiver`, which keeps receives posted. A
-//! `cm_driver` task watches for a disconnect and for a `stall`, and sends keep-alives.
+//! `cm_driver` task watches for a disconnect and for a `stall`, and sends keep-alives. With
+//! shared receives, a task of the whole group keeps them posted instead.
 
 #![forbid(unsafe_code)]
 
@@ -11,21 +12,24 @@ mod demultiplexer;
 mod handshake;
 mod listener;
 mod options;
+mod outgoing;
 mod receiver;
+mod recv_half;
 mod request;
+mod send_half;
 mod stall;
 
 use std::fmt::{self, Debug};
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 
 use futures::future::{Either, select};
 use rdma_core::{
-    Buffer, BufferPool, Completion, Counters, Device, Error, ErrorKind, Failure, ProtectionDomain,
-    Request, Result, TakeBuffer,
+    Buffer, Completion, Counters, Device, Error, ErrorKind, Failure, ProtectionDomain, Request,
+    Result,
 };
 use tokio::net::ToSocketAddrs;
 
@@ -35,14 +39,20 @@ use self::handshake::{Established, Prepared};
 pub use self::listener::Listener;
 pub(crate) use self::listener::until_error;
 pub use self::options::ConnectionOptions;
-use self::receiver::Receiver;
+use self::outgoing::Outgoing;
+use self::receiver::{Receiver, Repost};
+pub use self::recv_half::RecvHalf;
 pub use self::request::{ConnectRequest, RequestListener};
+pub use self::send_half::SendHalf;
 use self::stall::{StallWatch, Waits};
 use crate::counter::WriteCounter;
 use crate::queue::{QueuePair, returning_buffer};
 
 /// A reliable, ordered stream of messages in each direction. Any number of tasks may use it at
 /// once, through an `Arc`.
+///
+/// Each [`send`](Self::send) waits for its acknowledgement. To keep many messages in flight and in
+/// order, [split](Self::into_split) the connection into a `Sink` and a `Stream`.
 ///
 /// A message is one RDMA SEND with no header, so the peer can be any verbs program. One-sided
 /// operations are on the [`queue_pair`](Self::queue_pair). Dropping the connection aborts whatever
@@ -78,7 +88,7 @@ pub struct Connection {
     cm: CmDriver,
     pair: QueuePair,
     receiver: Receiver,
-    outgoing: BufferPool,
+    outgoing: Outgoing,
     max_held_buffers: usize,
     is_closing: AtomicBool,
     pub(crate) waits: Arc<Waits>,
@@ -128,7 +138,7 @@ impl Connection {
     fn new(established: Established, options: &ConnectionOptions) -> Self {
         let (Prepared { pair, incoming, outgoing }, link) = established;
         let &ConnectionOptions { receive_depth: depth, max_held_buffers, .. } = options;
-        let receiver = Receiver { pair: pair.as_ref().clone(), pool: incoming, depth };
+        let receiver = Receiver { pair: pair.as_ref().clone(), source: incoming, depth };
         let waits = Arc::<Waits>::default();
         let stalls = StallWatch {
             receiver: receiver.clone(),
@@ -154,6 +164,39 @@ impl Connection {
         self.receiver.depth.saturating_sub(spare).clamp(1, self.max_held_buffers)
     }
 
+    /// Splits the connection into an ordered, pipelined `Sink` and a `Stream`, which can move to
+    /// different tasks. The connection lasts until both are dropped.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use futures::{SinkExt, StreamExt, TryStreamExt};
+    /// use rdma_async::{Connection, Listener};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> rdma_async::Result<()> {
+    /// let listener = Listener::bind("127.0.0.1:0").await?;
+    /// let client = Connection::connect(listener.local_addr()).await?;
+    /// let (replies, requests) = listener.accept().await?.into_split();
+    /// tokio::spawn(requests.forward(replies)); // an echo server
+    ///
+    /// let (mut sender, receiver) = client.into_split();
+    /// let ask = async {
+    ///     for number in 0..1000_u32 {
+    ///         sender.feed_slice(&number.to_be_bytes()).await?;
+    ///     }
+    ///     sender.close().await
+    /// };
+    /// let add_up = receiver.take(1000).try_fold(0, async |sum, reply| Ok(sum + reply.len()));
+    /// assert_eq!(tokio::try_join!(ask, add_up)?.1, 4000);
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias = "split")]
+    pub fn into_split(self) -> (SendHalf, RecvHalf) {
+        let connection = Arc::new(self);
+        (SendHalf::new(connection.clone()), RecvHalf::new(connection))
+    }
+
     /// Waits for the next message. Returns `None` if either end has disconnected, once every
     /// message that had arrived has been returned.
     ///
@@ -170,20 +213,24 @@ impl Connection {
     /// Cancelling loses no message, so this can be used in `tokio::select!`.
     #[doc(alias("rdma_post_recv", "rdma_get_recv_comp"))]
     pub async fn recv(&self) -> Result<Option<Buffer>> {
-        match &self.demultiplexer {
-            None => self.receiver.recv(Completion::into_buffer).await,
-            Some(demultiplexer) => {
-                Ok(demultiplexer.recv().await?.and_then(Completion::into_buffer))
-            }
-        }
+        self.recv_with(Repost::AtOnce, Completion::into_buffer).await
     }
 
     /// Like [`recv`](Self::recv), with the same errors and cancel safety, but returns the whole
     /// [`Completion`]. That has the immediate data of the peer's SEND or WRITE.
     pub async fn recv_completion(&self) -> Result<Option<Completion>> {
+        self.recv_with(Repost::AtOnce, Some).await
+    }
+
+    #[inline]
+    async fn recv_with<T>(
+        &self,
+        repost: Repost,
+        extract: impl Fn(Completion) -> Option<T>,
+    ) -> Result<Option<T>> {
         match &self.demultiplexer {
-            None => self.receiver.recv(Some).await,
-            Some(demultiplexer) => demultiplexer.recv().await,
+            None => self.receiver.recv(repost, extract).await,
+            Some(demultiplexer) => Ok(demultiplexer.recv().await?.and_then(extract)),
         }
     }
 
@@ -283,14 +330,17 @@ impl Connection {
     ///
     /// Cancelling loses no buffer.
     pub async fn buffer(&self) -> Result<Buffer> {
-        let mut take = self.outgoing.take();
+        let mut take = pin!(self.outgoing.take());
         match futures::poll!(&mut take) {
             Poll::Ready(buffer) => buffer,
             Poll::Pending => self.wait_for_buffer(take).await,
         }
     }
 
-    async fn wait_for_buffer(&self, take: TakeBuffer<'_>) -> Result<Buffer> {
+    async fn wait_for_buffer(
+        &self,
+        take: Pin<&mut impl Future<Output = Result<Buffer>>>,
+    ) -> Result<Buffer> {
         let _wait = self.waits.begin_buffer_wait();
         match select(take, pin!(self.pair.failed())).await {
             Either::Left((buffer, _)) => buffer,
@@ -380,7 +430,7 @@ impl Connection {
 
     /// The length of the longest message that can be sent or received.
     pub fn max_message_size(&self) -> usize {
-        self.receiver.pool.buffer_capacity()
+        self.outgoing.pool.buffer_capacity()
     }
 
     /// This end's address.

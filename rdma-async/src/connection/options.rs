@@ -1,11 +1,16 @@
 //! The settings of connections and listeners.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_core::{DeviceChoice, Error, ErrorKind, ProtectionDomain, QueuePairOptions, Result, Wait};
 
 use crate::queue::CompletionQueue;
+use crate::shared_receives::SharedReceives;
+
+/// The default `send_depth` with shared receives, where it is most of what an idle connection costs.
+const SHARING_SEND_DEPTH: usize = 16;
 
 /// Options with which to [connect](crate::Connection::connect_with),
 /// [listen](crate::Listener::bind_with) or [accept](crate::ConnectRequest::accept). An option that
@@ -36,7 +41,9 @@ pub struct ConnectionOptions {
     pub(super) domain: Option<ProtectionDomain>,
     pub(super) queue: Option<CompletionQueue>,
     pub(super) wait: Wait,
-    pub(super) pair: QueuePairOptions,
+    pair: QueuePairOptions,
+    has_chosen_send_depth: bool,
+    pub(super) shared_receives: Option<Arc<SharedReceives>>,
     pub(super) receive_depth: usize,
     pub(crate) max_message_size: usize,
     pub(super) max_held_buffers: usize,
@@ -58,6 +65,8 @@ impl Default for ConnectionOptions {
             queue: None,
             wait: Wait::default(),
             pair: QueuePairOptions::new(),
+            has_chosen_send_depth: false,
+            shared_receives: None,
             receive_depth: 8,
             max_message_size: 8 * 1024,
             max_held_buffers: 256,
@@ -141,9 +150,47 @@ impl ConnectionOptions {
         Self { max_held_buffers, ..self }
     }
 
+    /// Makes connections share `depth` posted receives and their buffers, so that memory follows
+    /// the traffic and not the number of connections. It applies to all that are made with these
+    /// options or clones of them, such as a listener's. Peers need not know. 64 suits most servers.
+    ///
+    /// Each connection can have `receive_depth + max_held_buffers` messages unread, and hold as
+    /// many, so one that does not receive starves no other. Past that limit the embedded provider
+    /// makes its peer wait. An adapter cannot make one peer wait. All of them wait there, for up to
+    /// 0.1 s, and the connection then fails with
+    /// [`ResourcesExhausted`](ErrorKind::ResourcesExhausted) unless it has caught up by half. So
+    /// keep clients from sending further ahead than the limit, as byte streams do.
+    ///
+    /// The `send_depth` becomes 16 unless you set it. Unless you give a
+    /// [`completion_queue`](Self::completion_queue), a further `depth` receives are posted after
+    /// about 250 connections, after 1,000 more, and then for every few thousand. A task always
+    /// waits for them, so [`Wait::Spin`] never rests.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use rdma_async::{Connection, ConnectionOptions, Listener};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> rdma_async::Result<()> {
+    /// let options = ConnectionOptions::new().shared_receives(64);
+    /// let listener = Listener::bind_with("127.0.0.1:0", &options).await?;
+    /// let client = Connection::connect(listener.local_addr()).await?;
+    /// client.send_slice(b"hello").await?;
+    /// assert_eq!(*listener.accept().await?.recv().await?.unwrap(), *b"hello");
+    /// # Ok(()) }
+    /// ```
+    #[doc(alias("SRQ", "ibv_create_srq"))]
+    pub fn shared_receives(self, depth: usize) -> Self {
+        Self { shared_receives: Some(Arc::new(SharedReceives::new(depth))), ..self }
+    }
+
+    /// See [`QueuePairOptions::send_depth`].
+    pub fn send_depth(self, send_depth: usize) -> Self {
+        Self { pair: self.pair.send_depth(send_depth), has_chosen_send_depth: true, ..self }
+    }
+
     forward_to_queue_pair! {
-        /// See [`QueuePairOptions::send_depth`].
-        send_depth: usize,
         /// See [`QueuePairOptions::max_segments`].
         max_segments: usize,
         /// See [`QueuePairOptions::max_inline`].
@@ -200,6 +247,18 @@ impl ConnectionOptions {
         Self { backlog, ..self }
     }
 
+    pub(super) fn queue_pair(&self) -> QueuePairOptions {
+        match self.shared_receives.is_some() && !self.has_chosen_send_depth {
+            true => self.pair.clone().send_depth(SHARING_SEND_DEPTH),
+            false => self.pair.clone(),
+        }
+    }
+
+    /// How many received messages a connection can hold.
+    pub(super) fn buffer_limit(&self) -> usize {
+        self.receive_depth + self.max_held_buffers
+    }
+
     /// The device to use. A domain or a completion queue belongs to one device, so either implies
     /// it.
     pub(super) fn choice(&self) -> DeviceChoice {
@@ -230,7 +289,9 @@ impl ConnectionOptions {
     pub(super) fn check(&self, max_private_data: usize) -> Result<()> {
         let millis =
             |time: Option<Duration>| time.map_or(1, |it| it.as_millis().min(1 << 30) as usize);
+        let shared_depth = self.shared_receives.as_ref().map_or(1, |shared| shared.depth);
         let limits = [
+            ("shared_receives", shared_depth, 1..=32_767),
             ("max_message_size", self.max_message_size, 1..=1 << 31),
             ("receive_depth", self.receive_depth, 1..=32_767),
             ("max_held_buffers", self.max_held_buffers, 1..=1 << 19),

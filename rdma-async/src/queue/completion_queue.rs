@@ -101,3 +101,12 @@ impl CompletionQueue {
         }))
     }
 }
+
+/// Two handles are equal if they refer to the same queue.
+impl PartialEq for CompletionQueue {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for CompletionQueue {}

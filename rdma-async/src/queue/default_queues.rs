@@ -16,6 +16,13 @@ const LARGEST_CAPACITY: usize = 64 * 1024 - 1;
 
 static QUEUES: Mutex<Vec<(Id, Wait, Weak<Inner>)>> = Mutex::new(Vec::new());
 
+/// The capacity of a queue that is made after `earlier` others have filled up, and that needs at
+/// least `room`.
+pub(crate) fn default_capacity(device: &Device, earlier: usize, room: usize) -> usize {
+    let grow = |capacity: usize, _| ((capacity + 1) * 4 - 1).min(LARGEST_CAPACITY);
+    (0..earlier).fold(FIRST_CAPACITY, grow).max(room).min(device.limits().queue_capacity())
+}
+
 /// Calls `reserve` with a completion queue of the current runtime that has at least `room` free
 /// entries, creating one if necessary. A lock is held meanwhile, so no other caller can take them.
 pub(super) fn with_room<T>(
@@ -29,14 +36,14 @@ pub(super) fn with_room<T>(
     queues.retain(|(.., queue)| queue.strong_count() > 0);
     let candidates = queues.iter().filter(|entry| (entry.0, entry.1) == (runtime, wait));
     let candidates = candidates.filter_map(|(.., queue)| queue.upgrade().map(CompletionQueue));
-    let mut capacity = FIRST_CAPACITY;
+    let mut earlier = 0;
     for queue in candidates.filter(|queue| queue.device() == device) {
         if queue.room() >= room {
             return reserve(&queue);
         }
-        capacity = ((capacity + 1) * 4 - 1).min(LARGEST_CAPACITY);
+        earlier += 1;
     }
-    let capacity = capacity.max(room).min(device.limits().queue_capacity());
+    let capacity = default_capacity(device, earlier, room);
     let queue =
         CompletionQueue::new(device, &CompletionQueueOptions::new().capacity(capacity).wait(wait))?;
     queues.push((runtime, wait, Arc::downgrade(&queue.0)));

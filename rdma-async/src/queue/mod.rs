@@ -8,12 +8,16 @@ mod datagrams;
 mod default_queues;
 mod frames;
 mod pair;
+mod pipeline;
 mod receives;
 mod wrapper;
 
 pub use completion_queue::CompletionQueue;
 pub use datagrams::DatagramPair;
+pub(crate) use default_queues::default_capacity;
 pub use frames::{HashingPair, RawPacketPair};
 pub use pair::QueuePair;
+pub use pipeline::Pipeline;
+pub(crate) use receives::post_receives;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};
 pub(crate) use wrapper::returning_buffer;

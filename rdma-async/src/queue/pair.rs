@@ -9,7 +9,7 @@ use rdma_core::{
 use tokio::task::coop::cooperative;
 
 use super::wrapper::{Returned, fn_execute, impl_deref, returning_buffer};
-use super::{CompletionQueue, default_queues};
+use super::{CompletionQueue, Pipeline, default_queues};
 
 /// A reliable connection (RC) queue pair. Clones refer to the same queue pair, and any number of
 /// tasks may await operations on it at once.
@@ -17,8 +17,8 @@ use super::{CompletionQueue, default_queues};
 /// It dereferences to [`rdma_core::QueuePair`] for everything that does not wait, such as
 /// connecting by hand and posting receives.
 ///
-/// An operation is posted when its future is first polled, so only batches and sequential awaits
-/// are ordered. If the send queue is full, operations wait in turn.
+/// An operation is posted when its future is first polled, so only a [`pipeline`](Self::pipeline),
+/// batches and sequential awaits are ordered. If the send queue is full, operations wait in turn.
 ///
 /// # Examples
 ///
@@ -105,6 +105,45 @@ impl QueuePair {
     fn_execute! {
         /// Carries out a [`Request`], or a `Vec` of them as a batch. A batch is posted with one
         /// doorbell, and has one completion.
+    }
+
+    /// Starts an ordered pipeline of any operations. They share doorbells and completion entries,
+    /// so this is the fastest way to keep many in flight.
+    ///
+    /// # Examples
+    ///
+    /// ```
+    /// use futures::StreamExt;
+    /// use rdma_async::{Buffer, QueuePair, RemoteRegion, Request, Result};
+    ///
+    /// /// Reads `remote` through a few buffers, and passes on the parts in order.
+    /// async fn scan(
+    ///     pair: &QueuePair,
+    ///     remote: RemoteRegion,
+    ///     mut visit: impl FnMut(&[u8]),
+    /// ) -> Result<()> {
+    ///     let mut offsets = (0..remote.len()).step_by(4096);
+    ///     let read = |mut buffer: Buffer, offset: u64| {
+    ///         buffer.set_len((remote.len() - offset).min(4096) as usize)?;
+    ///         let part = remote.slice(offset, buffer.len() as u64)?;
+    ///         Ok::<_, rdma_async::Error>(Request::read(buffer, part))
+    ///     };
+    ///     let mut pipeline = pair.pipeline();
+    ///     for offset in offsets.by_ref().take(pipeline.room()) {
+    ///         pipeline.push(read(pair.domain().allocate(4096)?, offset)?)?;
+    ///     }
+    ///     while let Some(result) = pipeline.next().await {
+    ///         let buffer = result?.into_buffer().expect("a read has a buffer");
+    ///         visit(&buffer);
+    ///         if let Some(offset) = offsets.next() {
+    ///             pipeline.push(read(buffer, offset)?)?;
+    ///         }
+    ///     }
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn pipeline(&self) -> Pipeline<'_> {
+        Pipeline::new(self.pair.pipeline())
     }
 
     /// Sends `buffer` as one message, and returns it once the peer has acknowledged it.

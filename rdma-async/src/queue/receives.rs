@@ -1,6 +1,11 @@
 //! Queues that only receive.
 
-use rdma_core::{Completion, Failure, ProtectionDomain, QueuePairOptions, Result, Work};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use rdma_core::{
+    Buffer, Completion, Failure, ProtectionDomain, QueuePairOptions, Result, TakeBuffer, Work,
+};
 use tokio::task::coop::cooperative;
 
 use super::wrapper::impl_deref;
@@ -89,8 +94,8 @@ impl SharedReceiveQueue {
         Ok(Self { receives: ReceiveQueue::wrap(&shared, queue), shared })
     }
 
-    /// Creates a queue pair that takes its receives from this queue. It has no receive queue of its
-    /// own, so the `receive_depth` of `options` does not apply.
+    /// Creates a queue pair that takes its receives from this queue. Its `receive_depth` is
+    /// therefore this queue's, and asking for any other than that or the default logs a warning.
     ///
     /// # Errors
     ///
@@ -101,3 +106,18 @@ impl SharedReceiveQueue {
 }
 
 impl_deref!(SharedReceiveQueue, receives: ReceiveQueue);
+
+/// Offers `post` the buffers that a pool has now. If they run out, this arranges for the task to be
+/// woken when one is returned.
+pub(crate) fn post_receives(
+    next_buffer: &mut TakeBuffer<'_>,
+    cx: &mut Context<'_>,
+    post: impl FnOnce(&mut dyn Iterator<Item = Buffer>) -> Result<()>,
+) -> Result<()> {
+    let mut taken = Ok(());
+    post(&mut std::iter::from_fn(|| match Pin::new(&mut *next_buffer).poll(cx) {
+        Poll::Ready(buffer) => buffer.map_err(|error| taken = Err(error)).ok(),
+        Poll::Pending => None,
+    }))?;
+    taken
+}

@@ -65,8 +65,8 @@ pub struct Buffer {
     capacity: u32,
     key: u32,
     domain: u32,
-    /// Exactly one of these two keeps the bytes registered. They are not an enum, because that would
-    /// change a request's layout for the worse.
+    /// The store keeps the bytes registered if there is one, and an owner beside it only counts the
+    /// buffer against a quota. Otherwise the owner keeps them.
     store: Option<Arc<BufferStore>>,
     owner: Option<Arc<Owner>>,
 }
@@ -96,6 +96,17 @@ impl Buffer {
         let start = NonNull::new(span.as_ptr()).expect("no span starts at address zero");
         let len = span.len() as u32;
         Self { start, len, capacity: len, key, domain, store: None, owner: Some(owner) }
+    }
+
+    /// Has `owner` told when this buffer of a store is dropped.
+    #[inline]
+    pub(crate) fn add_owner(&mut self, owner: &Arc<Owner>) -> Result<()> {
+        if self.owner.is_some() {
+            let message = "only a buffer from a `BufferPool` takes a quota's permit, and only one";
+            return Err(Error::invalid(message));
+        }
+        self.owner = Some(owner.clone());
+        Ok(())
     }
 
     pub(crate) fn emptied(mut self) -> Self {
@@ -234,7 +245,8 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some(store) = &self.store {
             store.put_back(FreeBuffer { start: self.start, key: self.key });
-        } else if let Some(owner) = &self.owner {
+        }
+        if let Some(owner) = &self.owner {
             // SAFETY: the span only says which bytes are free. Nothing is accessed through it.
             owner.keeper.take_back(unsafe { self.span(true) });
         }

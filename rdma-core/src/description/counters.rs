@@ -9,6 +9,7 @@
 pub struct Counters {
     pub(crate) operations: u64,
     pub(crate) bytes: u64,
+    pub(crate) doorbells: u64,
     pub(crate) failures: u64,
     pub(crate) receives: u64,
     pub(crate) received_bytes: u64,
@@ -33,13 +34,20 @@ impl Counters {
         self.bytes
     }
 
+    /// How many posts those operations took. Each post of a request, a batch or a pipeline's chain
+    /// rings one doorbell and makes one completion entry.
+    pub fn doorbells(&self) -> u64 {
+        self.doorbells
+    }
+
     /// Operations that were posted and failed, with all the others of their batches.
     pub fn failures(&self) -> u64 {
         self.failures
     }
 
     /// Messages, and writes with immediate data, that arrived. Those that a shared receive queue
-    /// took count for the device only.
+    /// took count for the device, and for a queue pair only if it is
+    /// [told](crate::QueuePair::count_shared_receive), as a connection's is.
     pub fn receives(&self) -> u64 {
         self.receives
     }

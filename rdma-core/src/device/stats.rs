@@ -28,6 +28,7 @@ impl Total {
 pub(crate) struct Stats {
     pub operations: Total,
     pub bytes: Total,
+    pub doorbells: Total,
     pub failures: Total,
     pub receives: Total,
     pub received_bytes: Total,
@@ -35,6 +36,10 @@ pub(crate) struct Stats {
     pub wake_ups: Total,
     /// Any thread may add to this one.
     pub stalls: AtomicU64,
+    /// What a shared receive queue took for this queue pair, and has counted for the device. Any
+    /// thread may add to these.
+    pub shared_receives: AtomicU64,
+    pub shared_received_bytes: AtomicU64,
 }
 
 impl Stats {
@@ -42,6 +47,7 @@ impl Stats {
         for (sum, total) in [
             (&mut sum.operations, &self.operations),
             (&mut sum.bytes, &self.bytes),
+            (&mut sum.doorbells, &self.doorbells),
             (&mut sum.failures, &self.failures),
             (&mut sum.receives, &self.receives),
             (&mut sum.received_bytes, &self.received_bytes),

@@ -9,7 +9,7 @@ mod dispatch;
 mod soft;
 mod verbs;
 
-pub(crate) use api::{CmEvent, POLL_BATCH, PostError, RequestDetails};
+pub(crate) use api::{CmEvent, POLL_BATCH, PostError, RECEIVE_CHAIN, RequestDetails};
 #[cfg(all(test, rdma_loom))]
 pub(crate) use api::{FatalErrorHandler, FlushEvent};
 pub(crate) use dispatch::{

@@ -374,7 +374,7 @@ impl CompletionQueueState {
         match handoff.recipient {
             Some(Recipient::Future) => deferred.wakes.extend(handoff.waker.map(Wake::Task)),
             Some(Recipient::Recv) => {
-                let _ = pair.received.push(key.index);
+                pair.received.push(key.index);
                 if !matches!(deferred.wakes.last(), Some(Wake::Receiver(it)) if Arc::ptr_eq(it, pair))
                 {
                     deferred.wakes.push(Wake::Receiver(pair.clone()));
@@ -401,7 +401,7 @@ impl CompletionQueueState {
                 Wake::Receiver(pair) => pair.receivers.notify_one(|| true),
                 Wake::Flushes(pair) => pair.changed.notify_all(),
                 Wake::Cancelled(pair, index) => {
-                    drop(pair.take_result(index));
+                    pair.discard_result(index);
                     self.driver.remove_waiter();
                 }
             }

@@ -7,8 +7,8 @@ use std::pin::pin;
 use std::sync::LazyLock;
 use std::task::Poll;
 
-use futures::FutureExt;
 use futures::future::{Either, select};
+use futures::{FutureExt, SinkExt, StreamExt};
 use loom::future::block_on;
 use loom::thread::JoinHandle;
 
@@ -191,6 +191,33 @@ fn a_cancelled_operation_frees_its_slot_exactly_once() {
         drainer.join().unwrap();
         assert_eq!(host.pair.try_submit(3, send(3)).unwrap_err().kind(), ErrorKind::WouldBlock);
         assert!(!host.queue.state().driver.counts().has_waiters());
+    });
+}
+
+#[test]
+fn a_sink_that_waits_for_room_gets_it_from_whoever_drains() {
+    check(2, || {
+        let (host, mut channel) = Host::new(1, true);
+        let mut sink = host.pair.sink();
+        block_on(sink.send(send(1))).unwrap();
+        host.device.complete_one();
+        let drainer = host.spawn(Host::drain);
+        host.run(&mut channel, sink.send(send(2))).unwrap();
+        drainer.join().unwrap();
+        assert_eq!(host.pair.try_submit(3, send(3)).unwrap_err().kind(), ErrorKind::WouldBlock);
+    });
+}
+
+#[test]
+fn a_pipeline_gets_a_result_that_another_thread_drains() {
+    check(2, || {
+        let (host, mut channel) = Host::new(1, false);
+        let mut pipeline = host.pair.pipeline();
+        pipeline.push(send(1)).unwrap();
+        pipeline.post();
+        let drainer = host.spawn(Host::drain);
+        assert_is_own(&host.run(&mut channel, pipeline.next()).unwrap().unwrap(), 1);
+        drainer.join().unwrap();
     });
 }
 

@@ -11,12 +11,14 @@
 //! | Module | Job |
 //! |---|---|
 //! | `queue_pair`, `receives` | The public queues |
+//! | `pipeline`, `sink`, `chain` | Keep requests in order, and post them as batches |
 //! | `operation`, `recv` | The futures of a send, a write or a read, and of a receive |
 //! | `work_queues` | Admits work after `check` has passed it, posts it, and destroys the queues |
 //! | `completion_queue`, `channel` | The public completion queue, and its driver |
 //! | `drain` | Polls the device, and hands each completion to its slot |
 //! | `state`, `slot` | What a queue pair has in flight |
 
+mod chain;
 mod channel;
 mod check;
 mod completion_options;
@@ -29,9 +31,11 @@ mod loom_models;
 mod members;
 mod operation;
 mod pair_type;
+mod pipeline;
 mod queue_pair;
 mod receives;
 mod recv;
+mod sink;
 mod slot;
 mod state;
 mod wait;
@@ -43,9 +47,11 @@ pub use completion_options::CompletionQueueOptions;
 pub use completion_queue::CompletionQueue;
 pub use operation::Operation;
 pub(crate) use pair_type::QueuePairType;
+pub use pipeline::Pipeline;
 pub use queue_pair::QueuePair;
 pub(crate) use queue_pair::WeakQueuePair;
 pub use receives::{ReceiveQueue, SharedReceiveQueue};
+pub use sink::RequestSink;
 pub use state::Tagged;
 pub use wait::Wait;
 

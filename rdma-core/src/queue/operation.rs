@@ -43,6 +43,23 @@ impl<'a> Operation<'a> {
         Self { queues, work: Some(work), claim: None, acquire: None, requests: 0, waiter }
     }
 
+    /// Posts admitted work now, without polling the device.
+    #[inline]
+    pub(super) fn start(
+        queues: &'a WorkQueues,
+        work: Work,
+        summary: Summary,
+        permit: Permit,
+    ) -> Result<Self, Failure<Work>> {
+        let mut this = Self::new(queues, work);
+        match this.post(summary, permit) {
+            Ok(Posted::Now) => {}
+            Ok(Posted::AtNextPoll) => queues.completions().kick(),
+            Err(error) => return Err(this.failure(Some(error), &Report::new(Status::SUCCESS))),
+        }
+        Ok(this)
+    }
+
     /// Whether the work is with the device. Work that is posted from now on is ordered after it.
     pub fn is_posted(&self) -> bool {
         self.claim.is_some()
@@ -137,7 +154,7 @@ impl<'a> Operation<'a> {
 
     /// Leaves posted work to the drainer. It counts as a waiter meanwhile, so that the driver
     /// watches the queue and the buffers do come back.
-    #[cold]
+    #[inline(never)]
     fn cancel(&mut self) {
         let (state, driver) = (&self.queues.state, &self.queues.completions().driver);
         if let Some(claim) = self.claim.take()
@@ -146,7 +163,7 @@ impl<'a> Operation<'a> {
             let index = claim.key().index;
             driver.add_waiter();
             if !state.slots.cancel(claim, work) {
-                drop(state.take_result(index));
+                state.discard_result(index);
                 driver.remove_waiter();
             }
         }
@@ -165,7 +182,7 @@ impl<'a> Operation<'a> {
 
 /// A receive is no future, because dropping that future would lose its message.
 #[cold]
-fn refuse_receive() -> Error {
+pub(super) fn refuse_receive() -> Error {
     Error::invalid("a receive cannot be executed; post its buffers with `post_recv`")
 }
 

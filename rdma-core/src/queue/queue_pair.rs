@@ -7,12 +7,14 @@ use std::sync::{Arc, Weak};
 use super::completion_queue::CompletionQueue;
 use super::operation::Operation;
 use super::pair_type::QueuePairType;
+use super::pipeline::Pipeline;
 use super::recv::Recv;
+use super::sink::RequestSink;
 use super::slot::{Entry, Recipient};
 use super::waiter::Waiter;
 use super::work_queues::WorkQueues;
 use crate::address::Endpoint;
-use crate::buffer::Buffers;
+use crate::buffer::{Buffer, Buffers};
 use crate::description::Counters;
 use crate::device::SlotUsage;
 use crate::error::{Error, Result};
@@ -30,11 +32,13 @@ use crate::{log, provider};
 /// the [connection manager](crate::cm). Receives can be posted before that. After any failure of a
 /// posted operation the queue pair has failed for good, and everything on it reports that cause.
 ///
-/// A result comes back in one of three ways:
+/// A result comes back in one of these ways:
 ///
 /// | Posted by | Taken from |
 /// |---|---|
 /// | [`execute`](Self::execute) | Its own future |
+/// | A [`pipeline`](Self::pipeline) | That pipeline, in order |
+/// | A [`sink`](Self::sink) | Nowhere, but [`flush`](Self::flush) reports a failure |
 /// | [`post_recv`](Self::post_recv) | [`recv`](Self::recv) |
 /// | [`submit`](Self::submit), [`submit_recv`](Self::submit_recv) | The [`CompletionQueue`], with a tag |
 ///
@@ -158,6 +162,16 @@ impl QueuePair {
         Operation::new(&self.0, work.into())
     }
 
+    /// Starts an ordered pipeline of operations, which share doorbells and completion entries.
+    pub fn pipeline(&self) -> Pipeline<'_> {
+        Pipeline::new(&self.0)
+    }
+
+    /// Starts an ordered pipeline of operations whose results and buffers are not wanted back.
+    pub fn sink(&self) -> RequestSink {
+        RequestSink::new(self.0.clone())
+    }
+
     /// Posts a request or a batch, waiting for room if need be. Its result comes out of the
     /// completion queue with `tag`, and keeps its room until it is taken there.
     ///
@@ -207,6 +221,45 @@ impl QueuePair {
     #[doc(alias = "ibv_post_recv")]
     pub fn post_recv(&self, buffers: impl Into<Buffers>) -> Result<(), Failure<Work>> {
         self.0.post_receive(buffers.into())
+    }
+
+    /// Posts a receive for each of `buffers`, as [`post_recv`](Self::post_recv) does, but up to 32
+    /// behind one doorbell. It takes buffers only while there is [room](Self::receive_room).
+    ///
+    /// # Errors
+    ///
+    /// As for `post_recv`, where `WouldBlock` means that another thread took the room meanwhile.
+    /// The buffers that were taken and not posted are dropped.
+    pub fn post_recv_all(&self, buffers: impl IntoIterator<Item = Buffer>) -> Result<()> {
+        self.0.post_receives(buffers.into_iter())
+    }
+
+    /// How many finished receives [`recv`](Self::recv) can take without polling the device.
+    #[inline]
+    pub fn finished_receives(&self) -> usize {
+        self.0.state.received.len()
+    }
+
+    /// Stops taking receives from the [`SharedReceiveQueue`](crate::SharedReceiveQueue), or starts
+    /// again. Meanwhile this queue pair's peer waits, as if no receive were posted.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the queue pair has receives of its own, and `Unsupported` on an adapter,
+    /// since verbs has no way to do this.
+    pub fn pause_shared_receives(&self, is_paused: bool) -> Result<()> {
+        if self.0.shared_receives.is_none() {
+            return Err(Error::invalid("the queue pair has no shared receive queue"));
+        }
+        self.0.provider.connected().pause_shared_receives(is_paused)
+    }
+
+    /// Adds a receive that a shared queue took for this queue pair to the queue pair's
+    /// [`counters`](Self::counters). The device has counted it already.
+    pub fn count_shared_receive(&self, receive: &Completion) {
+        let (stats, relaxed) = (&self.0.state.stats, std::sync::atomic::Ordering::Relaxed);
+        stats.shared_receives.fetch_add(1, relaxed);
+        stats.shared_received_bytes.fetch_add(receive.byte_len() as u64, relaxed);
     }
 
     /// How many more receives can be posted now. Taking a receive's result frees its room.
@@ -292,7 +345,10 @@ impl QueuePair {
     pub fn counters(&self) -> Counters {
         let mut counters = Counters::default();
         self.0.provider.connected().add_counters(&mut counters);
-        self.0.state.stats.add_to(&mut counters);
+        let (stats, relaxed) = (&self.0.state.stats, std::sync::atomic::Ordering::Relaxed);
+        stats.add_to(&mut counters);
+        counters.receives += stats.shared_receives.load(relaxed);
+        counters.received_bytes += stats.shared_received_bytes.load(relaxed);
         self.0.state.add_slots_in_use(&mut counters);
         counters
     }

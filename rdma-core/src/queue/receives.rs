@@ -4,9 +4,10 @@ use std::ops::Deref;
 
 use super::work_queues::WorkQueues;
 use super::{CompletionQueue, QueuePair, QueuePairType};
-use crate::buffer::Buffers;
+use crate::buffer::{Buffer, Buffers};
 use crate::description::Capabilities;
 use crate::error::{Error, Result};
+use crate::log;
 use crate::memory::ProtectionDomain;
 use crate::options::QueuePairOptions;
 use crate::work::{Completion, Failure, Work};
@@ -24,6 +25,11 @@ impl ReceiveQueue {
     #[inline]
     pub fn post_recv(&self, buffers: impl Into<Buffers>) -> Result<(), Failure<Work>> {
         self.0.post_recv(buffers)
+    }
+
+    /// See [`QueuePair::post_recv_all`].
+    pub fn post_recv_all(&self, buffers: impl IntoIterator<Item = Buffer>) -> Result<()> {
+        self.0.post_recv_all(buffers)
     }
 
     /// See [`QueuePair::submit_recv`].
@@ -108,7 +114,9 @@ impl SharedReceiveQueue {
             .map(|pair| Self(ReceiveQueue(pair)))
     }
 
-    /// A queue pair that takes its receives from here. The `receive_depth` is ignored.
+    /// A queue pair that takes its receives from here. Its `receive_depth` is therefore this
+    /// queue's. Adapters cannot limit one queue pair's share, so asking for any other depth than
+    /// that or the default logs a warning.
     ///
     /// # Errors
     ///
@@ -117,6 +125,13 @@ impl SharedReceiveQueue {
         let receives = &self.0.0.0;
         let (domain, queue) = (self.domain(), &receives.queue);
         options.check_for(domain.device().info())?;
+        let (asked, shared) = (options.receive_depth, receives.state.receive_depth);
+        if asked != shared && asked != QueuePairOptions::new().receive_depth {
+            log::warn!(
+                "a queue pair on a shared receive queue has that queue's `receive_depth`, \
+                 {shared}, and not {asked}; leave the option out"
+            );
+        }
         let options = options.clone().receive_depth(0);
         let create =
             || domain.raw().create_connected_pair(queue.raw(), &options, Some(&receives.provider));

@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use crossbeam_queue::ArrayQueue;
+
 use super::pair_type::QueuePairType;
 use super::slot::{Entry, SlotTable, Summary};
 use crate::description::Counters;
@@ -10,9 +12,9 @@ use crate::device::{SlotUsage, Stats, StatsRegistry};
 use crate::error::{Error, ErrorKind};
 use crate::log;
 use crate::options::QueuePairOptions;
-use crate::sync::primitive::{ArrayQueue, AtomicBool, AtomicU32, Ordering};
-use crate::sync::{Latch, Notify, Semaphore, SlotPool};
-use crate::work::{Completion, Failure, Reason, Report, Status, Work, WorkKind};
+use crate::sync::primitive::{AtomicBool, AtomicU32, Ordering};
+use crate::sync::{IndexQueue, Latch, Notify, Semaphore, SlotPool};
+use crate::work::{Completion, Failure, Reason, Report, Request, Status, Work, WorkKind};
 
 /// The tag that an operation was submitted with, and how it ended.
 pub type Tagged = (u64, Result<Completion, Failure<Work>>);
@@ -28,7 +30,7 @@ pub(super) struct QueuePairState {
     pub send_slots: SlotPool,
     pub receive_slots: SlotPool,
     /// The slots of finished untagged receives, in order of arrival.
-    pub received: ArrayQueue<u16>,
+    pub received: IndexQueue,
     /// The callers of `recv` that wait. A message wakes one of them, and stopping wakes all.
     pub receivers: Notify,
     /// Notified when a watched send finishes, or the queue pair stops.
@@ -46,10 +48,12 @@ pub(super) struct QueuePairState {
     /// Set when completions may never come, so that waiters must give up on them.
     pub abandoned: Arc<Latch<Error>>,
     pub stats: Arc<Stats>,
+    /// The emptied `Vec`s of discarded batches, which a sink builds its next chains in.
+    spare_chains: std::sync::OnceLock<Box<ArrayQueue<Vec<Request>>>>,
     /// What `recv` ends with. Once it is set, `received` grows no more.
     stopped: Latch<Error>,
     send_depth: usize,
-    receive_depth: usize,
+    pub receive_depth: usize,
     queue_room: Arc<Semaphore>,
     registry: Arc<StatsRegistry>,
 }
@@ -72,7 +76,7 @@ impl QueuePairState {
             slots: SlotTable::new(generations),
             send_slots: SlotPool::new(0..sends),
             receive_slots: SlotPool::new(sends..all),
-            received: ArrayQueue::new(options.receive_depth.max(1)),
+            received: IndexQueue::new(options.receive_depth),
             receivers: Notify::default(),
             changed: Notify::default(),
             flushes: AtomicU32::new(0),
@@ -81,6 +85,7 @@ impl QueuePairState {
             is_stopping: AtomicBool::new(false),
             abandoned: Arc::new(Latch::new()),
             stats: Arc::default(),
+            spare_chains: std::sync::OnceLock::new(),
             stopped: Latch::new(),
             send_depth: options.send_depth,
             receive_depth: options.receive_depth,
@@ -114,6 +119,7 @@ impl QueuePairState {
             (WorkKind::Probe, true) => stats.probes.add(1),
             (WorkKind::Receive | WorkKind::Probe, false) => {}
             (_, true) => {
+                stats.doorbells.add(1);
                 stats.operations.add(requests as u64);
                 stats.bytes.add(bytes);
             }
@@ -138,6 +144,22 @@ impl QueuePairState {
             return Some((tag, Err(self.failure(work, &report))));
         }
         Some((tag, Ok(Completion { work, report })))
+    }
+
+    /// Frees the slot of work that nobody waits for, and drops its buffers.
+    pub fn discard_result(&self, index: u16) {
+        if let Some((_, Ok(completion))) = self.take_result(index)
+            && let Some(spare_chains) = self.spare_chains.get()
+            && let Some(chain) = completion.into_work().into_emptied()
+        {
+            let _ = spare_chains.push(chain);
+        }
+    }
+
+    pub fn spare_chain(&self) -> Option<Vec<Request>> {
+        // A batch has two requests or more. One more is being built, and one is being discarded.
+        let new = || Box::new(ArrayQueue::new(self.send_depth / 2 + 2));
+        self.spare_chains.get_or_init(new).pop()
     }
 
     #[cold]

@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, Waker};
 
+use arrayvec::ArrayVec;
+
 use super::RawWorkQueue;
 use super::check::Rules;
 use super::completion_queue::CompletionQueue;
@@ -16,12 +18,12 @@ use super::drain::{Command, CompletionQueueState};
 use super::pair_type::QueuePairType;
 use super::slot::{Entry, Recipient, Summary};
 use super::state::QueuePairState;
-use crate::buffer::Buffers;
+use crate::buffer::{Buffer, Buffers};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::memory::ProtectionDomain;
 use crate::options::QueuePairOptions;
-use crate::provider::PostError;
+use crate::provider::{PostError, RECEIVE_CHAIN};
 use crate::sync::{Acquire, Permit};
 use crate::work::{Failure, Posted, Request, SlotKey, Work, WorkId, WorkKind};
 
@@ -84,7 +86,7 @@ impl WorkQueues {
     }
 
     #[inline(always)]
-    fn check(&self, work: &Work) -> Result<Summary> {
+    pub fn check(&self, work: &Work) -> Result<Summary> {
         if self.is_connected.load(Ordering::Acquire)
             && self.state.cause.get().is_none()
             && let Some(summary) = self.rules.check_usual(work)
@@ -173,6 +175,50 @@ impl WorkQueues {
             return self.post_detached(entry(buffers), (summary, permit), Recipient::Recv);
         }
         self.try_post(entry(buffers), Recipient::Recv)
+    }
+
+    /// Posts receives in chains, until the queue is full or `buffers` ends.
+    pub fn post_receives(&self, mut buffers: impl Iterator<Item = Buffer>) -> Result<()> {
+        let room = &self.state.receive_slots.semaphore;
+        loop {
+            let wanted = room.available().min(RECEIVE_CHAIN);
+            let chain: ArrayVec<_, RECEIVE_CHAIN> = buffers.by_ref().take(wanted).collect();
+            let is_last = chain.len() < RECEIVE_CHAIN;
+            if chain.len() > 1
+                && self.state.cause.get().is_none()
+                && chain.iter().all(|buffer| buffer.domain_id() == self.rules.domain.id())
+                && room.try_acquire(chain.len())
+            {
+                self.post_receive_chain(chain)?;
+            } else {
+                chain.into_iter().try_for_each(|buffer| self.post_receive(buffer.into()))?;
+            }
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The caller has checked the buffers, and has taken a permit for each.
+    fn post_receive_chain(&self, buffers: ArrayVec<Buffer, RECEIVE_CHAIN>) -> Result<()> {
+        let (state, mut chain) = (&*self.state, ArrayVec::<_, RECEIVE_CHAIN>::new());
+        let summary = Summary { kind: WorkKind::Receive, requests: 1, bytes: 0 };
+        for buffer in buffers {
+            let entry = Entry { work: Request::receive(buffer.into()).into(), tag: 0 };
+            let permit = state.receive_slots.take_slot();
+            let (key, entry) = state.slots.occupy(permit, entry, Recipient::Recv, summary);
+            // SAFETY: the slot cannot be taken before it has been posted.
+            let request = NonNull::from(unsafe { entry.as_ref() }.work.requests()).cast();
+            chain.push((request, WorkId::new(state.index, key)));
+        }
+        // SAFETY: each request has one buffer. Its slot keeps it until the device completes it,
+        // refuses it, or has destroyed the queue pair.
+        unsafe { self.provider.post_receives(&chain) }.map_err(|(posted, error)| {
+            for (_, id) in &chain[posted..] {
+                let _ = self.take_back(id.key(), PostError { error: error.clone(), partly: false });
+            }
+            error
+        })
     }
 
     /// Posts admitted work that no future waits for.

@@ -2,6 +2,7 @@
 
 mod drain_lock;
 mod driver_state;
+mod index_queue;
 mod latch;
 #[cfg(all(test, rdma_loom))]
 mod loom_models;
@@ -15,9 +16,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use drain_lock::DrainLock;
 pub(crate) use driver_state::{DriverState, WaiterCounts};
+pub(crate) use index_queue::IndexQueue;
 pub(crate) use latch::Latch;
 pub(crate) use notify::{Notified, Notify};
-pub(crate) use semaphore::{Acquire, Semaphore};
+pub(crate) use semaphore::{Acquire, Semaphore, Ticket};
 pub(crate) use slot_pool::{Permit, SlotPool};
 pub(crate) use unwind::{contain_panic, wake};
 

@@ -119,6 +119,11 @@ mod modelled {
             self.0.is_empty()
         }
 
+        pub fn len(&self) -> usize {
+            self.0.pushes.fetch_add(0, Ordering::Relaxed);
+            lock(&self.0.items).len()
+        }
+
         pub fn capacity(&self) -> usize {
             self.1
         }

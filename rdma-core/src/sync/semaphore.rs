@@ -99,6 +99,11 @@ impl Semaphore {
         Acquire { semaphore: self, count, ticket: None }
     }
 
+    /// Goes on with a wait that was [suspended](Acquire::suspend) on this semaphore.
+    pub fn resume(&self, Ticket { count, number }: Ticket) -> Acquire<'_> {
+        Acquire { semaphore: self, count, ticket: Some(number) }
+    }
+
     /// Wakes every waiter without granting anything, so that they can notice a failure.
     pub fn wake_all(&self) {
         let wakers: Vec<_> =
@@ -134,7 +139,19 @@ pub(crate) struct Acquire<'a> {
     ticket: Option<u64>,
 }
 
+/// A place in the wait list that borrows nothing. It must be [resumed](Semaphore::resume), or the
+/// permits that it is granted are lost.
+pub(crate) struct Ticket {
+    count: usize,
+    number: u64,
+}
+
 impl Acquire<'_> {
+    /// Keeps the place in the wait list, if there is one, for a caller that cannot keep a borrow.
+    pub fn suspend(mut self) -> Option<Ticket> {
+        self.ticket.take().map(|number| Ticket { count: self.count, number })
+    }
+
     /// Once this is ready the caller owns the permits, and polling again asks for as many more.
     #[inline]
     pub fn poll(&mut self, waker: &Waker) -> Poll<()> {

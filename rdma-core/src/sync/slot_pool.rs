@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::Semaphore;
-use super::primitive::{ArrayQueue, spin_loop};
+use super::primitive::spin_loop;
+use super::{IndexQueue, Semaphore};
 
 /// The sole right to one free slot.
 pub(crate) struct Permit(u16);
@@ -26,14 +26,13 @@ impl Permit {
 pub(crate) struct SlotPool {
     /// Its token is one free slot, so that acquiring and releasing are usually one atomic step.
     pub semaphore: Semaphore,
-    other_slots: ArrayQueue<u16>,
+    other_slots: IndexQueue,
 }
 
 impl SlotPool {
     pub fn new(slots: Range<u16>) -> Self {
-        let (semaphore, other_slots) =
-            (Semaphore::new(slots.len()), ArrayQueue::new(slots.len().max(1)));
-        slots.for_each(|index| _ = other_slots.push(index));
+        let (semaphore, other_slots) = (Semaphore::new(slots.len()), IndexQueue::new(slots.len()));
+        slots.for_each(|index| other_slots.push(index));
         Self { semaphore, other_slots }
     }
 
@@ -58,7 +57,7 @@ impl SlotPool {
     #[inline(always)]
     pub fn release(&self, Permit(index): Permit, count: usize) {
         if !self.semaphore.try_release_with_token(count, index) {
-            let _ = self.other_slots.push(index);
+            self.other_slots.push(index);
             self.semaphore.release(count);
         }
     }

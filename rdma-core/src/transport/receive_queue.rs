@@ -1,7 +1,8 @@
 //! Posted receives, in the order in which they are filled.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use super::scatter_gather::{SgList, SgQueue};
 use crate::buffer::Span;
@@ -60,22 +61,38 @@ impl ReceiveQueue {
     }
 }
 
-/// Receives that queue pairs take one at a time, each as a message begins. The queue pairs may be
-/// in different engines, hence the lock. It holds `None` once the queue has been closed.
-pub(crate) struct SharedReceiveQueue(Mutex<Option<ReceiveQueue>>);
+/// Receives that queue pairs take one at a time, each as a message begins.
+pub(crate) struct SharedReceiveQueue {
+    /// The queue pairs may be in different engines, hence the lock. It holds `None` once the queue
+    /// has been closed.
+    queue: Arc<Mutex<Option<ReceiveQueue>>>,
+    is_paused: AtomicBool,
+}
 
 impl SharedReceiveQueue {
     pub fn new(depth: usize, max_segments: usize) -> Self {
-        Self(Mutex::new(Some(ReceiveQueue::new(depth, max_segments))))
+        let queue = Arc::new(Mutex::new(Some(ReceiveQueue::new(depth, max_segments))));
+        Self { queue, is_paused: false.into() }
+    }
+
+    /// A handle to the same receives for one queue pair, which can be paused by itself.
+    pub fn for_queue_pair(&self) -> Arc<Self> {
+        Arc::new(Self { queue: self.queue.clone(), is_paused: false.into() })
+    }
+
+    /// While this handle is paused, it gives no receive.
+    pub fn pause(&self, is_paused: bool) {
+        self.is_paused.store(is_paused, Ordering::Relaxed);
     }
 
     /// Returns false if the queue has been closed.
     pub fn post(&self, id: WorkId, spans: impl IntoIterator<Item = Span>) -> bool {
-        lock(&self.0).as_mut().map(|receives| receives.push(id, spans)).is_some()
+        lock(&self.queue).as_mut().map(|receives| receives.push(id, spans)).is_some()
     }
 
     pub(super) fn move_oldest_to(&self, own: &mut ReceiveQueue) {
-        if let Some(shared) = &mut *lock(&self.0)
+        if !self.is_paused.load(Ordering::Relaxed)
+            && let Some(shared) = &mut *lock(&self.queue)
             && let Some(&(id, list)) = shared.posted.front()
         {
             own.push(id, shared.buffers.parts(list, 0, list.len));
@@ -85,6 +102,6 @@ impl SharedReceiveQueue {
 
     /// Refuses receives from now on, and returns those that are still posted.
     pub fn close(&self) -> Option<ReceiveQueue> {
-        lock(&self.0).take()
+        lock(&self.queue).take()
     }
 }

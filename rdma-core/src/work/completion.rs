@@ -77,6 +77,11 @@ impl Completion {
         self.work.requests()
     }
 
+    /// The requests that completed, to change their buffers in place.
+    pub fn requests_mut(&mut self) -> &mut [Request] {
+        self.work.requests_mut()
+    }
+
     /// The work, which can be posted again.
     #[inline]
     pub fn into_work(self) -> Work {

@@ -285,6 +285,21 @@ impl Work {
         self.into_first()?.buffers.into_first()
     }
 
+    #[inline(always)]
+    pub(crate) fn append_to(self, list: &mut Vec<Request>) {
+        match self.0 {
+            Requests::One(request) => list.push(request),
+            Requests::Batch(requests) => list.extend(requests),
+        }
+    }
+
+    /// Drops the requests, and returns the `Vec` that a batch had them in.
+    pub(crate) fn into_emptied(self) -> Option<Vec<Request>> {
+        let Requests::Batch(mut requests) = self.0 else { return None };
+        requests.clear();
+        Some(requests)
+    }
+
     #[inline]
     pub(crate) fn into_first(self) -> Option<Request> {
         match self.0 {

@@ -5,8 +5,9 @@
 //! |---|---|
 //! | `timers KEEP_ALIVE PEER_TIMEOUT` | Sets both, in milliseconds, for what follows |
 //! | `backlog COUNT` | Sets it, for what follows |
+//! | `share DEPTH` | Sets `shared_receives`, for what follows |
 //! | `listen ADDRESS` | Starts an echo server, and gives its address |
-//! | `open ADDRESS COUNT` | Makes so many connections at once, tries each, and keeps them |
+//! | `open ADDRESS COUNT` | Makes so many connections at once, tries each, and keeps them too |
 //! | `close` | Closes those |
 //! | `cycle ADDRESS COUNT` | Connects, tries the connection and closes it, so many times |
 //! | `stream ADDRESS COUNT` | Has so many full-sized messages echoed, as fast as they go |
@@ -64,6 +65,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 options = options.peer_timeout(Duration::from_millis(peer_timeout.parse()?));
             }
             ["backlog", count] => options = options.backlog(count.parse()?),
+            ["share", depth] => options = options.shared_receives(depth.parse()?),
             ["listen", address] => {
                 let listener = runtime.block_on(Listener::bind_with(address, &options))?;
                 print!("{}", listener.local_addr());
@@ -72,7 +74,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             ["open", address, count] => {
                 let (address, options) = (address.parse()?, &options);
                 let each = (0..count.parse()?).map(|seed| open(address, options, seed));
-                kept = runtime.block_on(try_join_all(each))?;
+                kept.extend(runtime.block_on(try_join_all(each))?);
             }
             ["close"] => {
                 runtime.block_on(try_join_all(

@@ -192,7 +192,8 @@ void reveal_entries(struct ibv_cq *cq);
 void discard_entries(struct ibv_cq *cq, uint32_t number);
 
 void receives_init(struct receives *receives, struct ibv_pd *pd, unsigned depth, int max_sge);
-int receives_post(struct receives *receives, struct ibv_cq *cq, struct ibv_recv_wr *wr);
+int receives_post(struct receives *receives, struct ibv_cq *cq, struct ibv_recv_wr *wr,
+                  struct ibv_recv_wr **bad);
 void receives_flush(struct receives *receives, struct ibv_cq *cq);
 // Completes the oldest receive with `bytes`, or with nothing if that is null. False if too short.
 bool receives_fill(struct receives *receives, struct ibv_cq *cq, const char *bytes,
@@ -204,6 +205,8 @@ struct ibv_qp *create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr
 void fail_pair(struct pair *pair);
 bool leads_here(const struct model *model, const struct ibv_ah_attr *address);
 
+// Whether a test has asked for the request that is being posted to be refused.
+bool refuses_next(void);
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad);
 void advance(struct pair *pair);
 void resume_stalled(void);

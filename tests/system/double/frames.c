@@ -11,7 +11,7 @@ static struct flow {
 
 static int post_wq_recv(struct ibv_wq *wq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
   REQUIRE(bad && wq->state != IBV_WQS_RESET);
-  return receives_post(&((struct work_queue *)wq)->receives, wq->cq, wr);
+  return receives_post(&((struct work_queue *)wq)->receives, wq->cq, wr, bad);
 }
 
 static struct ibv_wq *create_wq(struct ibv_context *context, struct ibv_wq_init_attr *attr) {

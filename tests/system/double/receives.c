@@ -18,9 +18,20 @@ void receives_flush(struct receives *receives, struct ibv_cq *cq) {
   }
 }
 
-int receives_post(struct receives *receives, struct ibv_cq *cq, struct ibv_recv_wr *wr) {
+static _Thread_local unsigned doorbells;
+
+// For tests: how many calls this thread has posted receives with.
+EXPORT unsigned double_receive_doorbells(void) { return doorbells; }
+
+int receives_post(struct receives *receives, struct ibv_cq *cq, struct ibv_recv_wr *wr,
+                  struct ibv_recv_wr **bad) {
+  doorbells++;
   pthread_mutex_lock(&fabric);
   for (; wr; wr = wr->next) {
+    if (refuses_next()) {
+      *bad = wr;
+      break;
+    }
     REQUIRE(receives->tail - receives->head < receives->depth && wr->num_sge <= receives->max_sge);
     struct receive *receive = &receives->ring[receives->tail++ % receives->depth];
     receive->id = wr->wr_id;
@@ -31,7 +42,7 @@ int receives_post(struct receives *receives, struct ibv_cq *cq, struct ibv_recv_
     receives_flush(receives, cq);
   resume_stalled();
   pthread_mutex_unlock(&fabric);
-  return 0;
+  return wr ? post_error(ENOMEM) : 0;
 }
 
 bool receives_fill(struct receives *receives, struct ibv_cq *cq, const char *bytes,
@@ -56,12 +67,12 @@ bool receives_fill(struct receives *receives, struct ibv_cq *cq, const char *byt
 int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
   struct pair *pair = (struct pair *)qp;
   REQUIRE(bad && pair->live && pair->state != IBV_QPS_RESET && !qp->srq);
-  return receives_post(&pair->own, qp->recv_cq, wr);
+  return receives_post(&pair->own, qp->recv_cq, wr, bad);
 }
 
 int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad) {
   REQUIRE(bad);
-  return receives_post(&((struct shared *)srq)->receives, NULL, wr);
+  return receives_post(&((struct shared *)srq)->receives, NULL, wr, bad);
 }
 
 EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attr) {

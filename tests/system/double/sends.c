@@ -15,7 +15,19 @@ EXPORT void double_refuse_after(int count, bool lasting) {
   refusal_lasts = lasting;
 }
 
-static _Thread_local unsigned fences;
+bool refuses_next(void) {
+  if (posts_left < 0 || posts_left-- > 0)
+    return false;
+  posts_left = refusal_lasts ? 0 : -1;
+  return true;
+}
+
+static _Thread_local unsigned fences, doorbells, signalled;
+
+// For tests: how many calls this thread has posted requests with, and how many of those requests
+// asked for a completion. On an adapter each is a transaction on the bus.
+EXPORT unsigned double_send_doorbells(void) { return doorbells; }
+EXPORT unsigned double_signalled_sends(void) { return signalled; }
 
 // For tests: how many fenced requests this thread has posted. Requests never overlap here.
 EXPORT unsigned double_fences(void) { return fences; }
@@ -228,9 +240,9 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **ba
   bool queued = false;
   pthread_spin_lock(&pair->lock);
   REQUIRE(pair->live && pair->state >= IBV_QPS_RTS);
+  doorbells++;
   for (; wr; wr = wr->next) {
-    if (posts_left >= 0 && posts_left-- == 0) {
-      posts_left = refusal_lasts ? 0 : -1;
+    if (refuses_next()) {
       *bad = wr;
       break;
     }
@@ -240,6 +252,7 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **ba
     REQUIRE(!(wr->send_flags & IBV_SEND_INLINE) ||
             (wr->opcode < IBV_WR_RDMA_READ && length_of(wr) <= pair->cap.max_inline_data));
     fences += wr->send_flags & IBV_SEND_FENCE;
+    signalled += (wr->send_flags & IBV_SEND_SIGNALED) != 0;
     int count = segments_used(wr->sg_list, wr->num_sge, true);
     if (count == wr->num_sge && execute_at_once(pair, wr)) {
       finish(pair, wr, pair->posted, IBV_WC_SUCCESS);

@@ -170,6 +170,20 @@ pub fn fail_polls_after(count: c_int) {
     unsafe { control::<extern "C" fn(c_int)>("double_fail_polls_after")(count) }
 }
 
+/// Makes this thread's posting take `count` more requests, and then refuse one, or all of them until
+/// this is called with -1.
+pub fn refuse_after(count: c_int, is_lasting: bool) {
+    // SAFETY: this is the function's type.
+    unsafe { control::<extern "C" fn(c_int, bool)>("double_refuse_after")(count, is_lasting) }
+}
+
+/// This thread's send doorbells, signalled sends and receive doorbells so far.
+pub fn bus_transactions() -> [u32; 3] {
+    let names = ["double_send_doorbells", "double_signalled_sends", "double_receive_doorbells"];
+    // SAFETY: this is the type of all three functions.
+    names.map(|name| unsafe { control::<extern "C" fn() -> u32>(name)() })
+}
+
 pub fn raise_device_event(device: &CStr, code: c_int) {
     // SAFETY: this is the function's type, and the name is terminated.
     unsafe {

@@ -3,6 +3,7 @@
 
 mod bystanders;
 mod device_faults;
+mod doorbells;
 mod event_loop;
 mod fixture;
 mod teardown;

@@ -12,8 +12,8 @@ pub(crate) use cm::{CmEvent, CmId, ConnectRequest, Listener, RequestDetails};
 pub(crate) use device::{Device, Registration, Window};
 pub(crate) use events::{EventSource, Subscriber, Subscribers, Subscription};
 pub(crate) use queues::{
-    CompletionQueue, ConnectedPair, DatagramPair, FatalErrorHandler, FlushEvent, POLL_BATCH,
-    PostError, QueuePair, ReceiveQueue,
+    ChainedReceive, CompletionQueue, ConnectedPair, DatagramPair, FatalErrorHandler, FlushEvent,
+    POLL_BATCH, PostError, QueuePair, RECEIVE_CHAIN, ReceiveQueue,
 };
 
 use crate::buffer::{Access, Location};

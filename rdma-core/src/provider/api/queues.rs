@@ -8,11 +8,17 @@ use std::sync::Arc;
 
 use crate::address::{DatagramAddress, Endpoint};
 use crate::description::Counters;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::work::{Fields, Posted, RawAddressHandle, RawCompletion, Request, WorkId};
 
 /// The most completions that one poll yields. Fewer means that the queue was empty.
 pub(crate) const POLL_BATCH: usize = 32;
+
+/// The most receives that one call posts.
+pub(crate) const RECEIVE_CHAIN: usize = 32;
+
+/// A receive of one buffer, and the id that it completes as.
+pub(crate) type ChainedReceive = (NonNull<Request>, WorkId);
 
 /// Called, on any thread, when the device reports that a queue has failed for good.
 pub(crate) type FatalErrorHandler = Arc<dyn Fn(Error) + Send + Sync>;
@@ -66,6 +72,18 @@ pub(crate) trait ReceiveQueue {
     /// As for [`QueuePair::post_send`].
     unsafe fn post_receive(&self, request: NonNull<Request>, id: WorkId) -> Result<(), PostError>;
 
+    /// Posts up to [`RECEIVE_CHAIN`] receives in order. A failure says how many were posted.
+    ///
+    /// # Safety
+    ///
+    /// As for [`post_receive`](Self::post_receive), for each of them.
+    unsafe fn post_receives(&self, chain: &[ChainedReceive]) -> Result<(), (usize, Error)> {
+        chain.iter().enumerate().try_for_each(|(index, &(request, id))| {
+            // SAFETY: the caller's promise is passed on.
+            unsafe { self.post_receive(request, id) }.map_err(|refusal| (index, refusal.error))
+        })
+    }
+
     /// Has `handler` called if the queue fails in a way that no completion may report.
     fn on_fatal_error(&self, _handler: FatalErrorHandler) {}
 
@@ -111,6 +129,12 @@ pub(crate) trait ConnectedPair: QueuePair {
 
     /// Fills in the retransmissions, receiver-not-ready waits and drops, as far as they are known.
     fn add_counters(&self, _counters: &mut Counters) {}
+
+    /// While paused, the queue pair answers as if its shared receive queue were empty.
+    fn pause_shared_receives(&self, _is_paused: bool) -> Result<()> {
+        let message = "an adapter cannot keep one queue pair from a shared receive queue";
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
 
     /// If shared receives can still complete after [`fail`](ReceiveQueue::fail) has returned, this
     /// tells when the last one has.

@@ -7,10 +7,10 @@ use std::ptr::NonNull;
 use super::{Either, each, either, forward};
 use crate::address::{DatagramAddress, Endpoint};
 use crate::description::Counters;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::provider::api::{
-    Backend, ConnectedPair as _, DatagramPair as _, FatalErrorHandler, FlushEvent, PostError,
-    QueuePair as _, ReceiveQueue as _,
+    Backend, ChainedReceive, ConnectedPair as _, DatagramPair as _, FatalErrorHandler, FlushEvent,
+    PostError, QueuePair as _, ReceiveQueue as _,
 };
 use crate::provider::soft::Soft;
 use crate::provider::verbs::Verbs;
@@ -121,6 +121,14 @@ impl WorkQueue {
         unsafe { any_type!(self, queue => queue.post_receive(request, id)) }
     }
 
+    /// # Safety
+    ///
+    /// As for [`post_send`](Self::post_send).
+    pub unsafe fn post_receives(&self, chain: &[ChainedReceive]) -> Result<(), (usize, Error)> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { any_type!(self, queue => queue.post_receives(chain)) }
+    }
+
     pub fn on_fatal_error(&self, handler: FatalErrorHandler) {
         any_type!(self, queue => queue.on_fatal_error(handler));
     }
@@ -148,6 +156,7 @@ impl ConnectedPair {
         fn endpoint(&self) -> Result<Endpoint>;
         fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()>;
         fn add_counters(&self, counters: &mut Counters);
+        fn pause_shared_receives(&self, is_paused: bool) -> Result<()>;
     }
 }
 

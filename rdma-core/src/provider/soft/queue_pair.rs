@@ -90,7 +90,7 @@ impl QueuePair {
             queue: queue.clone(),
             stats: Arc::new(TransportStats::new(Some(&DEVICE_STATS))),
             keys: KeyTable::for_queue_pair(keys),
-            shared_receives: shared.map(|shared| shared.receives.clone()),
+            shared_receives: shared.map(|shared| shared.receives.for_queue_pair()),
             link: OnceLock::new(),
             unconnected: Mutex::default(),
         })
@@ -204,6 +204,11 @@ impl api::ConnectedPair for QueuePair {
 
     fn add_counters(&self, counters: &mut Counters) {
         self.stats.report(counters);
+    }
+
+    fn pause_shared_receives(&self, is_paused: bool) -> Result<()> {
+        self.shared_receives.iter().for_each(|shared| shared.pause(is_paused));
+        Ok(())
     }
 }
 

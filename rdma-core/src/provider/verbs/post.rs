@@ -15,7 +15,7 @@ use super::{QueuePair, status};
 use crate::buffer::Buffer;
 use crate::error::Error;
 use crate::options::MAX_SEGMENTS;
-use crate::provider::api::{self, PostError, QueuePair as _};
+use crate::provider::api::{self, ChainedReceive, PostError, QueuePair as _, RECEIVE_CHAIN};
 use crate::work::{Posted, Request, RequestKind, WorkId};
 
 type Segments = ArrayVec<ibv_sge, MAX_SEGMENTS>;
@@ -62,6 +62,47 @@ pub(super) unsafe fn receive(
     }
     let sg_list = segments.as_mut_ptr();
     post(&mut ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge }, &mut ptr::null_mut())
+}
+
+/// Builds the linked work requests of `chain`, with `mark` added to their ids, and passes them to
+/// `post`. A failure gives how many were posted, and the device's code.
+///
+/// # Safety
+///
+/// The requests must be valid until they have been posted.
+pub(super) unsafe fn receives(
+    chain: &[ChainedReceive],
+    mark: u64,
+    post: impl FnOnce(*mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
+) -> Result<(), (usize, c_int)> {
+    let mut segments = ArrayVec::<_, RECEIVE_CHAIN>::new();
+    let mut works = ArrayVec::<_, RECEIVE_CHAIN>::new();
+    for &(request, id) in chain {
+        // SAFETY: the caller's promise.
+        let buffer = unsafe { request.as_ref() }.buffers.single();
+        let segment = buffer.and_then(|buffer| segment_of(buffer, true));
+        let (next, sg_list, num_sge) = (ptr::null_mut(), ptr::null_mut(), segment.is_some().into());
+        works.push(ibv_recv_wr { wr_id: id.0 | mark, next, sg_list, num_sge });
+        segments.push(segment.unwrap_or(NO_SEGMENT));
+    }
+    let (first, list) = (works.as_mut_ptr(), segments.as_mut_ptr());
+    // SAFETY: both arrays have an element for each request, and neither changes from here on.
+    unsafe {
+        for index in 0..chain.len() {
+            let work = first.add(index);
+            (*work).sg_list = list.add(index);
+            (*work).next = if index + 1 < chain.len() { work.add(1) } else { ptr::null_mut() };
+        }
+    }
+    let mut refused = ptr::null_mut();
+    match post(first, &mut refused) {
+        0 => Ok(()),
+        // If the driver names no request, it may have all of them.
+        code => {
+            let posted = (0..chain.len()).find(|&index| first.wrapping_add(index) == refused);
+            Err((posted.unwrap_or(chain.len()), code))
+        }
+    }
 }
 
 #[inline(always)]

@@ -236,6 +236,16 @@ impl api::ReceiveQueue for QueuePair {
             code => Err(self.refusal("a receive", code, false)),
         }
     }
+
+    unsafe fn post_receives(&self, chain: &[api::ChainedReceive]) -> Result<(), (usize, Error)> {
+        // SAFETY: the queue pair is live, and the caller answers for the requests and their memory.
+        unsafe {
+            post::receives(chain, self.receive_mark, |work, refused| {
+                (self.post_receive)(self.raw.as_ptr(), work, refused)
+            })
+        }
+        .map_err(|(posted, code)| (posted, self.refusal("a receive", code, false).error))
+    }
 }
 
 impl api::ConnectedPair for QueuePair {

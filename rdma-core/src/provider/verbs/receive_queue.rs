@@ -112,6 +112,22 @@ impl ReceiveQueue {
         })
     }
 
+    /// # Safety
+    ///
+    /// The arguments must be valid for `ibv_post_recv`.
+    #[inline]
+    unsafe fn post(&self, work: *mut ibv_recv_wr, refused: *mut *mut ibv_recv_wr) -> libc::c_int {
+        // SAFETY: the queue is live, and the rest is the caller's promise.
+        unsafe {
+            match self.raw {
+                Raw::Shared(raw, post) => post(raw.as_ptr(), work, refused),
+                Raw::Work(raw) => (*raw.as_ptr())
+                    .post_recv
+                    .map_or(libc::EOPNOTSUPP, |post| post(raw.as_ptr(), work, refused)),
+            }
+        }
+    }
+
     fn address(&self) -> usize {
         match self.raw {
             Raw::Shared(raw, _) => raw.addr().get(),
@@ -129,16 +145,18 @@ impl api::ReceiveQueue for ReceiveQueue {
     #[inline]
     unsafe fn post_receive(&self, request: NonNull<Request>, id: WorkId) -> Result<(), PostError> {
         // SAFETY: the queue is live, and the caller answers for the request and its memory.
-        let code = unsafe {
-            post::receive(request, id.0, |work, refused| match self.raw {
-                Raw::Shared(raw, post) => post(raw.as_ptr(), work, refused),
-                Raw::Work(raw) => (*raw.as_ptr())
-                    .post_recv
-                    .map_or(libc::EOPNOTSUPP, |post| post(raw.as_ptr(), work, refused)),
-            })
-        };
+        let code =
+            unsafe { post::receive(request, id.0, |work, refused| self.post(work, refused)) };
         status(code)
             .map_err(|error| PostError { error: self.error("post to", error), partly: false })
+    }
+
+    unsafe fn post_receives(&self, chain: &[api::ChainedReceive]) -> Result<(), (usize, Error)> {
+        // SAFETY: the queue is live, and the caller answers for the requests and their memory.
+        let posted = unsafe { post::receives(chain, 0, |work, refused| self.post(work, refused)) };
+        posted.or_else(|(count, code)| {
+            status(code).map_err(|error| (count, self.error("post to", error)))
+        })
     }
 
     fn on_fatal_error(&self, handler: FatalErrorHandler) {

@@ -64,12 +64,13 @@ pub(super) struct Responder {
 
 impl Responder {
     pub fn new(settings: &PairSettings) -> Self {
+        let reads = settings.reserved(QueuePairOptions::MAX_READS.into());
         Self {
             placement: Placement::new(settings),
             expected_psn: settings.receive_psn,
             msn: 0,
-            responses: VecDeque::with_capacity(QueuePairOptions::MAX_READS.into()),
-            atomic_results: VecDeque::with_capacity(QueuePairOptions::MAX_READS.into()),
+            responses: VecDeque::with_capacity(reads),
+            atomic_results: VecDeque::with_capacity(reads),
             pending_ack: PendingAck::None,
             last_out_of_order: None,
             advertised_credits: u16::MAX,

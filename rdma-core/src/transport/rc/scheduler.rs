@@ -96,7 +96,8 @@ impl Lists {
 
 #[derive(Default)]
 pub(crate) struct Scheduler {
-    pairs: FxHashMap<u32, Entry>,
+    /// The entries are boxed, because the table has up to twice as many places as entries.
+    pairs: FxHashMap<u32, Box<Entry>>,
     peers: FxHashMap<SocketAddr, PeerBuffer>,
     lists: Lists,
     receive_buffer: usize,
@@ -120,8 +121,8 @@ impl Scheduler {
         let read_chunk = read_chunk.clamp(*READ_CHUNKS.start(), *READ_CHUNKS.end());
         let pair = QueuePair::new(settings, read_chunk);
         let (charged, timer, is_ready, is_deferred, is_waiting) = Default::default();
-        self.pairs
-            .insert(number, Entry { pair, charged, timer, is_ready, is_deferred, is_waiting });
+        let entry = Entry { pair, charged, timer, is_ready, is_deferred, is_waiting };
+        self.pairs.insert(number, Box::new(entry));
         // The lists get their room now, so that the steady state allocates nothing.
         let count = self.pairs.len();
         peer.waiting.reserve(peer.pairs - peer.waiting.len());

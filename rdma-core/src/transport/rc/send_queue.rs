@@ -136,14 +136,14 @@ pub(super) struct SendQueue {
 impl SendQueue {
     pub fn new(settings: &PairSettings, read_chunk: u64) -> Self {
         Self {
-            wqes: VecDeque::with_capacity(settings.send_depth),
+            wqes: VecDeque::with_capacity(settings.reserved(settings.send_depth)),
             buffers: SgQueue::new(settings.send_depth * settings.max_segments),
             cursor: 0,
             unacked: 0,
             next_to_send: 0,
             highest_sent: 0,
             posted_end: 0,
-            reads: VecDeque::with_capacity(settings.read_depth.into()),
+            reads: VecDeque::with_capacity(settings.reserved(settings.read_depth.into())),
             read_chunk,
             write_bounds: WriteBounds::default(),
             next_ssn: 0,

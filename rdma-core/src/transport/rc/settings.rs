@@ -41,3 +41,11 @@ pub(crate) struct Retries {
     /// The timer code in this end's RNR NAKs.
     pub rnr_timer: u8,
 }
+
+impl PairSettings {
+    /// How much room a queue of at most `limit` items starts with. Queue pairs that share their
+    /// receives are many and mostly idle, so their queues grow as they are used.
+    pub(super) fn reserved(&self, limit: usize) -> usize {
+        if self.shared_receives.is_some() { limit.min(1) } else { limit }
+    }
+}

@@ -1,0 +1,66 @@
+//! rdma-core's pipeline, on tokio's cooperative budget.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures::{Stream, StreamExt};
+use rdma_core::{Completion, Failure, Work};
+use tokio::task::coop::poll_proceed;
+
+/// A chain of this many requests costs about as much as one awaited operation, and so spends as
+/// much of the task's budget.
+const RESULTS_PER_UNIT: u8 = 8;
+
+/// Operations that are posted in the order in which they were pushed, and a `Stream` of their
+/// results in that order. [`QueuePair::pipeline`](crate::QueuePair::pipeline) makes one, and has an
+/// example.
+///
+/// It dereferences to [`rdma_core::Pipeline`] for [`push`](rdma_core::Pipeline::push) and the rest.
+/// That type describes the chains in which requests are posted, failures, and cancel safety.
+#[derive(Debug)]
+#[must_use = "a pipeline posts its last requests only when polled"]
+pub struct Pipeline<'a> {
+    pipeline: rdma_core::Pipeline<'a>,
+    /// How many more polls the last unit of the budget pays for.
+    prepaid: u8,
+}
+
+impl<'a> Pipeline<'a> {
+    pub(super) fn new(pipeline: rdma_core::Pipeline<'a>) -> Self {
+        Self { pipeline, prepaid: 0 }
+    }
+}
+
+impl<'a> std::ops::Deref for Pipeline<'a> {
+    type Target = rdma_core::Pipeline<'a>;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.pipeline
+    }
+}
+
+impl std::ops::DerefMut for Pipeline<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.pipeline
+    }
+}
+
+impl Stream for Pipeline<'_> {
+    type Item = Result<Completion, Failure<Work>>;
+
+    #[inline(always)]
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.prepaid == 0 {
+            ready!(poll_proceed(cx)).made_progress();
+            self.prepaid = RESULTS_PER_UNIT;
+        }
+        self.prepaid -= 1;
+        self.pipeline.poll_next_unpin(cx)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.pipeline.size_hint()
+    }
+}

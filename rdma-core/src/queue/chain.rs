@@ -1,0 +1,82 @@
+//! Requests that wait to be posted together, behind one doorbell.
+
+use super::operation::{Operation, refuse_receive};
+use super::slot::Summary;
+use super::work_queues::WorkQueues;
+use crate::error::Result;
+use crate::sync::Permit;
+use crate::work::{Failure, Request, Work, WorkKind};
+
+/// Longer chains save little more, and delay their first request.
+pub(super) const MAX_CHAIN: usize = 32;
+
+/// Checked requests, in order.
+pub(super) struct Chain {
+    requests: Vec<Request>,
+    kind: WorkKind,
+    bytes: u64,
+}
+
+impl Chain {
+    pub fn new() -> Self {
+        Self { requests: Vec::new(), kind: WorkKind::Probe, bytes: 0 }
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    /// Appends `work`, unless `queues` could not post it.
+    #[inline(always)]
+    pub fn push(&mut self, queues: &WorkQueues, work: Work) -> Result<(), Failure<Work>> {
+        let summary = match queues.check(&work) {
+            Ok(summary) if summary.kind != WorkKind::Receive => summary,
+            refused => {
+                return Err(Failure::new(refused.err().unwrap_or_else(refuse_receive), work));
+            }
+        };
+        self.kind = match (self.kind, summary.kind) {
+            (_, kind) if self.is_empty() => kind,
+            (WorkKind::Message, _) | (_, WorkKind::Message) => WorkKind::Message,
+            _ => WorkKind::OneSided,
+        };
+        self.bytes += summary.bytes;
+        work.append_to(&mut self.requests);
+        Ok(())
+    }
+
+    /// Empties the chain. A batch takes the chain's `Vec` with it, and `spare` gives the next one.
+    #[inline]
+    pub fn take(&mut self, spare: impl FnOnce() -> Option<Vec<Request>>) -> (Work, Summary) {
+        let bytes = std::mem::take(&mut self.bytes);
+        let summary = Summary { kind: self.kind, requests: self.len(), bytes };
+        let work = match self.requests.pop_if(|_| summary.requests == 1) {
+            Some(only) => only.into(),
+            None => {
+                let next = spare().unwrap_or_else(|| Vec::with_capacity(MAX_CHAIN));
+                std::mem::replace(&mut self.requests, next).into()
+            }
+        };
+        (work, summary)
+    }
+
+    /// Posts the chain, for all of whose requests the caller has taken room. If the device refuses
+    /// it, the queue pair fails, because later requests must not be carried out in its place.
+    #[inline]
+    pub fn post<'a>(
+        &mut self,
+        queues: &'a WorkQueues,
+        permit: Permit,
+        spare: impl FnOnce() -> Option<Vec<Request>>,
+    ) -> Result<Operation<'a>, Failure<Work>> {
+        let (work, summary) = self.take(spare);
+        Operation::start(queues, work, summary, permit)
+            .inspect_err(|failure| queues.fail(failure.error().clone()))
+    }
+}
