@@ -35,15 +35,10 @@ pub(super) struct CmDriver {
 }
 
 impl CmDriver {
-    pub fn start(
-        link: Registered<Link>,
-        pair: &QueuePair,
-        keep_alive: Option<Duration>,
-        stalls: StallWatch,
-    ) -> Self {
+    pub fn start(link: Registered<Link>, pair: &QueuePair, stalls: StallWatch) -> Self {
         let (link, (_running, running)) = (Arc::new(link), watch::channel(()));
         let task = CmTask { link: link.clone(), pair: pair.clone(), _running };
-        Self { link, running, _task: Task::spawn(task.run(keep_alive, stalls)) }
+        Self { link, running, _task: Task::spawn(task.run(stalls)) }
     }
 
     pub fn link(&self) -> &Link {
@@ -72,10 +67,10 @@ struct CmTask {
 }
 
 impl CmTask {
-    async fn run(self, keep_alive: Option<Duration>, stalls: StallWatch) {
-        let checks = join(self.keep_alive(keep_alive), async {
+    async fn run(self, stalls: StallWatch) {
+        let checks = join(self.keep_alive(stalls.keep_alive), async {
             // A connection that was asked for no timers wakes nobody while it is idle.
-            if keep_alive.is_some() || stalls.timeout.is_some() {
+            if stalls.keep_alive.is_some() || stalls.timeout.is_some() {
                 stalls.run().await;
                 self.link.get().disconnect();
             }

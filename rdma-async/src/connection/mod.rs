@@ -144,11 +144,12 @@ impl Connection {
             receiver: receiver.clone(),
             waits: waits.clone(),
             timeout: options.stall_timeout,
+            keep_alive: options.keep_alive,
             peer: link.get().peer_addr(),
         };
         Self {
             demultiplexer: None,
-            cm: CmDriver::start(link, &pair, options.keep_alive, stalls),
+            cm: CmDriver::start(link, &pair, stalls),
             receiver,
             waits,
             pair,

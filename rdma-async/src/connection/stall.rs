@@ -15,8 +15,11 @@ use crate::log;
 use crate::time::sleep;
 
 /// A wait is a stall once it has made no progress for this long, or for the `stall_timeout` if that
-/// is shorter. It is also the longest time between samples.
+/// is shorter.
 const STALL_THRESHOLD: Duration = Duration::from_secs(2);
+
+/// The time between samples, at first and while something waits.
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a connection can be waiting for.
 #[derive(Clone, Copy)]
@@ -114,6 +117,7 @@ pub(super) struct StallWatch {
     pub receiver: Receiver,
     pub waits: Arc<Waits>,
     pub timeout: Option<Duration>,
+    pub keep_alive: Option<Duration>,
     pub peer: SocketAddr,
 }
 
@@ -123,14 +127,21 @@ impl StallWatch {
     pub async fn run(&self) {
         let pair = &self.receiver.pair;
         let timeout = self.timeout.unwrap_or(Duration::MAX);
-        let (threshold, interval) =
-            (timeout.min(STALL_THRESHOLD), (timeout / 4).min(STALL_THRESHOLD));
+        let (threshold, shortest) =
+            (timeout.min(STALL_THRESHOLD), (timeout / 4).min(SAMPLE_INTERVAL));
+        // Samples that find nothing come ever more rarely, until they wake an idle connection no
+        // more often than its keep-alives do.
+        let longest = self.keep_alive.filter(|_| self.timeout.is_none()).unwrap_or(shortest);
+        let mut interval = shortest;
         let (mut observed, mut is_logged) = ([None; Cause::ALL.len()], [false; Cause::ALL.len()]);
         let mut is_counted = false;
         while pair.error().is_none() {
             sleep(interval).await;
             let durations =
                 Cause::ALL.map(|cause| self.sample(cause, &mut observed[cause as usize]));
+            let is_waiting = observed.iter().any(Option::is_some);
+            interval =
+                if is_waiting { shortest } else { (2 * interval).min(longest).max(shortest) };
             let lasting =
                 |limit| Cause::ALL.into_iter().find(|&it| durations[it as usize] >= limit);
             let stall = lasting(threshold);
