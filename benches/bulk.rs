@@ -22,6 +22,8 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + 
 /// The size of each bare WRITE, and how many are in flight. The baseline is the fastest.
 const BARE: [(usize, usize); 3] = [(64 << 10, 16), (256 << 10, 16), (1 << 20, 4)];
 const PAGE: usize = 4096;
+/// With the default `send_depth`, only 256 KiB of such pages are in flight.
+const DEEP: usize = 1024;
 /// What the stream's ends write and read at a time.
 const SLICE: usize = 256 << 10;
 
@@ -32,6 +34,7 @@ enum Contender {
     WriteVector,
     Read,
     Scattered,
+    ScatteredDeep,
     Stream,
 }
 
@@ -45,6 +48,7 @@ impl Contender {
             Self::WriteVector => "transfer, write from a Vec".into(),
             Self::Read => "transfer, read".into(),
             Self::Scattered => "transfer, scattered 4 KiB pages".into(),
+            Self::ScatteredDeep => format!("the same, send_depth {DEEP}"),
             Self::Stream => "byte stream".into(),
         }
     }
@@ -54,6 +58,7 @@ impl Contender {
 struct Client {
     connection: Connection,
     stream: ByteStream,
+    deep: Connection,
     remote: RemoteRegion,
     /// Page-aligned, as the bare buffers are. A vector is not.
     memory: LocalMemory<Mapping>,
@@ -85,20 +90,23 @@ impl Client {
             vector: connection.domain().register(vec![7; len])?,
             plain: vec![7; len],
             stream: ByteStream::connect(address).await?,
+            deep: Connection::connect_with(address, &ConnectionOptions::new().send_depth(DEEP))
+                .await?,
             connection,
             remote,
         })
     }
 
     async fn run(&mut self, contender: Contender) -> Result {
-        let Self { connection, stream, remote, memory, vector, plain, buffers } = self;
+        let Self { connection, stream, deep, remote, memory, vector, plain, buffers } = self;
         let over = [&*connection];
         match contender {
             Contender::Bare(index) => write_bare(connection, *remote, &mut buffers[index]).await?,
             Contender::Write => Transfer::write(memory, *remote).over(over).await?,
             Contender::WriteVector => Transfer::write(vector, *remote).over(over).await?,
             Contender::Read => Transfer::read(memory, *remote).over(over).await?,
-            Contender::Scattered => {
+            Contender::Scattered | Contender::ScatteredDeep => {
+                let over = if matches!(contender, Contender::Scattered) { over } else { [&*deep] };
                 let count = memory.len() / PAGE;
                 let page =
                     |index| Page::new(index * PAGE, (index * 7919 % count * PAGE) as u64, PAGE);
@@ -142,6 +150,7 @@ async fn serve(address: oneshot::Sender<SocketAddr>, len: usize) -> Result {
     let target = connection.domain().expose(vec![1; len], Access::READ | Access::WRITE)?;
     connection.send_slice(&target.remote().to_bytes()).await?;
     let (mut stream, mut block) = (ByteStream::new(listener.accept().await?)?, vec![1; len]);
+    let _deep = listener.accept().await?;
     loop {
         for slice in block.chunks_mut(SLICE) {
             stream.read_exact(slice).await?;
@@ -163,8 +172,9 @@ async fn main() -> Result {
     let Ok(address) = address.await else { return server.join().expect("the server panicked") };
     let mut client = Client::connect(address, len).await?;
 
-    use Contender::{Bare, Read, Scattered, Stream, Write, WriteVector};
-    let contenders = [Bare(0), Bare(1), Bare(2), Write, Stream, WriteVector, Read, Scattered];
+    use Contender::{Bare, Read, Scattered, ScatteredDeep, Stream, Write, WriteVector};
+    let contenders =
+        [Bare(0), Bare(1), Bare(2), Write, Stream, WriteVector, Read, Scattered, ScatteredDeep];
     let mut rates = contenders.map(|_| Vec::new());
     for round in 0..=rounds {
         for (&contender, rates) in contenders.iter().zip(&mut rates) {

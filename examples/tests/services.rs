@@ -27,3 +27,8 @@ fn tonic_serves_concurrent_requests() {
 fn the_page_cache_serves_writers_and_readers() {
     serves_several_clients("page_cache", "48 values, 1128048 bytes, written and read intact");
 }
+
+#[test]
+fn the_rails_example_serves_several_peers() {
+    serves_several_clients("rails", "16 blocks of 2097152 bytes written");
+}

@@ -36,6 +36,7 @@
 //! | Get memory to send from and receive into | [`ProtectionDomain`], [`Buffer`], [`BufferPool`], [`SizeClassPool`], [`Buffers`] |
 //! | Let a peer read or write your memory | [`Grant`], [`ExposedMemory`], [`Access`], [`RemoteRegion`] |
 //! | Move large blocks of your own memory | [`Transfer`], [`LocalMemory`], [`Page`], [`Progress`], [`WriteCounter`]; and for the memory itself, [`Storage`], [`ReadOnly`], [`Mapping`], [`ForeignMemory`] |
+//! | Use several adapters as one, and outlive a link | [`Peer`], [`PeerListener`], [`PeerOptions`], [`PeerGrant`], [`RemoteMemory`], [`RailStatus`], [`RailEvent`] |
 //! | Choose and inspect a device | [`Device`], [`DeviceChoice`], [`Capabilities`], [`Limits`], [`Port`], [`DeviceEvents`] |
 //! | Handle failures, and monitor | [`Error`], [`ErrorKind`], [`Failure`], [`Status`], [`Counters`], [`Drops`] |
 //!
@@ -82,6 +83,7 @@ mod events;
 mod linger;
 mod log;
 mod queue;
+mod rails;
 mod reactor;
 mod resolve;
 mod shared_receives;
@@ -99,6 +101,7 @@ pub use queue::{
     CompletionQueue, DatagramPair, HashingPair, Pipeline, QueuePair, RawPacketPair, ReceiveQueue,
     SharedReceiveQueue,
 };
+pub use rails::{Peer, PeerGrant, PeerListener, PeerOptions, RailEvent, RailStatus};
 pub use rdma_core::resolve::NextHop;
 pub use rdma_core::{
     Access, AddressHandle, AsQueuePair, Buffer, BufferPool, Buffers, Capabilities, Clock,
@@ -106,9 +109,9 @@ pub use rdma_core::{
     Device, DeviceChoice, DeviceEvent, Drops, Endpoint, Error, ErrorKind, ExposedMemory, Failure,
     Fields, ForeignMemory, FrameOptions, Gid, GidEntry, GidKind, Grant, Guid, HugePages, Lid,
     Limits, LinkLayer, LocalMemory, Mac, Mapping, Mtu, Page, Path, Port, PortState, Progress,
-    ProtectionDomain, Provider, QueuePairOptions, ReadOnly, RemoteRegion, Request, RequestKind,
-    Result, RunningTransfer, SizeClassPool, Status, Storage, Tagged, TakeBuffer, Timestamp,
-    Transfer, VlanTag, Wait, Work,
+    ProtectionDomain, Provider, QueuePairOptions, ReadOnly, RemoteMemory, RemoteRegion, Request,
+    RequestKind, Result, RunningTransfer, SizeClassPool, Status, Storage, Tagged, TakeBuffer,
+    Timestamp, Transfer, VlanTag, Wait, Work,
 };
 pub use resolve::Resolver;
 #[cfg(any(test, fuzzing))]

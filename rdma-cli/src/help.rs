@@ -20,6 +20,7 @@ const EXAMPLES: &[&str] = &[
     "bench send --loopback --latency",
     "copy --listen 127.0.0.1:7471 --output weights.bin",
     "copy model.bin 127.0.0.1:7471",
+    "copy model.bin 10.0.0.2 10.1.0.2",
     "sa node --guid 0x0002c90300a1b2c3",
     "sa watch --json",
     "counters --lid 7",

@@ -89,3 +89,21 @@ fn the_log_is_plain_text_on_standard_error() {
     let soft = devices.as_array().unwrap().last().unwrap();
     assert_eq!([&soft["provider"], &soft["ports"][0]["link_layer"]], ["soft", "ethernet"]);
 }
+
+#[test]
+fn several_addresses_are_rails_to_one_server() {
+    let mut server = rdmactl("bench read --listen 127.0.0.1:0 --listen 127.0.0.2:0");
+    let mut server = server.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(server.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let addresses = [(); 2].map(|()| lines.next().unwrap().rsplit(' ').next().unwrap().to_owned());
+    let addresses = addresses.join(" ");
+    assert!(complaint(&format!("bench write {addresses}")).contains("serves read, not write"));
+    assert!(complaint(&format!("bench send {addresses}")).contains("`write` and `read`"));
+    assert!(complaint(&format!("bench read {addresses} --batch 2")).contains("only --size"));
+
+    let report = report(&format!("bench read {addresses} --size 1M --depth 2"));
+    let rails = report["rails"].as_array().unwrap();
+    let bytes: u64 = rails.iter().map(|rail| rail["bytes"].as_u64().unwrap()).sum();
+    assert_eq!((rails.len(), bytes), (2, report["operations"].as_u64().unwrap() << 20));
+    assert!(server.wait().unwrap().success());
+}

@@ -121,6 +121,35 @@ fn files_of_every_size_arrive_and_replace_the_output() {
 }
 
 #[test]
+fn several_addresses_are_rails_and_each_is_reported() {
+    let folder = tempdir().unwrap();
+    for len in [0, 6 * MIB + 1] {
+        let data = pattern(len, len);
+        fs::write(folder.path().join("in"), &data).unwrap();
+        let (receiver, address) = receiver(&folder);
+        let nobody = format!("{}:1", host());
+        let sent = copy(&folder, &["--json", "in", &address, &nobody, &address]).succeeds();
+        receiver.succeeds();
+        let report: serde_json::Value = serde_json::from_str(&sent).unwrap();
+        let rails = report["rails"].as_array().unwrap();
+        let bytes = Vec::from_iter(rails.iter().map(|rail| rail["bytes"].as_u64().unwrap()));
+        assert!(bytes[0] + bytes[2] == len as u64 && bytes[1] == 0, "{report}");
+        assert!(rails[1]["up"] == false && rails[1]["peer"] == nobody, "{report}");
+        assert!(fs::read(folder.path().join("out")).unwrap() == data);
+    }
+}
+
+#[test]
+fn a_receiver_that_cannot_store_tells_a_sender_on_rails_why() {
+    let (folder, mut limited) = (folder_with(8 * MIB as u64), Command::new("sh"));
+    limited.args(["-c", "trap '' XFSZ; ulimit -f 2048; exec \"$0\" \"$@\"", RDMACTL]);
+    let (receiver, address) = receiver_by(limited, &folder);
+    copy(&folder, &["in", &address, &address]).fails(&["sending to", "says", "File too large"]);
+    receiver.fails(&["nothing was stored"]);
+    assert_eq!(names(&folder), ["in"]);
+}
+
+#[test]
 fn killing_either_end_midway_fails_the_other_and_leaves_no_output() {
     for (kill_sender, signal) in [(true, Signal::KILL), (false, Signal::KILL), (false, Signal::INT)]
     {

@@ -21,6 +21,7 @@
 //! | Send, write and read | [`QueuePair`], [`QueuePairOptions`], [`Request`], [`RequestKind`], [`Work`], [`Operation`]; in order, [`Pipeline`] and [`RequestSink`] |
 //! | Share receives among connections | [`SharedReceiveQueue`], [`ReceiveQueue`], [`BufferQuota`], [`QuotaPermit`] |
 //! | Move much data | [`Transfer`], [`Page`], [`RunningTransfer`], [`Progress`], [`NoticeFilter`], [`AsQueuePair`], [`WrapsQueuePair`] |
+//! | Stripe it over several devices | [`RemoteMemory`], [`SlicedTransfer`], [`Affinity`] |
 //! | Take results in an event loop | [`CompletionQueue`], [`CompletionQueueOptions`], [`CompletionChannel`], [`Turn`], [`Wait`], [`Tagged`] |
 //! | Read a result | [`Completion`], [`Fields`], [`VlanTag`], [`Timestamp`], [`Clock`] |
 //! | Handle a failure | [`Error`], [`ErrorKind`], [`Failure`], [`Status`], [`Result`] |
@@ -87,7 +88,7 @@ pub mod wire;
 mod work;
 
 pub use address::{DatagramAddress, Endpoint, Gid, Guid, Lid, LinkLayer, Mac, Mtu, Path};
-pub use buffer::{Access, Buffer, Buffers, RemoteRegion};
+pub use buffer::{Access, Buffer, Buffers, RemoteMemory, RemoteRegion};
 pub use datagram::{Datagram, DatagramPair};
 pub use description::{
     Capabilities, Counters, DeviceEvent, Drops, GidEntry, GidKind, Limits, Port, PortState,
@@ -97,8 +98,8 @@ pub use device::{Clock, Device, DeviceChoice, DeviceEvents};
 pub use error::{Error, ErrorKind, Result};
 pub use frames::{HashingPair, RawPacketPair};
 pub use memory::{
-    BufferPool, BufferQuota, ExposedMemory, ForeignMemory, HugePages, LocalMemory, Mapping,
-    ProtectionDomain, QuotaPermit, ReadOnly, SizeClassPool, Storage, TakeBuffer,
+    Affinity, BufferPool, BufferQuota, ExposedMemory, ForeignMemory, HugePages, LocalMemory,
+    Mapping, ProtectionDomain, QuotaPermit, ReadOnly, SizeClassPool, Storage, TakeBuffer,
 };
 pub use options::{DatagramOptions, FrameOptions, QueuePairOptions};
 pub use queue::{
@@ -106,7 +107,8 @@ pub use queue::{
     ReceiveQueue, RequestSink, SharedReceiveQueue, Tagged, Turn, Wait,
 };
 pub use transfer::{
-    AsQueuePair, Grant, NoticeFilter, Page, Progress, RunningTransfer, Transfer, WrapsQueuePair,
+    AsQueuePair, Grant, NoticeFilter, Page, Progress, RunningTransfer, SlicedTransfer, Transfer,
+    WrapsQueuePair,
 };
 pub use work::{
     AddressHandle, Completion, Failure, Fields, Request, RequestKind, Status, Timestamp, VlanTag,

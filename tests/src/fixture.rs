@@ -146,3 +146,11 @@ pub fn assert_fails<T: Debug>(
         assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
     }
 }
+
+/// Waits until `count` of the peer's rails are up.
+pub async fn rails_up(peer: &rdma_async::Peer, count: usize) {
+    let mut events = peer.events();
+    while peer.rails().iter().filter(|rail| rail.is_up()).count() < count {
+        futures::StreamExt::next(&mut events).await.expect("the peer has ended");
+    }
+}

@@ -31,6 +31,7 @@ mod manual {
         guide: "../../docs/guide.md",
         mad: "../../docs/mad.md",
         memory: "../../docs/memory.md",
+        rails: "../../docs/rails.md",
         resolution: "../../docs/resolution.md",
         vnic: "../../docs/vnic.md",
         queues: "../../docs/queues.md",

@@ -25,7 +25,7 @@ const SPARE_BUFFERS: usize = 2;
 pub(super) type Established = (Prepared, Registered<Link>);
 
 /// Looks up a name's addresses. The result is never empty.
-pub(super) async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<SocketAddr>> {
+pub(crate) async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<SocketAddr>> {
     let name = format!("{address:?}");
     let (kind, problem) = match lookup_host(address).await.map(Vec::from_iter) {
         Ok(addresses) if !addresses.is_empty() => return Ok(addresses),

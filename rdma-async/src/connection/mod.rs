@@ -35,6 +35,7 @@ use tokio::net::ToSocketAddrs;
 
 use self::cm_driver::CmDriver;
 use self::demultiplexer::Demultiplexer;
+pub(crate) use self::handshake::resolve;
 use self::handshake::{Established, Prepared};
 pub use self::listener::Listener;
 pub(crate) use self::listener::until_error;

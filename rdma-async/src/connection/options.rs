@@ -47,11 +47,11 @@ pub struct ConnectionOptions {
     pub(super) receive_depth: usize,
     pub(crate) max_message_size: usize,
     pub(super) max_held_buffers: usize,
-    pub(super) private_data: Vec<u8>,
-    pub(super) connect_timeout: Duration,
+    pub(crate) private_data: Vec<u8>,
+    pub(crate) connect_timeout: Duration,
     pub(super) keep_alive: Option<Duration>,
     pub(super) stall_timeout: Option<Duration>,
-    pub(super) backlog: usize,
+    pub(crate) backlog: usize,
     /// Whether `max_message_size` or `receive_depth` has been set.
     pub(crate) has_chosen_sizes: bool,
 }
@@ -286,7 +286,7 @@ impl ConnectionOptions {
 
     /// Validates the options. A listener calls this when it binds, because otherwise every
     /// handshake would fail, and it would only log that.
-    pub(super) fn check(&self, max_private_data: usize) -> Result<()> {
+    pub(crate) fn check(&self, max_private_data: usize) -> Result<()> {
         let millis =
             |time: Option<Duration>| time.map_or(1, |it| it.as_millis().min(1 << 30) as usize);
         let shared_depth = self.shared_receives.as_ref().map_or(1, |shared| shared.depth);

@@ -1,8 +1,7 @@
 //! `rdmactl devices`
 
+use std::fmt;
 use std::os::unix::net::UnixDatagram;
-use std::path::Path;
-use std::{fmt, fs};
 
 use rdma_async::{Device, GidEntry, Port};
 use serde::Serialize;
@@ -58,7 +57,7 @@ impl DeviceReport {
             name: device.name().to_owned(),
             provider: device.provider().to_string(),
             guid: device.guid().to_string(),
-            numa_node: numa_node(&Path::new("/sys/class/infiniband").join(device.name())),
+            numa_node: device.numa_node(),
             capabilities: device
                 .capabilities()
                 .iter_names()
@@ -88,11 +87,6 @@ impl PortReport {
     }
 }
 
-/// The NUMA node of the device that has this folder in sysfs. The kernel gives -1 if it has none.
-fn numa_node(folder: &Path) -> Option<u32> {
-    fs::read_to_string(folder.join("device/numa_node")).ok()?.trim().parse().ok()
-}
-
 fn interface_name(index: u32) -> Option<String> {
     rustix::net::netdevice::index_to_name(UnixDatagram::unbound().ok()?, index).ok()
 }
@@ -118,16 +112,5 @@ impl fmt::Display for Report {
             }
         }
         Ok(())
-    }
-}
-
-#[test]
-fn a_device_has_a_numa_node_only_if_the_kernel_names_one() {
-    let folder = tempfile::tempdir().unwrap();
-    assert_eq!(numa_node(folder.path()), None);
-    fs::create_dir(folder.path().join("device")).unwrap();
-    for (text, node) in [("-1\n", None), ("1\n", Some(1))] {
-        fs::write(folder.path().join("device/numa_node"), text).unwrap();
-        assert_eq!(numa_node(folder.path()), node);
     }
 }

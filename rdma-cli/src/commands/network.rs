@@ -4,9 +4,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use rdma_async::{
-    ConnectRequest, Connection, ConnectionOptions, Device, DeviceChoice, RequestListener,
-};
+use rdma_async::{Connection, ConnectionOptions, Device, DeviceChoice};
 
 use crate::failure::{Result, Usage};
 use crate::output::{escape, print_status};
@@ -53,6 +51,10 @@ impl Network {
         })
     }
 
+    pub fn servers(&self, typed: &[Endpoint]) -> Result<Vec<Endpoint>> {
+        typed.iter().map(|address| self.server(address)).collect()
+    }
+
     /// The default options, with what the flags ask for.
     pub fn options(&self) -> Result<ConnectionOptions> {
         let mut options = ConnectionOptions::new();
@@ -93,21 +95,6 @@ pub async fn connect(server: &Endpoint, options: &ConnectionOptions) -> Result<C
             reason => format!("{server} refused the connection: {}", escape(reason)).into(),
         }
     })
-}
-
-/// Listens, and prints the address, for which scripts wait.
-pub async fn listen(address: &Endpoint, options: &ConnectionOptions) -> Result<RequestListener> {
-    let listener = RequestListener::bind_with(address.to_string(), options).await?;
-    print_status(format_args!("listening on {}", listener.local_addr()));
-    // This comes second, since scripts take the address from the first line.
-    address.remark.iter().for_each(print_status);
-    Ok(listener)
-}
-
-pub fn refuse(request: ConnectRequest, reason: &str) {
-    print_status(format_args!("refused {}: {reason}", request.peer_addr()));
-    // This fails only if the client has already given up.
-    _ = request.reject(reason.as_bytes());
 }
 
 /// One of the commands that connect to each other.

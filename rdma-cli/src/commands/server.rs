@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_async::{ConnectRequest, Connection, ConnectionOptions, ErrorKind, RequestListener};
+use rdma_async::{ConnectRequest, Connection, ConnectionOptions, Device, ErrorKind, Peer};
 use serde::Serialize;
 use tokio::task::JoinSet;
 
-use super::network::refuse;
+use super::listening::{Incoming, Listening};
+use super::rails;
 use crate::Outcome;
 use crate::failure::{Result, explain};
 use crate::interrupt::Interrupt;
@@ -35,7 +36,12 @@ pub trait Session: Send + 'static {
     /// Serves the client until it disconnects, or until the future is dropped.
     fn serve(&mut self, connection: Arc<Connection>) -> impl Future<Output = Outcome> + Send;
 
-    fn report(self, connection: &Connection) -> Self::Report;
+    /// The same for a client that has several rails.
+    fn serve_rails(&mut self, _: &Peer) -> impl Future<Output = Outcome> + Send {
+        async { Err("this command does not take several addresses".into()) }
+    }
+
+    fn report(self, client: SocketAddr, device: &Device) -> Self::Report;
 }
 
 /// All that one invocation of a client does, over however many connections.
@@ -56,7 +62,7 @@ impl Server {
     /// `admit` reads a request's private data, and returns its session or the reason to refuse it.
     pub async fn run<S: Session>(
         &self,
-        listener: RequestListener,
+        listener: Listening,
         admit: impl Fn(&[u8]) -> std::result::Result<S, String>,
     ) -> Outcome {
         let mut listener = Some(listener);
@@ -64,22 +70,32 @@ impl Server {
         // A server for one run takes the first that connects, and counts its connections here.
         let (mut only_run, mut connections) = (None, 0);
         loop {
+            let is_listening = listener.is_some();
             let next_request =
-                async { self.interrupt.unless_arrived(listener.as_ref()?.next()).await };
+                async { self.interrupt.unless_arrived(listener.as_mut()?.next()).await };
             tokio::select! {
-                request = next_request, if listener.is_some() => {
+                request = next_request, if is_listening => {
                     let Some(request) = request.transpose()? else {
                         listener = None;
                         handshakes.shutdown().await;
                         continue;
                     };
                     let is_full = handshakes.len() + sessions.len() >= MAX_CONNECTIONS;
-                    match admit(request.private_data()) {
-                        Ok(session) if is_full || only_run.is_some_and(|run| run != session.run()) => {
-                            refuse(request, "the server is busy with other clients");
+                    match (admit(request.greeting()), request) {
+                        (Ok(session), request) if is_full || only_run.is_some_and(|run| run != session.run()) => {
+                            request.refuse("the server is busy with other clients");
                         }
-                        Ok(session) => _ = handshakes.spawn(accept(request, session, self.options.clone())),
-                        Err(reason) => refuse(request, &reason),
+                        (Ok(session), Incoming::Request(request)) => {
+                            handshakes.spawn(accept(request, session, self.options.clone()));
+                        }
+                        (Ok(session), Incoming::Peer(peer, _)) => {
+                            if !self.keep_listening {
+                                listener = None;
+                                handshakes.shutdown().await;
+                            }
+                            sessions.spawn(serve_rails(session, peer, self.interrupt.clone()));
+                        }
+                        (Err(reason), request) => request.refuse(&reason),
                     }
                 }
                 Some(handshake) = handshakes.join_next() => match handshake? {
@@ -144,5 +160,18 @@ async fn serve<S: Session>(
     if outcome.is_none() {
         _ = tokio::time::timeout(CLOSE_TIMEOUT, connection.close()).await;
     }
-    (connection.peer_addr(), outcome.unwrap_or(Ok(())).map(|()| session.report(&connection)))
+    let client = connection.peer_addr();
+    (client, outcome.unwrap_or(Ok(())).map(|()| session.report(client, connection.device())))
+}
+
+async fn serve_rails<S: Session>(
+    mut session: S,
+    peer: Peer,
+    interrupt: Interrupt,
+) -> (SocketAddr, Result<S::Report>) {
+    let outcome = interrupt.unless_arrived(session.serve_rails(&peer)).await.unwrap_or(Ok(()));
+    let (client, reason) =
+        (rails::address_of(&peer), outcome.as_ref().err().map(ToString::to_string));
+    rails::close_with_reason(&peer, reason.as_deref().unwrap_or("it has stopped")).await;
+    (client, outcome.map(|()| session.report(client, peer.domain().device())))
 }

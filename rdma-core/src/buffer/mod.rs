@@ -8,6 +8,7 @@ mod bytes_interop;
 mod location;
 mod owned;
 mod remote;
+mod remote_memory;
 mod span;
 mod store;
 
@@ -17,6 +18,7 @@ pub(crate) use location::{Location, Medium};
 pub use owned::Buffer;
 pub(crate) use owned::{Owner, TakeBack};
 pub use remote::RemoteRegion;
+pub use remote_memory::RemoteMemory;
 pub(crate) use span::Span;
 pub(crate) use store::{Block, BufferStore};
 

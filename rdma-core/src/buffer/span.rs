@@ -3,6 +3,9 @@
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
+use std::sync::{Mutex, MutexGuard};
+
+use crate::sync::lock;
 
 /// A range of bytes lent to a provider. Its methods copy, and cut off what does not fit.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +29,15 @@ impl Span {
     /// During a write, no other thread may access it and no reference may point into it.
     pub unsafe fn new(start: NonNull<u8>, len: usize) -> Self {
         Self { start, len }
+    }
+
+    /// Keeps other threads from copying in memory that peers can access. The lock is chosen by the
+    /// span's start, so that all registrations of one memory, on whichever devices, share it.
+    pub fn lock_for_copy(self) -> MutexGuard<'static, ()> {
+        #[repr(align(64))]
+        struct CacheLine(Mutex<()>);
+        static LOCKS: [CacheLine; 256] = [const { CacheLine(Mutex::new(())) }; 256];
+        lock(&LOCKS[(self.address().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize].0)
     }
 
     pub fn len(self) -> usize {

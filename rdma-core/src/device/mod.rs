@@ -9,6 +9,7 @@ mod stats;
 
 use std::fmt;
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 pub use choice::DeviceChoice;
@@ -44,6 +45,12 @@ struct DeviceShared {
     info: DeviceInfo,
     provider: provider::Device,
     stats: Arc<StatsRegistry>,
+    numa_node: Option<u32>,
+}
+
+/// Reads a device's NUMA node from its class's folder in sysfs, which gives -1 if it has none.
+pub(crate) fn numa_node_in(class: &Path, name: &str) -> Option<u32> {
+    std::fs::read_to_string(class.join(name).join("device/numa_node")).ok()?.trim().parse().ok()
 }
 
 impl Device {
@@ -85,9 +92,9 @@ impl Device {
             Error::new(ErrorKind::NoDevice, message)
         })?;
         log::debug!(name, "device opened");
-        let name = name.to_owned();
-        let device =
-            Arc::new(DeviceShared { info: provider.info(), provider, stats: Arc::default() });
+        let numa_node = numa_node_in(Path::new("/sys/class/infiniband"), name);
+        let (name, info, stats) = (name.to_owned(), provider.info(), Arc::default());
+        let device = Arc::new(DeviceShared { info, provider, stats, numa_node });
         open.push((name, Arc::downgrade(&device)));
         Ok(Self(device))
     }
@@ -148,6 +155,11 @@ impl Device {
     /// none.
     pub fn vendor_id(&self) -> Option<u32> {
         self.0.info.vendor_id
+    }
+
+    /// The NUMA node that the adapter is attached to, if the kernel knows of one.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.0.numa_node
     }
 
     /// The largest queues and requests that the device takes.

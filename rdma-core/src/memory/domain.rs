@@ -35,6 +35,7 @@ pub struct ProtectionDomain(Arc<DomainShared>);
 
 struct DomainShared {
     id: u32,
+    uid: u64,
     provider: provider::Domain,
     device: Device,
 }
@@ -50,6 +51,7 @@ impl ProtectionDomain {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         Ok(Self(Arc::new(DomainShared {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            uid: crate::host::random()?.max(1),
             provider: device.raw().create_domain()?,
             device: device.clone(),
         })))
@@ -77,6 +79,12 @@ impl ProtectionDomain {
     /// The device that the domain is on.
     pub fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    /// A random number that tells this domain from all others, in any process. It is the scope of
+    /// the domain's key in a [`RemoteMemory`](crate::RemoteMemory).
+    pub fn uid(&self) -> u64 {
+        self.0.uid
     }
 
     /// Registers a buffer of `len` zeros, at most 2 GiB. Registering is slow and locks whole

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use super::storage::Pinned;
 use super::{ProtectionDomain, Storage};
-use crate::buffer::{Access, Buffer, RemoteRegion, Span};
+use crate::buffer::{Access, Buffer, RemoteMemory, RemoteRegion, Span};
 use crate::error::{Error, Result};
 use crate::work::Failure;
 
@@ -58,6 +58,21 @@ impl<T: Storage> ExposedMemory<T> {
         RemoteRegion::new(memory.address(), memory.len() as u64, key)
     }
 
+    /// Exposes the memory in `domain` too, with the same access, so that peers can reach it through
+    /// another device. Doing so again changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// As for [`ProtectionDomain::register`], and `InvalidInput` past 64 domains.
+    pub fn register_in(&self, domain: &ProtectionDomain) -> Result<()> {
+        self.pinned.register_in(domain)
+    }
+
+    /// What a peer needs to access the memory through any of the domains that it is in now.
+    pub fn remote_memory(&self) -> RemoteMemory {
+        RemoteMemory::new(self.remote(), None, self.pinned.remote_keys())
+    }
+
     /// Copies the bytes from `offset` on into `bytes`.
     ///
     /// # Errors
@@ -103,7 +118,8 @@ impl<T: Storage> ExposedMemory<T> {
         let range = self.pinned.location.part(offset, len)?;
         for done in (0..len).step_by(COPY_STEP) {
             if let Some(part) = range.get(done, COPY_STEP.min(len - done)) {
-                self.pinned.registration().exclusively(|| copy(part, done));
+                let _copying = self.pinned.location.span.lock_for_copy();
+                copy(part, done);
             }
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::ops::Range;
@@ -10,15 +11,19 @@ use std::slice;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 
-use futures::FutureExt;
-use futures::future::{select, select_all};
+use futures::future::select;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 
+use super::affinity::{Affinity, Placement};
 use super::claims::{Claim, Claims, Conflict, Purpose};
 use super::reclaim::drop_in_background;
 use super::storage::Pinned;
 use super::{BufferPool, ProtectionDomain};
-use crate::buffer::{Buffer, Location, Medium, Owner};
+use crate::buffer::{Access, Buffer, Location, Medium, Owner};
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::provider::{Window, WorkQueue};
 use crate::sync::{Latch, Notify, lock};
 
 /// What a [`LocalMemory`](super::LocalMemory) shares with the requests that name it.
@@ -30,6 +35,7 @@ pub(crate) struct Lender {
     returned: Notify,
     /// Buffers for the notices of transfers, from the first that has one.
     small_buffers: OnceLock<BufferPool>,
+    placement: Placement,
 }
 
 struct State {
@@ -42,14 +48,14 @@ struct State {
 }
 
 impl Lender {
-    pub(super) fn new(domain: &ProtectionDomain, pinned: Pinned) -> Arc<Self> {
+    pub(super) fn new(pinned: Pinned) -> Arc<Self> {
+        let (domain, returned) = (pinned.domain.clone(), Notify::default());
         let (location, key) = (pinned.location, pinned.registration().local_key());
         let state = State {
             pinned: Some(Arc::new(pinned)),
             claims: Claims::default(),
             abandoned: BTreeMap::new(),
         };
-        let (domain, returned) = (domain.clone(), Notify::default());
         Arc::new(Self {
             domain,
             location,
@@ -57,11 +63,37 @@ impl Lender {
             state: Mutex::new(state),
             returned,
             small_buffers: OnceLock::new(),
+            placement: Placement::default(),
         })
     }
 
     pub fn len(&self) -> usize {
         self.location.span.len()
+    }
+
+    /// The caller must be the memory's owner or hold a lease, which keeps the storage in place.
+    fn pinned(&self) -> Arc<Pinned> {
+        lock(&self.state).pinned.clone().expect("the storage is not taken while it is in use")
+    }
+
+    pub fn register_in(&self, domain: &ProtectionDomain) -> Result<()> {
+        if *domain == self.domain { Ok(()) } else { self.pinned().register_in(domain) }
+    }
+
+    /// The local key, if the memory is registered in `domain`.
+    pub fn key_in(&self, domain: &ProtectionDomain) -> Option<u32> {
+        if *domain == self.domain {
+            return Some(self.key);
+        }
+        lock(&self.state).pinned.as_ref()?.with_registration_in(domain, |it| it.local_key())
+    }
+
+    pub(super) fn prefer(&self, names: Vec<String>) {
+        self.placement.prefer(names);
+    }
+
+    pub fn affinity(&self, device: &Device) -> Affinity {
+        self.placement.affinity(self.location, device)
     }
 
     pub fn check_range(&self, offset: usize, len: usize) -> Result<()> {
@@ -103,8 +135,9 @@ impl Lender {
 
     /// An empty buffer of `capacity` bytes, which must be the same in every call. It comes from a
     /// pool while that lasts, because registering is slow on an adapter.
-    pub fn small_buffer(&self, capacity: usize) -> Result<Buffer> {
+    pub fn small_buffer(&self, domain: &ProtectionDomain, capacity: usize) -> Result<Buffer> {
         let pool = match self.small_buffers.get() {
+            _ if *domain != self.domain => return domain.allocate(capacity),
             Some(pool) => pool,
             None => BufferPool::growing(&self.domain, capacity, 16, 1024)
                 .map(|new| self.small_buffers.get_or_init(|| new))?,
@@ -151,8 +184,10 @@ impl Lender {
                 let is_out = lock(&self.state).abandoned.contains_key(&id);
                 if is_out { Poll::Pending } else { Poll::Ready(Ok(())) }
             });
-            let never_returned = select_all(pairs.iter().map(|pair| Box::pin(pair.wait())))
-                .map(|(cause, ..)| Err(cause.clone()));
+            let latches = FuturesUnordered::from_iter(pairs.iter().map(|pair| pair.wait()));
+            let never_returned = latches.chain(futures::stream::pending()).into_future();
+            let never_returned =
+                never_returned.map(|(cause, _)| cause.cloned().map_or(Ok(()), Err));
             select(pin!(returned), never_returned).await.factor_first().0?;
         }
         Ok(())
@@ -181,10 +216,21 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    /// The registration that windows onto the memory are made from, if it can have any. The
-    /// caller must drop the result before the lease.
-    pub fn window_base(&self) -> Option<Arc<Pinned>> {
-        lock(&self.lender.state).pinned.clone().filter(|it| it.registration().can_have_windows())
+    pub fn lender(&self) -> &Lender {
+        &self.lender
+    }
+
+    /// Makes a window onto `part` for the peer of `pair`, which is in `domain`, if the memory can
+    /// have windows there. The caller must close it before it drops the lease.
+    pub fn window(
+        &self,
+        (pair, domain): (&WorkQueue, &ProtectionDomain),
+        part: Location,
+        access: Access,
+    ) -> Option<Result<Window>> {
+        self.lender.pinned().with_registration_in(domain, |base| {
+            base.can_have_windows().then(|| base.create_window(pair.connected(), part, access))
+        })?
     }
 }
 
@@ -229,8 +275,11 @@ impl SharedLease {
     }
 
     /// Shares what `wrap` makes of the lease, which must keep that for as long as it lives.
-    pub fn wrapped<T: Send + Sync + 'static>(lease: Lease, wrap: impl FnOnce(Lease) -> T) -> Self {
-        let (id, lender) = (lease.id, lease.lender.clone());
+    pub fn wrapped<L: Borrow<Lease>, T: Send + Sync + 'static>(
+        lease: L,
+        wrap: impl FnOnce(L) -> T,
+    ) -> Self {
+        let (id, lender) = (lease.borrow().id, lease.borrow().lender.clone());
         Self {
             owner: Owner::of_views(wrap(lease), lender.location.medium == Medium::Host),
             id,
@@ -239,9 +288,9 @@ impl SharedLease {
     }
 
     /// A buffer of no bytes, which only keeps the lease for as long as a request has it.
-    pub fn empty_view(&self) -> Buffer {
+    pub fn empty_view(&self, domain: &ProtectionDomain) -> Buffer {
         // SAFETY: an empty range has no byte to claim, and none to dereference.
-        unsafe { self.view(0, 0) }
+        unsafe { self.view(0, 0, domain) }
     }
 
     /// Gives back a part of a destination before the rest.
@@ -259,15 +308,16 @@ impl SharedLease {
     ///
     /// The range must be claimed by this lease. The buffer must never be dereferenced, and so
     /// never reach a user. It may be written only if it is a destination that no other view has.
-    pub unsafe fn view(&self, offset: usize, len: u32) -> Buffer {
-        let Lender { location, key, domain, .. } = &*self.lender;
-        let span = location.span.get(offset, len as usize).expect("the range was claimed");
+    pub unsafe fn view(&self, offset: usize, len: u32, domain: &ProtectionDomain) -> Buffer {
+        let key = self.lender.key_in(domain).expect("the caller has checked the domain");
+        let span =
+            self.lender.location.span.get(offset, len as usize).expect("the range was claimed");
         // SAFETY: the lease keeps the range registered, and the caller promises the rest.
-        unsafe { Buffer::owned_by(self.owner.clone(), span, *key, domain.id()) }
+        unsafe { Buffer::owned_by(self.owner.clone(), span, key, domain.id()) }
     }
 
-    /// Leaves the lease to any views that are still posted. `pairs` has one or more latches, each
-    /// of which is set if one of their queue pairs may never give them back.
+    /// Leaves the lease to any views that are still posted. Each of `pairs` is set if one
+    /// of their queue pairs may never give them back.
     pub fn abandon(self, pairs: impl Iterator<Item = Arc<Latch<Error>>>) {
         if Arc::strong_count(&self.owner) > 1 {
             lock(&self.lender.state).abandoned.insert(self.id, pairs.collect());

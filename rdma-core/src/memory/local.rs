@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::storage::Pinned;
 use super::{Lender, ProtectionDomain, Storage};
 use crate::buffer::Access;
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::work::Failure;
 
@@ -42,7 +43,7 @@ impl<T: Storage> LocalMemory<T> {
     pub(super) fn new(domain: &ProtectionDomain, storage: T) -> Result<Self, Failure<T>> {
         // Nobody sees a byte before its completion, so the order of arrival cannot matter.
         let pinned = Pinned::new(domain, storage, Access::RELAXED_ORDERING)?;
-        Ok(Self { lender: Lender::new(domain, pinned), storage: PhantomData })
+        Ok(Self { lender: Lender::new(pinned), storage: PhantomData })
     }
 
     /// The length in bytes, which is never zero.
@@ -76,6 +77,23 @@ impl<T: Storage> LocalMemory<T> {
         change: impl FnOnce(&mut [u8]) -> R,
     ) -> Result<R> {
         self.lender.with_bytes_mut(self.bounded(range), change)
+    }
+
+    /// Registers the memory in `domain` too, so that connections on another device can use it.
+    /// Doing so again changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// As for [`ProtectionDomain::register`].
+    pub fn register_in(&self, domain: &ProtectionDomain) -> Result<()> {
+        self.lender.register_in(domain)
+    }
+
+    /// Names the devices that are closest to this memory, such as those on a GPU's PCIe switch. A
+    /// transfer over several rails then uses other devices only while none of these works. With no
+    /// devices, the memory's NUMA node decides again.
+    pub fn prefer<'a>(&self, devices: impl IntoIterator<Item = &'a Device>) {
+        self.lender.prefer(devices.into_iter().map(|device| device.name().to_owned()).collect());
     }
 
     /// Waits until the device has let go of the transfers that have been cancelled so far.

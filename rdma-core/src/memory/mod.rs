@@ -1,5 +1,6 @@
 //! Protection domains and the registered memory in them.
 
+mod affinity;
 mod buddy;
 mod claims;
 mod domain;
@@ -15,6 +16,7 @@ mod reclaim;
 mod size_classes;
 mod storage;
 
+pub use affinity::Affinity;
 pub(crate) use claims::{Conflict, Purpose};
 pub use domain::ProtectionDomain;
 pub use exposed::ExposedMemory;

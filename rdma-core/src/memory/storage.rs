@@ -4,12 +4,14 @@
 
 use std::any::Any;
 use std::ptr::NonNull;
+use std::sync::Mutex;
 
 use super::{Mapping, ProtectionDomain};
-use crate::buffer::{Access, Block, Location, Span};
+use crate::buffer::{Access, Block, Location, RemoteMemory, Span};
 use crate::error::{Error, Result};
 use crate::log;
 use crate::provider::Registration;
+use crate::sync::lock;
 use crate::work::Failure;
 
 /// Memory that can be [registered](ProtectionDomain::register) or
@@ -44,6 +46,11 @@ pub(crate) struct Pinned {
     /// a leaked box, because moving a live `Box` would assert that nothing points into it.
     parts: Option<(NonNull<dyn Any + Send>, Registration)>,
     pub location: Location,
+    /// The domain of the first registration.
+    pub domain: ProtectionDomain,
+    access: Access,
+    /// Registrations in further domains, which end together with the first.
+    others: Mutex<Vec<(ProtectionDomain, Registration)>>,
 }
 
 // SAFETY: the owner is `Send`.
@@ -71,7 +78,10 @@ impl Pinned {
             domain.raw().register(location, access)
         };
         match register() {
-            Ok(registration) => Ok(Self { parts: Some((owner, registration)), location }),
+            Ok(registration) => {
+                let (domain, others) = (domain.clone(), Mutex::default());
+                Ok(Self { parts: Some((owner, registration)), location, domain, access, others })
+            }
             // SAFETY: the box was leaked above, and no device has its bytes.
             Err(error) => Err(Failure::new(error, *unsafe { Box::from_raw(owner.as_ptr()) })),
         }
@@ -89,6 +99,41 @@ impl Pinned {
         &self.parts.as_ref().expect("withdrawing consumes the storage").1
     }
 
+    /// Registers the storage in `domain` too, with the same access, unless that has been done.
+    pub fn register_in(&self, domain: &ProtectionDomain) -> Result<()> {
+        if self.with_registration_in(domain, |_| ()).is_some() {
+            return Ok(());
+        }
+        let limit = RemoteMemory::MAX_KEYS;
+        if self.access.admits_peers() && lock(&self.others).len() + 1 >= limit {
+            return Err(Error::invalid(format!("a memory is exposed in at most {limit} domains")));
+        }
+        // Registering can take seconds, so it is done outside the lock. If two threads race, the
+        // second registration is never used, and ends with the others.
+        let registration = domain.raw().register(self.location, self.access)?;
+        lock(&self.others).push((domain.clone(), registration));
+        Ok(())
+    }
+
+    pub fn with_registration_in<R>(
+        &self,
+        domain: &ProtectionDomain,
+        use_it: impl FnOnce(&Registration) -> R,
+    ) -> Option<R> {
+        if *domain == self.domain {
+            return Some(use_it(self.registration()));
+        }
+        lock(&self.others).iter().find(|other| other.0 == *domain).map(|other| use_it(&other.1))
+    }
+
+    /// The `uid` of each domain, and the remote key there.
+    pub fn remote_keys(&self) -> Vec<(u64, u32)> {
+        let others = lock(&self.others);
+        let all = others.iter().map(|(domain, registration)| (domain, registration));
+        let all = [(&self.domain, self.registration())].into_iter().chain(all);
+        all.map(|(domain, registration)| (domain.uid(), registration.remote_key())).collect()
+    }
+
     /// Deregisters. If the device will not let go, the storage is leaked.
     pub fn into_inner<T: 'static>(mut self) -> Result<T> {
         let owner = self.withdraw().expect("withdrawing consumes the storage")?;
@@ -97,9 +142,12 @@ impl Pinned {
 
     fn withdraw(&mut self) -> Option<Result<Box<dyn Any + Send>>> {
         let (owner, registration) = self.parts.take()?;
+        let others = std::mem::take(&mut *lock(&self.others)).into_iter();
+        let ended =
+            others.map(|other| other.1.deregister()).fold(registration.deregister(), Result::and);
         // SAFETY: the box was leaked by `new`. Peers have lost access, and each local request
         // keeps this value from being consumed or dropped.
-        Some(registration.deregister().map(|()| unsafe { Box::from_raw(owner.as_ptr()) }))
+        Some(ended.map(|()| unsafe { Box::from_raw(owner.as_ptr()) }))
     }
 }
 

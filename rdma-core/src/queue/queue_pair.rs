@@ -397,6 +397,10 @@ impl QueuePair {
 pub(crate) struct WeakQueuePair(Weak<WorkQueues>);
 
 impl WeakQueuePair {
+    pub fn is(&self, pair: &QueuePair) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&pair.0)
+    }
+
     pub fn upgrade(&self) -> Option<QueuePair> {
         self.0.upgrade().map(QueuePair)
     }

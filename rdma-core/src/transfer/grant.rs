@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 use std::sync::{Arc, Mutex};
 
 use super::AsQueuePair;
-use crate::buffer::{Access, RemoteRegion};
+use crate::buffer::{Access, Location, RemoteRegion};
 use crate::error::{Error, Result};
 use crate::memory::{Lease, LocalMemory, Purpose, SharedLease, Storage};
 use crate::queue::{QueuePair, WeakQueuePair};
@@ -48,10 +48,19 @@ use crate::{log, provider};
 pub struct Grant {
     remote: RemoteRegion,
     key: Arc<Mutex<Key>>,
+    range: GrantedRange,
     /// This is `None` only inside `drop`.
     lease: Option<SharedLease>,
     pair: WeakQueuePair,
     abandoned: Arc<Latch<Error>>,
+}
+
+/// What grants that are [shared](Grant::share) have in common.
+#[derive(Clone)]
+struct GrantedRange {
+    claim: Arc<Lease>,
+    part: Location,
+    access: Access,
 }
 
 /// What makes the remote key work.
@@ -77,7 +86,7 @@ impl Key {
 
 /// Keeps the range claimed until the access has ended. A grant shares this with a posted request
 /// that binds or invalidates its window, because that request would fail without the window.
-struct Hold(Arc<Mutex<Key>>, Option<Lease>);
+struct Hold(Arc<Mutex<Key>>, Option<Arc<Lease>>);
 
 impl Drop for Hold {
     fn drop(&mut self) {
@@ -112,7 +121,7 @@ impl<T: Storage> LocalMemory<T> {
     ) -> Result<Grant> {
         let (lender, pair, range) =
             (self.lender(), connection.as_queue_pair(), self.bounded(range));
-        if *pair.domain() != lender.domain {
+        if lender.key_in(pair.domain()).is_none() {
             return Err(Error::invalid(super::OTHER_DOMAIN));
         } else if !access.admits_peers() || range.start == range.end {
             return Err(Error::invalid(
@@ -123,36 +132,59 @@ impl<T: Storage> LocalMemory<T> {
         let purpose =
             if access.lets_peers_write() { Purpose::Destination } else { Purpose::Source };
         let (lease, part) = lender.lease_range(purpose, &range)?;
-        let key = match lease.window_base() {
-            Some(base) => Key::Window(base.registration().create_window(
-                pair.raw().connected(),
-                part,
-                access,
-            )?),
-            None => Key::Registration(lender.domain.raw().register(part, access)?),
-        };
-        let remote_key = match &key {
-            Key::Window(window) => window.remote_key(),
-            Key::Registration(registration) => registration.remote_key(),
-            Key::Ended(_) => unreachable!("the key was made just now"),
-        };
-        let key = Arc::new(Mutex::new(key));
-        let grant = Grant {
-            remote: RemoteRegion::new(part.span.address(), range.len() as u64, remote_key),
-            lease: Some(SharedLease::wrapped(lease, |lease| Hold(key.clone(), Some(lease)))),
-            key,
-            pair: pair.downgrade(),
-            abandoned: pair.abandoned().clone(),
-        };
+        let grant = Grant::unbound(GrantedRange { claim: Arc::new(lease), part, access }, pair)?;
         grant.post(pair, RequestKind::BindWindow).await?;
         Ok(grant)
     }
 }
 
 impl Grant {
+    fn unbound(range: GrantedRange, pair: &QueuePair) -> Result<Self> {
+        let GrantedRange { ref claim, part, access } = range;
+        let (remote_key, key) = match claim.window((pair.raw(), pair.domain()), part, access) {
+            Some(window) => window.map(|it| (it.remote_key(), Key::Window(it))),
+            None => (pair.domain().raw().register(part, access))
+                .map(|it| (it.remote_key(), Key::Registration(it))),
+        }?;
+        let key = Arc::new(Mutex::new(key));
+        Ok(Self {
+            remote: RemoteRegion::new(part.span.address(), part.span.len() as u64, remote_key),
+            lease: Some(SharedLease::wrapped(claim.clone(), |it| Hold(key.clone(), Some(it)))),
+            key,
+            range,
+            pair: pair.downgrade(),
+            abandoned: pair.abandoned().clone(),
+        })
+    }
+
     /// What the peer needs to access the range.
     pub fn remote(&self) -> RemoteRegion {
         self.remote
+    }
+
+    /// Opens the same range, with the same access, to another connection, under a key of its own.
+    /// The memory is registered in that connection's domain if it is not yet. The range is free
+    /// again once both grants have ended.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the connection has, or if the memory cannot be registered.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`LocalMemory::grant`].
+    pub fn share<P: AsQueuePair + ?Sized>(
+        &self,
+        connection: &P,
+    ) -> impl Future<Output = Result<Self>> + Send + use<P> {
+        let (range, pair) = (self.range.clone(), connection.as_queue_pair().clone());
+        async move {
+            pair.check_connected()?;
+            range.claim.lender().register_in(pair.domain())?;
+            let grant = Self::unbound(range, &pair)?;
+            grant.post(&pair, RequestKind::BindWindow).await?;
+            Ok(grant)
+        }
     }
 
     /// Ends the access. Once this returns, the peer changes nothing more, and the range is free.
@@ -184,7 +216,8 @@ impl Grant {
             _ => None,
         };
         if let (Some(binding), Some(lease)) = (binding, &self.lease) {
-            pair.execute(Request::for_window(kind, binding, lease.empty_view())).await?;
+            pair.execute(Request::for_window(kind, binding, lease.empty_view(pair.domain())))
+                .await?;
         }
         Ok(())
     }

@@ -5,8 +5,6 @@ use std::ops::Range;
 
 /// The longest request: long enough to be efficient, and short enough to stripe evenly.
 pub(super) const PIECE: usize = 1 << 20;
-/// A batch takes no further request once it is this long.
-const BATCH_LEN: usize = 1 << 20;
 
 /// A run of bytes, of any length, and where it lies at each end of a [`Transfer`](crate::Transfer).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,33 +76,57 @@ pub(super) struct Plan {
     next: Cursor,
     /// The start and end of what has been in a batch and is not known to be done.
     open: BTreeMap<Cursor, Cursor>,
+    /// The starts of the open parts that are to be given out again.
+    retries: Vec<Cursor>,
 }
 
 impl Plan {
     /// Nothing is cut until [`next_batch`](Self::next_batch), before which the caller checks that
     /// no page's end overflows.
     pub fn new(pages: Vec<Page>, piece: usize) -> Self {
-        Self { pages, piece, next: Cursor::default(), open: BTreeMap::new() }
+        Self { pages, piece, next: Cursor::default(), open: BTreeMap::new(), retries: Vec::new() }
     }
 
     pub fn pages(&self) -> &[Page] {
         &self.pages
     }
 
-    /// Gives `each` up to `limit` pieces, and returns the name of that batch if there were any.
-    pub fn next_batch(&mut self, limit: usize, mut each: impl FnMut(Page)) -> Option<Cursor> {
-        let (start, mut count, mut len) = (self.next, 0, 0);
+    /// Gives `each` up to `limit` pieces, and no more once they have `max_len` bytes. Returns the
+    /// name of that batch if there were any.
+    pub fn next_batch(
+        &mut self,
+        limit: usize,
+        max_len: usize,
+        mut each: impl FnMut(Page),
+    ) -> Option<Cursor> {
+        let retry = self.retries.pop();
+        let (start, end) = (retry.unwrap_or(self.next), retry.map(|it| self.open[&it]));
+        let (mut reached, mut count, mut len) = (start, 0, 0);
         while count < limit
-            && len < BATCH_LEN
-            && let Some((piece, next)) = self.piece_at(self.next)
+            && len < max_len
+            && Some(reached) != end
+            && let Some((piece, next)) = self.piece_at(reached)
         {
             each(piece);
-            (self.next, count, len) = (next, count + 1, len + piece.len);
+            (reached, count, len) = (next, count + 1, len + piece.len);
+        }
+        match end {
+            None => self.next = reached,
+            Some(end) if reached < end => {
+                self.open.insert(reached, end);
+                self.retries.push(reached);
+            }
+            Some(_) => {}
         }
         (count > 0).then(|| {
-            self.open.insert(start, self.next);
+            self.open.insert(start, reached);
             start
         })
+    }
+
+    /// Makes the pieces of a batch that has failed come out of `next_batch` again.
+    pub fn retry(&mut self, batch: Cursor) {
+        self.retries.push(batch);
     }
 
     fn piece_at(&self, Cursor { page: index, offset }: Cursor) -> Option<(Page, Cursor)> {
@@ -181,7 +203,9 @@ mod tests {
             let mut finished = Vec::new();
             for _ in 0..random.u8(..30) {
                 let (mut pieces, limit) = (Vec::new(), random.usize(1..5));
-                let Some(batch) = plan.next_batch(limit, |piece| pieces.push(piece)) else { break };
+                let Some(batch) = plan.next_batch(limit, PIECE, |piece| pieces.push(piece)) else {
+                    break;
+                };
                 assert!(pieces.len() <= limit && pieces.iter().all(|p| p.len <= plan.piece));
                 let part = match random.u8(..3) {
                     0 => plan.complete(batch, None),
@@ -208,12 +232,40 @@ mod tests {
     }
 
     #[test]
+    fn each_byte_succeeds_once_however_often_its_batches_are_retried() {
+        for seed in 0..2000 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let pages = Vec::from_iter((0..6).map(|at| Page::new(at * 100, 0, random.usize(..40))));
+            let (mut plan, mut in_flight, mut done) = (Plan::new(pages.clone(), 7), vec![], vec![]);
+            loop {
+                let mut pieces = Vec::new();
+                let (limit, max_len) = (random.usize(1..5), random.usize(1..30));
+                let batch = plan.next_batch(limit, max_len, |piece| pieces.push(piece));
+                in_flight.extend(batch.map(|batch| (batch, pieces)));
+                if in_flight.is_empty() {
+                    break;
+                } else if random.bool() {
+                    let (batch, pieces) = in_flight.swap_remove(random.usize(..in_flight.len()));
+                    if random.u8(..3) == 0 {
+                        plan.retry(batch);
+                    } else {
+                        plan.complete(batch, None);
+                        done.extend(bytes(&pieces));
+                    }
+                }
+            }
+            done.sort_unstable();
+            assert_eq!((done, plan.done_and_remaining().1), (bytes(&pages), vec![]), "seed {seed}");
+        }
+    }
+
+    #[test]
     fn a_page_past_four_gibibytes_is_cut_into_bounded_batches() {
         let (mut plan, mut end) = (Plan::new(vec![Page::new(0, 7, 5 << 30)], PIECE), 0);
         let mut follow = |piece: Page| {
             assert_eq!(piece, Page::new(end, end as u64 + 7, PIECE));
             end += PIECE;
         };
-        assert_eq!(std::iter::from_fn(|| plan.next_batch(16, &mut follow)).count(), 5 << 10);
+        assert_eq!(std::iter::from_fn(|| plan.next_batch(16, PIECE, &mut follow)).count(), 5 << 10);
     }
 }

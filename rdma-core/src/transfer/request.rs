@@ -5,18 +5,14 @@ use std::marker::PhantomData;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use super::notice::{MAX_PAYLOAD, Notice};
+use super::job::{Immediate, Job, MAX_PAGE_WITH_IMMEDIATE, Regions};
+use super::notice::Notice;
 use super::plan::{PIECE, Plan};
-use super::{AsQueuePair, Page, RunningTransfer};
-use crate::buffer::RemoteRegion;
-use crate::error::{Error, Result};
-use crate::memory::{Conflict, Lender, LocalMemory, Purpose, SharedLease, Storage};
-use crate::queue::QueuePair;
+use super::{AsQueuePair, Page, RunningTransfer, SlicedTransfer};
+use crate::buffer::{RemoteMemory, RemoteRegion};
+use crate::error::Result;
+use crate::memory::{Lender, LocalMemory, Purpose, Storage};
 use crate::work::Failure;
-
-/// The longest page that can have its own immediate value. Such a page must go as one write, and
-/// every device takes a write of this length.
-const MAX_PAGE_WITH_IMMEDIATE: usize = 8 << 20;
 
 /// A copy of any size between [`LocalMemory`] and a peer's exposed memory, as one future.
 ///
@@ -55,31 +51,6 @@ pub struct Transfer<'a> {
     memories: PhantomData<&'a Lender>,
 }
 
-/// All of a transfer except its pages.
-#[derive(Clone, Default)]
-pub(super) struct Job {
-    /// Each page names one of these by its index.
-    pub regions: Vec<Regions>,
-    pub immediate: Option<Immediate>,
-    pub notice: Option<Notice>,
-    /// A mistake in building the transfer, which is reported when it is awaited.
-    mistake: Option<&'static str>,
-}
-
-/// A local memory, and the remote region that it is copied to or from.
-#[derive(Clone)]
-pub(super) struct Regions {
-    pub lender: Arc<Lender>,
-    pub purpose: Purpose,
-    pub remote: RemoteRegion,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Immediate {
-    PerConnection(u32),
-    PerPage(u32),
-}
-
 impl<'a> Transfer<'a> {
     /// Writes all of `memory` to the start of `remote`, or only some [`pages`](Self::pages).
     pub fn write<T: Storage>(memory: &'a LocalMemory<T>, remote: RemoteRegion) -> Self {
@@ -91,8 +62,25 @@ impl<'a> Transfer<'a> {
         Self::new(memory.lender(), Purpose::Destination, remote)
     }
 
+    /// Like [`write`](Self::write), for a peer that is reached over several rails. Give the result
+    /// to rdma-async's `Peer::transfer`.
+    pub fn write_to<T: Storage>(memory: &'a LocalMemory<T>, remote: &RemoteMemory) -> Self {
+        Self::write(memory, remote.with_key(0)).described_by(remote)
+    }
+
+    /// Like [`read`](Self::read), for a peer that is reached over several rails. Give the result to
+    /// rdma-async's `Peer::transfer`.
+    pub fn read_from<T: Storage>(memory: &'a LocalMemory<T>, remote: &RemoteMemory) -> Self {
+        Self::read(memory, remote.with_key(0)).described_by(remote)
+    }
+
+    fn described_by(mut self, remote: &RemoteMemory) -> Self {
+        self.job.regions[0].descriptor = Some(remote.clone());
+        self
+    }
+
     fn new(lender: &Arc<Lender>, purpose: Purpose, remote: RemoteRegion) -> Self {
-        let regions = vec![Regions { lender: lender.clone(), purpose, remote }];
+        let regions = vec![Regions { lender: lender.clone(), purpose, remote, descriptor: None }];
         let pages = vec![Page::new(0, 0, lender.len())];
         Self { job: Job { regions, ..Job::default() }, pages, memories: PhantomData }
     }
@@ -149,7 +137,8 @@ impl<'a> Transfer<'a> {
     }
 
     /// The future of the transfer, over one connection or queue pair, or striped over several: a
-    /// faster one carries more. At each end, all must be in the memory's protection domain.
+    /// faster one carries more. The memory must be registered in the domain of each, and at the peer
+    /// all must be in the domain of the remote region.
     pub fn over<P: AsQueuePair + 'a>(
         self,
         connections: impl IntoIterator<Item = &'a P>,
@@ -158,65 +147,16 @@ impl<'a> Transfer<'a> {
         let plan = Plan::new(self.pages, if is_per_page { MAX_PAGE_WITH_IMMEDIATE } else { PIECE });
         RunningTransfer::new(self.job, plan, connections.into_iter().map(P::as_queue_pair))
     }
-}
 
-impl Job {
-    /// Checks everything, so that a mistake moves no byte, and claims the pages of each region.
-    pub fn admit(&self, pages: &[Page], pairs: &[&QueuePair]) -> Result<Vec<SharedLease>> {
-        self.check(pairs).map_err(Error::invalid)?;
-        let mut ranges = vec![Vec::new(); self.regions.len()];
-        for (index, page) in pages.iter().enumerate() {
-            self.check_page(page).map_err(|error| in_page(index, &error))?;
-            ranges[page.region()].push(page.local_range());
-        }
-        let lease = |(region, (regions, ranges)): (usize, (&Regions, _))| {
-            let leased = regions.lender.lease(regions.purpose, ranges)?;
-            leased.map(SharedLease::new).map_err(|conflict: Conflict| {
-                let has_it = |it: &Page| {
-                    it.region() == region && it.local_range().contains(&conflict.offset())
-                };
-                in_page(pages.iter().rposition(has_it).unwrap_or(0), &conflict.into())
-            })
-        };
-        self.regions.iter().zip(ranges).enumerate().map(lease).collect()
+    /// Checks the transfer and claims its pages, for a scheduler that posts it slice by slice.
+    ///
+    /// # Errors
+    ///
+    /// Fails as a [`RunningTransfer`] does before any byte moves, and if the transfer has an
+    /// immediate value.
+    pub fn sliced(self) -> Result<SlicedTransfer<'a>, Failure<Progress>> {
+        SlicedTransfer::new(self.job, self.pages)
     }
-
-    fn check(&self, pairs: &[&QueuePair]) -> Result<(), &'static str> {
-        self.mistake.map_or(Ok(()), Err)?;
-        let domain = pairs.first().ok_or("a transfer needs at least one connection")?.domain();
-        if pairs.iter().any(|pair| pair.domain() != domain)
-            || self.regions.iter().any(|regions| regions.lender.domain != *domain)
-        {
-            return Err(super::OTHER_DOMAIN);
-        }
-        let reads = self.regions.iter().any(|regions| regions.purpose == Purpose::Destination);
-        if reads && self.immediate.is_some() {
-            return Err("a read cannot carry immediate data");
-        }
-        if self.notice.as_ref().is_some_and(|notice| notice.payload.len() > MAX_PAYLOAD) {
-            return Err("a notice carries at most 240 bytes; send the rest as a message");
-        }
-        Ok(())
-    }
-
-    fn check_page(&self, page: &Page) -> Result<()> {
-        let regions = self.regions.get(page.region());
-        let regions =
-            regions.ok_or_else(|| Error::invalid("it is from a transfer of more regions"))?;
-        if matches!(self.immediate, Some(Immediate::PerPage(_)))
-            && page.len() > MAX_PAGE_WITH_IMMEDIATE
-        {
-            let message =
-                "a page with its own immediate value holds at most 8 MiB; use `with_immediate`";
-            return Err(Error::invalid(message));
-        }
-        regions.remote.slice(page.remote(), page.len() as u64)?;
-        regions.lender.check_range(page.local(), page.len())
-    }
-}
-
-fn in_page(index: usize, error: &Error) -> Error {
-    Error::new(error.kind(), format!("page {index}: {error}"))
 }
 
 impl fmt::Debug for Transfer<'_> {
@@ -231,13 +171,13 @@ pub struct Progress {
     done: Vec<Page>,
     remaining: Vec<Page>,
     failed_connection: Option<usize>,
-    job: AssertUnwindSafe<Job>,
+    job: AssertUnwindSafe<Box<Job>>,
 }
 
 impl Progress {
     pub(super) fn new(job: &Job, plan: &Plan, failed_connection: Option<usize>) -> Self {
         let (done, remaining) = plan.done_and_remaining();
-        Self { done, remaining, failed_connection, job: AssertUnwindSafe(job.clone()) }
+        Self { done, remaining, failed_connection, job: AssertUnwindSafe(Box::new(job.clone())) }
     }
 
     /// What is known to have arrived.
@@ -262,7 +202,7 @@ impl Progress {
     /// It fails with `InvalidInput` if a memory has been released or dropped meanwhile, or if the
     /// transfer had an immediate value.
     pub fn resume(&self) -> Transfer<'static> {
-        let mut job = self.job.clone();
+        let mut job = Job::clone(&self.job);
         if job.immediate.is_some() {
             job.mistake = Some(
                 "a transfer with an immediate value cannot be resumed, because the target would \

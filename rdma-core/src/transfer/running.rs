@@ -8,10 +8,10 @@ use std::time::Instant;
 
 use futures::{FutureExt, Stream};
 
+use super::job::{Immediate, Job};
 use super::plan::{Cursor, Plan};
-use super::request::{Immediate, Job, Regions};
 use super::{Page, Progress, notice};
-use crate::buffer::{Buffers, RemoteRegion};
+use crate::buffer::Buffers;
 use crate::error::{Error, Result};
 use crate::memory::{Purpose, SharedLease};
 use crate::queue::{Operation, QueuePair};
@@ -19,6 +19,8 @@ use crate::work::{Failure, Request, Work};
 
 /// How many batches are in flight on each queue pair. Together they fill at most its send queue.
 const WINDOW: usize = 4;
+/// A batch takes no further request once it is this long.
+const BATCH_LEN: usize = 1 << 20;
 /// Passes over the queue pairs in one poll, after which other tasks get to run.
 const ROUNDS: usize = 2 * WINDOW;
 
@@ -148,7 +150,8 @@ impl<'a> RunningTransfer<'a> {
         let (scheduler, is_new) = (&mut self.scheduler, matches!(self.phase, Phase::New));
         if is_new {
             let pairs = Vec::from_iter(self.stripes.iter().map(|stripe| stripe.pair));
-            scheduler.leases = scheduler.job.admit(scheduler.plan.pages(), &pairs)?;
+            scheduler.job.check_pairs(&pairs).map_err(Error::invalid)?;
+            scheduler.leases = scheduler.job.claim(scheduler.plan.pages())?;
             self.phase = Phase::Data;
         } else if !matches!(self.phase, Phase::Data) {
             return Poll::Ready(Ok(()));
@@ -188,8 +191,9 @@ impl<'a> RunningTransfer<'a> {
     fn poll_notice(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let job = &mut self.scheduler.job;
         if let (Phase::Data, Some(notice)) = (&self.phase, &mut job.notice) {
-            let buffer = job.regions[0].lender.small_buffer(notice::MAX_LEN)?;
-            let sending = self.stripes[0].pair.execute(notice.request(buffer, Instant::now())?);
+            let pair = self.stripes[0].pair;
+            let buffer = job.regions[0].lender.small_buffer(pair.domain(), notice::MAX_LEN)?;
+            let sending = pair.execute(notice.request(buffer, Instant::now())?);
             self.phase = Phase::Notice(Box::new(sending));
         }
         let Phase::Notice(sending) = &mut self.phase else { return Poll::Ready(Ok(())) };
@@ -254,32 +258,17 @@ impl Stripe<'_> {
             return None;
         }
         let limit = (self.pair.send_depth() / WINDOW).max(1);
-        let add = |piece: Page| spare.push(request(job, &leases[piece.region()], piece));
-        if let Some(batch) = plan.next_batch(limit, add) {
+        let add = |piece: Page| {
+            let (lease, key) = (&leases[piece.region()], job.regions[piece.region()].remote.key());
+            spare.push(job.request(lease, piece, self.pair.domain(), key));
+        };
+        if let Some(batch) = plan.next_batch(limit, BATCH_LEN, add) {
             return Some((Some(batch), std::mem::take(spare).into()));
         }
         let Some(Immediate::PerConnection(value)) = job.immediate else { return None };
         let write = Request::write(Buffers::default(), job.regions.first()?.remote);
         (!std::mem::replace(&mut self.has_sent_immediate, true))
             .then(|| (None, write.with_immediate(value).into()))
-    }
-}
-
-fn request(job: &Job, lease: &SharedLease, piece: Page) -> Request {
-    // SAFETY: the piece is from the pages that the lease claims, and the plan yields each piece
-    // once. The request only goes to a queue pair, and is dropped unseen when it comes back. It
-    // writes the buffer only if the claim is a destination, whose pages do not overlap.
-    #[allow(unsafe_code)]
-    let buffer = unsafe { lease.view(piece.local(), piece.len() as u32) };
-    let Regions { purpose, remote, .. } = &job.regions[piece.region()];
-    let address = remote.address().wrapping_add(piece.remote());
-    let remote = RemoteRegion::new(address, piece.len() as u64, remote.key());
-    match (purpose, job.immediate) {
-        (Purpose::Destination, _) => Request::read(buffer, remote),
-        (_, Some(Immediate::PerPage(value))) => {
-            Request::write(buffer, remote).with_immediate(value)
-        }
-        _ => Request::write(buffer, remote),
     }
 }
 

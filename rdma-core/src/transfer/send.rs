@@ -28,7 +28,7 @@ impl<T: Storage> LocalMemory<T> {
         connection: &(impl AsQueuePair + ?Sized),
     ) -> Result<()> {
         let (pair, range) = (connection.as_queue_pair(), self.bounded(range));
-        if *pair.domain() != self.lender().domain {
+        if self.lender().key_in(pair.domain()).is_none() {
             return Err(Error::invalid(super::OTHER_DOMAIN));
         } else if range.len() > MAX_LEN {
             let len = range.len();
@@ -40,7 +40,7 @@ impl<T: Storage> LocalMemory<T> {
         // SAFETY: the lease claims the range, which is short enough. The request only reads it, and
         // is dropped unseen when it comes back.
         #[allow(unsafe_code)]
-        let view = unsafe { lease.view(range.start, range.len() as u32) };
+        let view = unsafe { lease.view(range.start, range.len() as u32, pair.domain()) };
         let _sending = Sending(Some(lease), pair);
         pair.execute(Request::send(view)).await?;
         Ok(())

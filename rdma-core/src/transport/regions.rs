@@ -1,18 +1,16 @@
 //! The memory regions that peers may access, by remote key.
 
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use rustc_hash::FxHashMap;
 
 use crate::buffer::{Access, Span};
-use crate::sync::lock;
 use crate::wire::roce::Reth;
 
 pub(crate) struct Region {
     pub access: Access,
-    /// Engines and the memory's owner hold this lock for each copy.
-    pub memory: Mutex<Span>,
+    pub memory: Span,
 }
 
 /// Memory as a peer's request names it. Nothing about it has been checked.
@@ -95,7 +93,7 @@ impl KeyTable {
         let regions =
             of_domain.filter(|it| it.contains_key(&range.key)).unwrap_or_else(|| self.read());
         let region = regions.get(&range.key).filter(|region| region.access.contains(access))?;
-        let memory = lock(&region.memory);
+        let (memory, _copying) = (region.memory, region.memory.lock_for_copy());
         let offset = usize::try_from(range.address.checked_sub(memory.address())?).ok()?;
         memory.get(offset, range.len as usize).map(copy)
     }
@@ -104,7 +102,7 @@ impl KeyTable {
     #[cfg(any(test, fuzzing))]
     pub(super) fn expose(&self, memory: Span, access: Access) -> u32 {
         let key = 4 * (1 + self.read().len() as u32);
-        assert!(self.insert(key, &Arc::new(Region { access, memory: Mutex::new(memory) })));
+        assert!(self.insert(key, &Arc::new(Region { access, memory })));
         key
     }
 }

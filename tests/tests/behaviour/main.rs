@@ -16,6 +16,7 @@ mod options;
 mod own_memory;
 mod pipelines;
 mod queue_pairs;
+mod rails;
 mod shared_connections;
 mod shared_receives;
 mod size_classes;

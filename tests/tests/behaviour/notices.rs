@@ -22,7 +22,9 @@ async fn link(listener: &Listener, counter: &WriteCounter) -> (Arc<Connection>, 
 
 #[test]
 fn each_resumed_transfer_gives_one_notice_with_every_page_in_place() {
-    const PAGES: usize = 24;
+    // This many pages take several polls, so that most cuts come before the end.
+    const PAGES: usize = 72;
+    const PAGE: usize = 64;
     run(async {
         let (listener, counter) = (listener(&options()).await, WriteCounter::new());
         let mut links = vec![link(&listener, &counter).await, link(&listener, &counter).await];
@@ -30,22 +32,24 @@ fn each_resumed_transfer_gives_one_notice_with_every_page_in_place() {
         let source = domain.register(vec![0; PAGES * PAGE]).unwrap();
         let target = domain.expose(vec![0; PAGES * PAGE], Access::WRITE).unwrap();
         let pages = (0..PAGES).map(|index| Page::new(index * PAGE, (index * PAGE) as u64, PAGE));
-        let (mut random, mut round, mut resumed, mut notices_cut) =
+        let (mut random, mut round, mut resumed, mut most_polls) =
             (fastrand::Rng::with_seed(1), 0, 0, 0);
-        while resumed < scaled(1000) || notices_cut == 0 {
+        while resumed < scaled(1000) {
             round += 1;
             let data = pattern(round, PAGES * PAGE);
             source.with_bytes_mut(.., |bytes| bytes.copy_from_slice(&data)).unwrap();
             let writers = Vec::from_iter(links.iter().map(|link| link.0.clone()));
-            let (cut, polls) = (random.usize(..2), random.usize(..8));
+            let (cut, fatal_poll) = (random.usize(..2), random.usize(1..most_polls.max(2)));
             let write = async {
                 let transfer = Transfer::write(&source, target.remote()).pages(pages.clone());
                 let mut running = transfer.with_notice(&round.to_be_bytes()).over(&writers);
                 // The link is cut after a random number of the transfer's own wake-ups.
-                let mut polls = (0..polls).rev();
+                let mut polls = 0;
                 let result = std::future::poll_fn(|cx| {
                     let polled = running.poll_unpin(cx);
-                    if polls.next() == Some(0) {
+                    polls += 1;
+                    most_polls = most_polls.max(polls);
+                    if polls == fatal_poll && polled.is_pending() {
                         writers[cut].queue_pair().fail(Error::new(ErrorKind::PeerLost, "cut"));
                     }
                     polled
@@ -54,7 +58,6 @@ fn each_resumed_transfer_gives_one_notice_with_every_page_in_place() {
                 assert_eq!(failure.failed_connection(), Some(cut));
                 failure.resume().over([&writers[1 - cut]]).await.unwrap();
                 resumed += 1;
-                notices_cut += usize::from(failure.into_inner().unwrap().remaining().is_empty());
             };
             let check = async {
                 assert_eq!(counter.notice().await.unwrap(), round.to_be_bytes());
@@ -73,6 +76,40 @@ fn each_resumed_transfer_gives_one_notice_with_every_page_in_place() {
         }
         drop(links);
         assert_fails(counter.notice().await, ErrorKind::Disconnected, &[]);
+    });
+}
+
+#[test]
+fn a_notice_that_arrives_again_on_a_slower_link_is_dropped() {
+    run(async {
+        let (listener, counter) =
+            (listener(&options().receive_depth(1)).await, WriteCounter::new());
+        let [(slow, slow_target), (fast, _fast_target)] =
+            [link(&listener, &counter).await, link(&listener, &counter).await];
+        // These fill the target's queue, the task that feeds it and its one receive, so a notice has to wait.
+        for _ in 0..3 {
+            slow.send_slice(b"unread").await.unwrap();
+        }
+        let source = slow.domain().register(vec![7; 8]).unwrap();
+        let target = slow.domain().expose(vec![0; 8], Access::WRITE).unwrap();
+        let mut first =
+            Transfer::write(&source, target.remote()).with_notice(b"once").over([&slow]);
+        // The notice is posted by the poll after the one that finishes the data, if not by that one.
+        while !first.progress().remaining().is_empty() {
+            assert!(futures::poll!(&mut first).is_pending());
+            tokio::task::yield_now().await;
+        }
+        assert!(futures::poll!(&mut first).is_pending());
+        first.progress().resume().over([&fast]).await.unwrap();
+        assert_eq!(counter.notice().await.unwrap(), b"once");
+
+        let read_all = async { while *message(&slow_target).await != *b"last" {} };
+        let send_last = async {
+            first.await.unwrap();
+            slow.send_slice(b"last").await.unwrap();
+        };
+        tokio::join!(read_all, send_last);
+        assert!(counter.notice().now_or_never().is_none());
     });
 }
 

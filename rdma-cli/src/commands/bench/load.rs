@@ -13,7 +13,7 @@ use super::peer::{GONE, Peer};
 use super::plan::{Operation, Plan};
 use crate::failure::{Error, Result};
 
-const LONGEST_LATENCY_NS: u64 = 3_600_000_000_000;
+pub const LONGEST_LATENCY_NS: u64 = 3_600_000_000_000;
 
 /// A queue pair, and the memory at its far end.
 #[derive(Clone)]

@@ -5,6 +5,7 @@ mod load;
 mod measure;
 mod peer;
 mod plan;
+mod rails;
 mod report;
 mod serve;
 
@@ -17,7 +18,8 @@ use rdma_async::{ConnectionOptions, Device, Wait};
 use self::measure::Client;
 use self::peer::Peer;
 use self::plan::{MAX_BYTES_IN_FLIGHT, Operation, Plan};
-use self::report::Row;
+use self::report::{Report, Row};
+use super::listening::Listening;
 use super::network::{self, Network};
 use super::server::Server;
 use crate::Outcome;
@@ -33,12 +35,14 @@ pub struct Arguments {
     #[command(flatten)]
     format: Format,
     operation: Operation,
-    /// The server to measure against. The port is 7471 by default
+    /// The server to measure against. The port is 7471 by default. Several addresses are rails to
+    /// one server, over which each write or read is striped
     #[arg(value_name = "ADDR[:PORT]", value_parser = network::remote)]
-    server: Option<Endpoint>,
-    /// Serve one run, as its client asks, and exit. A port alone means every IPv4 address
+    server: Vec<Endpoint>,
+    /// Serve one run, as its client asks, and exit. A port alone means every IPv4 address. Repeat
+    /// this for several addresses
     #[arg(long, value_name = "ADDR[:PORT]", value_parser = network::local)]
-    listen: Option<Endpoint>,
+    listen: Vec<Endpoint>,
     /// Serve any number of runs, until Ctrl-C
     #[arg(short, long, conflicts_with_all = ["server", "loopback"])]
     keep_listening: bool,
@@ -151,16 +155,37 @@ pub async fn run(arguments: &Arguments) -> Outcome {
     let plan = arguments.plan(&sizes)?;
     let options = arguments.network.options()?.wait(arguments.wait());
     let interrupt = Interrupt::catch()?;
-    if let Some(address) = &arguments.listen {
-        return listen(address, options, interrupt, arguments).await;
+    if !arguments.listen.is_empty() {
+        return listen(options, interrupt, arguments).await;
+    } else if arguments.server.len() > 1 {
+        let servers = arguments.network.servers(&arguments.server)?;
+        let connecting = rails::Client::connect(&servers, &options, plan);
+        let client = interrupt.unless_arrived(connecting).await.ok_or("interrupted")??;
+        sweep(arguments, &interrupt, async |size, time| {
+            client.measure(size, time, &interrupt).await
+        })
+        .await?;
+        return client.close().await;
     }
 
     let connecting = async { Client::new(connect(arguments, &options, plan).await?, plan).await };
     let client = interrupt.unless_arrived(connecting).await.ok_or("interrupted")??;
+    sweep(arguments, &interrupt, async |size, time| client.measure(size, time, &interrupt).await)
+        .await?;
+    client.close().await
+}
+
+/// Measures and prints each size.
+async fn sweep(
+    arguments: &Arguments,
+    interrupt: &Interrupt,
+    measure: impl AsyncFn(u32, Duration) -> Result<Report>,
+) -> Outcome {
+    let sizes = arguments.sizes();
     let is_table = sizes.len() > 1;
     let duration = arguments.seconds.unwrap_or(Duration::from_secs(if is_table { 1 } else { 3 }));
     for (index, &size) in sizes.iter().enumerate() {
-        let report = client.measure(size, duration, &interrupt).await?;
+        let report = measure(size, duration).await?;
         if is_table && !arguments.format.json {
             output::line(Row { report: &report, is_first: index == 0 })?;
         } else {
@@ -170,16 +195,15 @@ pub async fn run(arguments: &Arguments) -> Outcome {
             break;
         }
     }
-    client.close().await
+    Ok(())
 }
 
 async fn listen(
-    address: &Endpoint,
     options: ConnectionOptions,
     interrupt: Interrupt,
     arguments: &Arguments,
 ) -> Outcome {
-    let listener = network::listen(address, &options).await?;
+    let listener = Listening::new(&arguments.listen, &options).await?;
     // These are not refused, because scripts give both ends the same flags, as perftest needs.
     let flags = arguments.client_flags().join(", ");
     if !flags.is_empty() {
@@ -198,7 +222,7 @@ async fn connect(
     plan: Plan,
 ) -> Result<Vec<Peer>> {
     let mut peers = Vec::new();
-    if let Some(server) = &arguments.server {
+    if let Some(server) = arguments.server.first() {
         let server = arguments.network.server(server)?;
         for _ in 0..plan.queue_pairs {
             peers.push(Peer::connect(&server, options.clone(), plan).await?);

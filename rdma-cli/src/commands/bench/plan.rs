@@ -85,6 +85,11 @@ impl Plan {
         (self.depth * self.batch) as usize
     }
 
+    /// Whether the run is single operations in one direction on one queue pair.
+    pub fn is_plain(self) -> bool {
+        self.batch == 1 && self.queue_pairs == 1 && !self.bidirectional
+    }
+
     pub fn echoes(self) -> bool {
         self.operation == Operation::Send && self.latency
     }

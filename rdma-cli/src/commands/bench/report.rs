@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::load::Measurement;
 use super::plan::Plan;
+use crate::commands::rails::RailsReport;
 
 /// What one end did over one or more queue pairs.
 pub struct Throughput {
@@ -37,6 +38,8 @@ pub struct Report {
     server_bytes_per_s: Option<f64>,
     #[serde(flatten)]
     latency: Option<Latency>,
+    #[serde(skip_serializing_if = "RailsReport::is_empty")]
+    rails: RailsReport,
 }
 
 #[derive(Serialize)]
@@ -70,7 +73,12 @@ impl Report {
                 p999_us: micros(0.999),
                 max_us: micros(1.0),
             }),
+            rails: RailsReport::default(),
         }
+    }
+
+    pub fn with_rails(self, rails: RailsReport) -> Self {
+        Self { rails, ..self }
     }
 
     fn write_conditions(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -107,7 +115,7 @@ impl fmt::Display for Report {
             write!(f, "\nmedian {p50_us:.2} µs, 99th percentile {p99_us:.2} µs, ")?;
             write!(f, "99.9th {p999_us:.2} µs, maximum {max_us:.2} µs")?;
         }
-        Ok(())
+        self.rails.fmt(f)
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rdma_async::{Connection, ConnectionOptions, ErrorKind};
+use rdma_async::{Connection, ConnectionOptions, Device, ErrorKind};
 use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
@@ -60,9 +60,12 @@ impl Session for Admitted {
         task.join_all().await.into_iter().collect()
     }
 
-    fn report(self, connection: &Connection) -> Served {
-        let device = connection.device().name().to_owned();
-        Served { plan: self.plan, client: connection.peer_addr(), device }
+    async fn serve_rails(&mut self, peer: &rdma_async::Peer) -> Outcome {
+        super::rails::serve(peer, self.plan).await
+    }
+
+    fn report(self, client: SocketAddr, device: &Device) -> Served {
+        Served { plan: self.plan, client, device: device.name().to_owned() }
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdma_async::{
-    Access, Completion, Connection, ConnectionOptions, ExposedMemory, Mapping, ProtectionDomain,
+    Access, Completion, ConnectRequest, Connection, ConnectionOptions, ExposedMemory, Mapping,
+    ProtectionDomain,
 };
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -12,7 +13,8 @@ use tokio::time::timeout;
 use super::files::Output;
 use super::protocol::{self, CHUNK, Reply, WINDOW};
 use super::{Progress, Report, Result};
-use crate::commands::network::{self, Program};
+use crate::commands::listening::{Incoming, Listening};
+use crate::commands::network::Program;
 use crate::values::address::Endpoint;
 
 /// How long to try to deliver the last reply. The copy has succeeded or failed by then regardless.
@@ -22,15 +24,31 @@ const LAST_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// because a WRITE to revoked memory would end the connection before the sender hears the reason.
 type Window = Arc<ExposedMemory<Mapping>>;
 
-pub async fn run(address: &Endpoint, output: Output, options: ConnectionOptions) -> Result<Report> {
+pub async fn run(
+    addresses: &[Endpoint],
+    output: Output,
+    options: ConnectionOptions,
+) -> Result<Report> {
     let after_failure = output.after_failure();
-    let (connection, window, file_len) = accept(address, options).await?;
+    let mut listening = Listening::new(addresses, &options).await?;
+    let (sender, file_len) = next_sender(&mut listening).await?;
+    let (connection, window) = match sender {
+        Incoming::Request(request) => accept(request, options).await?,
+        Incoming::Peer(peer, _) => {
+            drop(listening);
+            return super::rails::receive(peer, file_len, output).await;
+        }
+    };
+    drop(listening);
     let progress = Progress::new(file_len)?;
     let (reply, outcome) =
         match receive(&connection, window.clone(), output, file_len, &progress).await {
-            Ok(checksum) => (Reply::Stored, Ok(progress.report(&connection, checksum))),
+            Ok(checksum) => (
+                Reply::Stored,
+                Ok(progress.report(connection.peer_addr(), connection.device(), checksum)),
+            ),
             Err(cause) => {
-                let text = progress.explain("receiving from", &connection, &cause);
+                let text = progress.explain("receiving from", connection.peer_addr(), &cause);
                 (Reply::Failed(cause.to_string()), Err(format!("{text}; {after_failure}").into()))
             }
         };
@@ -42,25 +60,27 @@ pub async fn run(address: &Endpoint, output: Output, options: ConnectionOptions)
     outcome
 }
 
-/// Waits for a sender, and rejects clients that are not `rdmactl copy`.
-async fn accept(
-    address: &Endpoint,
-    options: ConnectionOptions,
-) -> Result<(Connection, Window, u64)> {
-    let listener = network::listen(address, &options).await?;
+/// Waits for a sender, and refuses clients that are not `rdmactl copy`. Returns the file's length too.
+async fn next_sender(listening: &mut Listening) -> Result<(Incoming, u64)> {
     loop {
-        let request = listener.next().await?;
-        let Some(file_len) = protocol::parse_offer(request.private_data()) else {
-            let reason = (Program::Copy.check_client(request.private_data()).err())
-                .unwrap_or_else(|| "the client is another version of `rdmactl copy`".into());
-            network::refuse(request, &reason);
-            continue;
-        };
-        let domain = ProtectionDomain::new(request.device())?;
-        let window = domain.expose(Mapping::new(WINDOW)?, Access::WRITE)?;
-        let options = options.domain(&domain).private_data(protocol::answer(window.remote()));
-        return Ok((request.accept(&options).await?, Arc::new(window), file_len));
+        let client = listening.next().await?;
+        if let Some(file_len) = protocol::parse_offer(client.greeting()) {
+            return Ok((client, file_len));
+        }
+        let reason = (Program::Copy.check_client(client.greeting()).err())
+            .unwrap_or_else(|| "the client is another version of `rdmactl copy`".into());
+        client.refuse(&reason);
     }
+}
+
+async fn accept(
+    request: ConnectRequest,
+    options: ConnectionOptions,
+) -> Result<(Connection, Window)> {
+    let domain = ProtectionDomain::new(request.device())?;
+    let window = domain.expose(Mapping::new(WINDOW)?, Access::WRITE)?;
+    let options = options.domain(&domain).private_data(protocol::answer(window.remote()));
+    Ok((request.accept(&options).await?, Arc::new(window)))
 }
 
 async fn receive(

@@ -25,8 +25,9 @@ pub async fn run(path: &Path, address: &Endpoint, options: ConnectionOptions) ->
     })?;
     let progress = Progress::new(input.len())?;
     let sent = send(&connection, window, input, &progress).await;
-    let checksum = sent.map_err(|cause| progress.explain("sending to", &connection, cause))?;
-    let report = progress.report(&connection, checksum);
+    let checksum =
+        sent.map_err(|cause| progress.explain("sending to", connection.peer_addr(), cause))?;
+    let report = progress.report(connection.peer_addr(), connection.device(), checksum);
     // The file is stored, so nothing that goes wrong now matters.
     let _ = connection.close().await;
     Ok(report)

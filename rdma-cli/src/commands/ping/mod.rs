@@ -3,13 +3,15 @@
 mod protocol;
 mod report;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdma_async::{Connection, ConnectionOptions};
+use rdma_async::{Connection, ConnectionOptions, Device};
 
 use self::protocol::{Client, MAX_SIZE};
 use self::report::{Report, Statistics};
+use super::listening::Listening;
 use super::network::{self, Network, Program};
 use super::server::{Server, Session};
 use crate::Outcome;
@@ -64,7 +66,7 @@ pub async fn run(arguments: &Arguments) -> Outcome {
     let (options, interrupt) = (arguments.network.options()?, Interrupt::catch()?);
     match (&arguments.listen, &arguments.server) {
         (Some(address), _) => {
-            let listener = network::listen(address, &options).await?;
+            let listener = Listening::new(std::slice::from_ref(address), &options).await?;
             let &Arguments { keep_listening, format, .. } = arguments;
             let admit = |data: &[u8]| Program::Ping.check_client(data).map(|()| Answered(0));
             Server { options, keep_listening, format, interrupt }.run(listener, admit).await
@@ -88,8 +90,8 @@ impl Session for Answered {
         Ok(protocol::serve(&connection, &mut self.0).await?)
     }
 
-    fn report(self, connection: &Connection) -> Report {
-        Report::Served { count: self.0, client: connection.peer_addr() }
+    fn report(self, client: SocketAddr, _: &Device) -> Report {
+        Report::Served { count: self.0, client }
     }
 }
 

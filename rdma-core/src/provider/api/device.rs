@@ -41,9 +41,6 @@ pub(crate) trait Registration {
 
     fn remote_key(&self) -> u32;
 
-    /// Runs `access` while no other thread of this process touches the memory.
-    fn exclusively(&self, access: impl FnOnce());
-
     fn can_have_windows(&self) -> bool;
 
     /// After success no peer reaches the memory.

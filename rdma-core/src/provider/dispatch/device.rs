@@ -130,7 +130,6 @@ impl Registration {
         fn local_key(&self) -> u32;
         fn remote_key(&self) -> u32;
         fn can_have_windows(&self) -> bool;
-        fn exclusively(&self, access: impl FnOnce());
     }
 
     pub fn create_window(

@@ -1,19 +1,17 @@
 //! An embedded memory registration. Only memory that peers may access needs a key.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use crate::buffer::{Access, Location, Medium};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host;
 use crate::provider::api;
-use crate::sync::lock;
 use crate::transport::{KeyTable, Region};
 
 pub(crate) struct Registration(Option<Exposed>);
 
 struct Exposed {
     key: u32,
-    region: Arc<Region>,
     keys: Arc<KeyTable>,
 }
 
@@ -27,11 +25,11 @@ impl Registration {
         if !access.admits_peers() {
             return Ok(Self(None));
         }
-        let region = Arc::new(Region { access, memory: Mutex::new(memory.span) });
+        let region = Arc::new(Region { access, memory: memory.span });
         loop {
             let key = host::random()? as u32;
             if keys.insert(key, &region) {
-                return Ok(Self(Some(Exposed { key, region, keys: keys.clone() })));
+                return Ok(Self(Some(Exposed { key, keys: keys.clone() })));
             }
         }
     }
@@ -50,13 +48,8 @@ impl api::Registration for Registration {
         true
     }
 
-    fn exclusively(&self, access: impl FnOnce()) {
-        let _memory = self.0.as_ref().map(|exposed| lock(&exposed.region.memory));
-        access();
-    }
-
     fn deregister(self) -> Result<()> {
-        if let Some(Exposed { key, keys, .. }) = self.0 {
+        if let Some(Exposed { key, keys }) = self.0 {
             keys.remove(key);
         }
         Ok(())

@@ -53,8 +53,6 @@ pub(crate) struct Registration {
     pub(super) raw: NonNull<ibv_mr>,
     keys: (u32, u32),
     can_have_windows: bool,
-    /// This keeps two threads from copying in the memory at once. It cannot hold off the adapter.
-    copying: Mutex<()>,
     pub(super) domain: Arc<Domain>,
 }
 
@@ -111,7 +109,7 @@ impl Registration {
         }?;
         // SAFETY: the region was just made.
         let keys = unsafe { (raw.as_ref().lkey, raw.as_ref().rkey) };
-        Ok(Self { raw, keys, can_have_windows, copying: Mutex::new(()), domain: domain.clone() })
+        Ok(Self { raw, keys, can_have_windows, domain: domain.clone() })
     }
 }
 
@@ -154,11 +152,6 @@ impl api::Registration for Registration {
 
     fn can_have_windows(&self) -> bool {
         self.can_have_windows
-    }
-
-    fn exclusively(&self, access: impl FnOnce()) {
-        let _copying = lock(&self.copying);
-        access();
     }
 
     fn deregister(self) -> Result<()> {

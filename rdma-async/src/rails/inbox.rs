@@ -1,0 +1,49 @@
+//! Puts a peer's messages back in order, and drops the repeats that a failover causes. No I/O.
+
+use std::collections::BTreeMap;
+
+/// How many messages a sender may be ahead of what the receiver's user has taken. Without this
+/// limit a rail would stop receiving when the user does, and would then seem to have failed.
+pub(super) const WINDOW: u64 = 64;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    taken: u64,
+    waiting: BTreeMap<u64, Vec<u8>>,
+}
+
+impl Inbox {
+    /// Returns false if the sender has overstepped the window.
+    pub fn insert(&mut self, sequence: u64, bytes: Vec<u8>) -> bool {
+        match sequence.checked_sub(self.taken) {
+            Some(WINDOW..) => return false,
+            Some(_) => _ = self.waiting.entry(sequence).or_insert(bytes),
+            None => {}
+        }
+        true
+    }
+
+    pub fn take(&mut self) -> Option<Vec<u8>> {
+        self.waiting.remove(&self.taken).inspect(|_| self.taken += 1)
+    }
+
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_come_out_once_and_in_order_within_the_window() {
+        let mut inbox = Inbox::default();
+        assert!(inbox.insert(1, vec![1]) && inbox.take().is_none());
+        assert!(inbox.insert(0, vec![0]) && !inbox.insert(WINDOW, vec![]));
+        assert_eq!(inbox.take(), Some(vec![0]));
+        assert!(inbox.insert(0, vec![0]) && inbox.insert(1, vec![1]));
+        assert_eq!((inbox.take(), inbox.take()), (Some(vec![1]), None));
+        assert!(inbox.insert(WINDOW, vec![]));
+    }
+}

@@ -1,0 +1,5 @@
+//! Rails whose links and devices fail.
+
+mod failover;
+mod links;
+mod soft_roce;
