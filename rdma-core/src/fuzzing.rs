@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::str::FromStr;
 
 use crate::address::{DatagramAddress, Endpoint, Gid, Guid, Lid, Mac};
-use crate::buffer::RemoteRegion;
+use crate::buffer::{RemoteMemory, RemoteRegion};
 use crate::wire::cm::{Body, Message};
 use crate::wire::mad::MAD_LEN;
 use crate::wire::roce::{Header, padding};
@@ -74,6 +74,9 @@ pub fn addresses(input: &[u8]) {
     round_trip::<Guid>(text);
     round_trip::<Lid>(text);
     round_trip::<Mac>(text);
+    if let Ok(memory) = RemoteMemory::from_bytes(&[b"RMEM\x01", input].concat()) {
+        assert_eq!(RemoteMemory::from_bytes(&memory.to_bytes()).unwrap(), memory);
+    }
     let Ok(region) = RemoteRegion::from_bytes(input) else { return };
     let (encoded, rest) = input.split_at(RemoteRegion::ENCODED_LEN);
     assert_eq!(region.to_bytes(), encoded);

@@ -40,11 +40,12 @@ impl Dialler {
             let mut errors = state.rails.iter().map(|rail| rail.status.last_error.as_ref());
             let first = errors.clone().next()?;
             match state.check_up() {
-                Ok(()) => Some(Ok(state.advertised.clone())),
+                // A quick server may already have sent its messages and closed.
+                _ if state.has_been_up => Some(Ok(state.advertised.clone())),
                 Err(all) if errors.all(|error| error.is_some()) => {
                     Some(Err(Error::new(first?.kind(), all.to_string())))
                 }
-                Err(_) => state.end.clone().map(Err),
+                _ => state.end.clone().map(Err),
             }
         });
         let advertised = settled.await?;
@@ -110,8 +111,20 @@ impl Dialler {
             listener,
         };
         let options = options.clone().private_data(hello.as_bytes());
-        let connection = Connection::connect_with(addresses, &options).await;
-        let connection = connection.map_err(|error| self.explain(rail, error))?;
+        let (start, mut back_off) = (Instant::now(), FIRST_BACK_OFF);
+        let connection = loop {
+            match Connection::connect_with(addresses, &options).await {
+                Ok(connection) => break connection,
+                Err(error)
+                    if refusal(&error) == Some(Refusal::Busy)
+                        && start.elapsed() < options.connect_timeout =>
+                {
+                    sleep(back_off).await;
+                    back_off = LONGEST_BACK_OFF.min(2 * back_off);
+                }
+                Err(error) => return Err(self.explain(rail, error)),
+            }
+        };
         let listener = Welcome::parse(connection.private_data()).ok_or_else(|| {
             Error::new(ErrorKind::Protocol, "the server there is not a `PeerListener`")
         })?;
@@ -129,11 +142,12 @@ impl Dialler {
             state.rails[rail].status.local_addr.is_some() && state.check_up().is_err();
         drop(state);
         let rejected = |message| Error::new(ErrorKind::Rejected, message);
-        let end = match error.rejection_data().and_then(Refusal::parse) {
+        let end = match refusal(&error) {
             None => return error,
             Some(Refusal::NotUnderstood) => {
                 return rejected("the server has another version of rails");
             }
+            Some(Refusal::Busy) => return rejected("the server's `backlog` of peers stayed full"),
             Some(Refusal::NotAccepting) => return rejected("the server takes no more peers now"),
             Some(Refusal::OtherListener) if !was_this_server => return other_listener(),
             Some(Refusal::OtherListener) => {
@@ -146,6 +160,10 @@ impl Dialler {
         self.shared.end(end.clone());
         end
     }
+}
+
+fn refusal(error: &Error) -> Option<Refusal> {
+    error.rejection_data().and_then(Refusal::parse)
 }
 
 fn other_listener() -> Error {

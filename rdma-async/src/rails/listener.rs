@@ -199,7 +199,10 @@ impl Server {
         } else if hello.listener != 0 {
             return Err(Refusal::UnknownPeer);
         }
-        let place = new_peers.clone().try_reserve_owned().map_err(|_| Refusal::NotAccepting)?;
+        let place = new_peers.clone().try_reserve_owned().map_err(|error| match error {
+            mpsc::error::TrySendError::Full(_) => Refusal::Busy,
+            mpsc::error::TrySendError::Closed(_) => Refusal::NotAccepting,
+        })?;
         let shared = Shared::new(&self.options);
         known.insert(hello.secret, shared.clone());
         drop(known);

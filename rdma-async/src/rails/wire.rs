@@ -63,6 +63,8 @@ pub(super) enum Refusal {
     OtherListener = 2,
     UnknownPeer = 3,
     NotAccepting = 4,
+    /// The backlog is full, so the client should try again.
+    Busy = 5,
 }
 
 impl Refusal {
@@ -71,7 +73,8 @@ impl Refusal {
     }
 
     pub fn parse(private_data: &[u8]) -> Option<Self> {
-        let all = [Self::NotUnderstood, Self::OtherListener, Self::UnknownPeer, Self::NotAccepting];
+        use Refusal::*;
+        let all = [NotUnderstood, OtherListener, UnknownPeer, NotAccepting, Busy];
         all.into_iter().find(|refusal| private_data.starts_with(&refusal.to_bytes()))
     }
 }

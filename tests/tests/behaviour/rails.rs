@@ -140,6 +140,20 @@ fn each_client_is_a_peer_of_its_own_and_cannot_use_anothers_grant() {
 }
 
 #[test]
+fn clients_past_the_backlog_wait_for_the_server_to_accept() {
+    run(async {
+        let patient = options().backlog(1).connect_timeout(Duration::from_secs(200));
+        let options = PeerOptions::new().connection(patient);
+        let listener = PeerListener::bind_with([(host(), 0)], &options).await.unwrap();
+        let _first = Peer::connect_with(listener.local_addrs(), &options).await.unwrap();
+        let mut second = std::pin::pin!(Peer::connect_with(listener.local_addrs(), &options));
+        assert!(tokio::time::timeout(Duration::from_millis(100), &mut second).await.is_err());
+        let _accepted = listener.accept().await.unwrap();
+        second.await.unwrap();
+    });
+}
+
+#[test]
 fn one_address_leads_to_the_rest() {
     run(async {
         let options = PeerOptions::new().connection(options());
