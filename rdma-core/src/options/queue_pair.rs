@@ -103,7 +103,7 @@ impl QueuePairOptions {
     }
 
     /// How long an unacknowledged request is retried before the peer counts as lost. 3 s by
-    /// default. Devices count in powers of two, so it can take up to twice as long.
+    /// default. Devices round it up, so it can take up to 2.25 times as long.
     ///
     /// Intel's irdma and Microsoft's mana drivers use a timeout of their own. Setting this option
     /// there logs a warning.
