@@ -113,7 +113,6 @@ impl QueuePair {
     /// # Examples
     ///
     /// ```
-    /// use futures::StreamExt;
     /// use rdma_async::{Buffer, QueuePair, RemoteRegion, Request, Result};
     ///
     /// /// Reads `remote` through a few buffers, and passes on the parts in order.

@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use futures::{Stream, StreamExt};
+use futures::Stream;
 use rdma_core::{Completion, Failure, Work};
 use tokio::task::coop::poll_proceed;
 
@@ -28,6 +28,31 @@ pub struct Pipeline<'a> {
 impl<'a> Pipeline<'a> {
     pub(super) fn new(pipeline: rdma_core::Pipeline<'a>) -> Self {
         Self { pipeline, prepaid: 0 }
+    }
+
+    /// Waits for the next result, and returns `None` if the pipeline is empty. It does what
+    /// `StreamExt::next` does, but copies the result less often.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancelling loses nothing.
+    #[allow(clippy::should_implement_trait, reason = "this is a stream's `next`")]
+    #[inline(always)]
+    pub fn next(
+        &mut self,
+    ) -> impl Future<Output = Option<Result<Completion, Failure<Work>>>> + Send + Unpin {
+        Next(self)
+    }
+}
+
+struct Next<'p, 'a>(&'p mut Pipeline<'a>);
+
+impl Future for Next<'_, '_> {
+    type Output = Option<Result<Completion, Failure<Work>>>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut *self.get_mut().0).poll_next(cx)
     }
 }
 
@@ -57,7 +82,7 @@ impl Stream for Pipeline<'_> {
             self.prepaid = RESULTS_PER_UNIT;
         }
         self.prepaid -= 1;
-        self.pipeline.poll_next_unpin(cx)
+        Pin::new(&mut self.pipeline).poll_next(cx)
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

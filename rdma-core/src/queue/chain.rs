@@ -32,8 +32,26 @@ impl Chain {
         self.requests.is_empty()
     }
 
-    /// Appends `work`, unless `queues` could not post it.
+    /// Appends the usual request quickly, and gives any other back.
     #[inline(always)]
+    pub fn push_usual(&mut self, queues: &WorkQueues, request: Request) -> Option<Request> {
+        let kind = match queues.rules.check_usual_request(&request) {
+            Some(kind) if kind != WorkKind::Receive && queues.is_working() => kind,
+            _ => return Some(request),
+        };
+        if self.requests.len() == self.requests.capacity() {
+            return Some(request);
+        }
+        if self.kind != WorkKind::Message {
+            self.kind = kind;
+        }
+        self.bytes += request.buffers.single().map_or(0, |buffer| buffer.len() as u64);
+        self.requests.push(request);
+        None
+    }
+
+    /// Appends `work`, unless `queues` could not post it.
+    #[inline(never)]
     pub fn push(&mut self, queues: &WorkQueues, work: Work) -> Result<(), Failure<Work>> {
         let summary = match queues.check(&work) {
             Ok(summary) if summary.kind != WorkKind::Receive => summary,
@@ -47,7 +65,10 @@ impl Chain {
             _ => WorkKind::OneSided,
         };
         self.bytes += summary.bytes;
-        work.append_to(&mut self.requests);
+        match work.into_single() {
+            Ok(request) => self.requests.push(request),
+            Err(batch) => self.requests.extend(batch),
+        }
         Ok(())
     }
 
@@ -55,7 +76,8 @@ impl Chain {
     #[inline]
     pub fn take(&mut self, spare: impl FnOnce() -> Option<Vec<Request>>) -> (Work, Summary) {
         let bytes = std::mem::take(&mut self.bytes);
-        let summary = Summary { kind: self.kind, requests: self.len(), bytes };
+        let kind = std::mem::replace(&mut self.kind, WorkKind::Probe);
+        let summary = Summary { kind, requests: self.len(), bytes };
         let work = match self.requests.pop_if(|_| summary.requests == 1) {
             Some(only) => only.into(),
             None => {

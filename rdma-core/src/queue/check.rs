@@ -42,21 +42,30 @@ impl Rules {
         }
         let mut summary = Summary { kind: WorkKind::OneSided, requests: requests.len(), bytes: 0 };
         for request in requests {
-            let buffer = request.buffers.single()?;
-            match request.kind {
-                RequestKind::Write => {}
-                RequestKind::Send => summary.kind = WorkKind::Message,
-                RequestKind::Read if request.immediate.is_none() => {}
-                RequestKind::Receive if work.is_receive() => summary.kind = WorkKind::Receive,
-                _ => return None,
+            match self.check_usual_request(request)? {
+                WorkKind::OneSided => {}
+                WorkKind::Receive if !work.is_receive() => return None,
+                kind => summary.kind = kind,
             }
-            let is_ours = buffer.domain_id() == self.domain.id() && request.destination.is_none();
-            if !is_ours || buffer.len() > self.request_len.min(request.remote_len as usize) {
-                return None;
-            }
-            summary.bytes += buffer.len() as u64;
+            summary.bytes += request.buffers.single()?.len() as u64;
         }
         Some(summary)
+    }
+
+    /// Passes one request of the usual work quickly, on a connected queue pair.
+    #[inline(always)]
+    pub fn check_usual_request(&self, request: &Request) -> Option<WorkKind> {
+        let buffer = request.buffers.single()?;
+        let kind = match request.kind {
+            RequestKind::Write => WorkKind::OneSided,
+            RequestKind::Send => WorkKind::Message,
+            RequestKind::Read if request.immediate.is_none() => WorkKind::OneSided,
+            RequestKind::Receive => WorkKind::Receive,
+            _ => return None,
+        };
+        let is_ours = buffer.domain_id() == self.domain.id() && request.destination.is_none();
+        (is_ours && buffer.len() <= self.request_len.min(request.remote_len as usize))
+            .then_some(kind)
     }
 
     /// Passes the usual receive quickly: one buffer.

@@ -48,24 +48,20 @@ pub struct Pipeline<'a> {
     posted: VecDeque<(usize, Result<Operation<'a>, Failure<Work>>)>,
     /// The rest of the chain that finished last.
     finished: VecDeque<Request>,
-    outcome: Outcome,
+    /// How many of those succeeded. They come first.
+    successes: usize,
+    /// The report of that chain's last success.
+    last_report: Report,
+    failures: Option<Failures>,
     spare_chains: Vec<Vec<Request>>,
 }
 
-/// How the requests of a finished chain ended.
-enum Outcome {
-    /// This is the report of the chain's last request.
-    Succeeded(Report),
-    Failed(Box<FailedChain>),
-}
-
-struct FailedChain {
+/// The requests of a finished chain that failed.
+struct Failures {
     error: Error,
-    /// How many results are left. If the device may still have the buffers, they have no requests.
-    remaining: usize,
-    /// How many of those are successes, which come first.
-    succeeded: usize,
-    /// The status of the next failure.
+    /// How many are left. If the device may still have their buffers, they are not in `finished`.
+    count: usize,
+    /// The status of the next one.
     status: Option<Status>,
 }
 
@@ -78,7 +74,9 @@ impl<'a> Pipeline<'a> {
             acquire: None,
             posted: VecDeque::new(),
             finished: VecDeque::new(),
-            outcome: Outcome::Succeeded(Report::new(Status::SUCCESS)),
+            successes: 0,
+            last_report: Report::new(Status::SUCCESS),
+            failures: None,
             spare_chains: Vec::new(),
         }
     }
@@ -112,13 +110,17 @@ impl<'a> Pipeline<'a> {
     /// and the [`Failure`] hands the work back.
     #[inline(always)]
     pub fn push(&mut self, work: impl Into<Work>) -> Result<(), Failure<Work>> {
-        let work = work.into();
-        let count = work.requests().len();
-        if count > self.room() {
-            return Err(self.refuse(work));
+        let unusual = match work.into().into_single() {
+            Ok(request) if self.room() > 0 => {
+                self.unposted.push_usual(self.queues, request).map(Work::from)
+            }
+            Ok(request) => Some(request.into()),
+            Err(batch) => Some(batch.into()),
+        };
+        match unusual {
+            None => self.len += 1,
+            Some(work) => self.push_any(work)?,
         }
-        self.unposted.push(self.queues, work)?;
-        self.len += count;
         // Half of the requests make a chain, so that the device has one while the next is built.
         if self.acquire.is_some()
             || self.unposted.len() >= (self.len / 2).clamp(MIN_CHAIN, MAX_CHAIN)
@@ -129,12 +131,16 @@ impl<'a> Pipeline<'a> {
     }
 
     #[cold]
-    fn refuse(&self, work: Work) -> Failure<Work> {
+    fn push_any(&mut self, work: Work) -> Result<(), Failure<Work>> {
+        let count = work.requests().len();
+        if count <= self.room() {
+            return self.unposted.push(self.queues, work).map(|()| self.len += count);
+        }
         let error = self.queues.check_fully(&work).err().unwrap_or_else(|| {
             let message = "the pipeline holds `send_depth` requests; take some results first";
             Error::new(ErrorKind::WouldBlock, message)
         });
-        Failure::new(error, work)
+        Err(Failure::new(error, work))
     }
 
     /// Posts what has been pushed now, if the send queue has room for it. Call this before waiting
@@ -182,23 +188,14 @@ impl<'a> Pipeline<'a> {
         Poll::Ready(())
     }
 
-    /// Yields the next result where that is not a success from the middle of a chain.
+    /// Waits until the next result is in `finished` or `failures`, unless the pipeline is empty.
     #[inline(never)]
-    fn poll_chain(&mut self, cx: &mut Context<'_>) -> Poll<Option<<Self as Stream>::Item>> {
-        if self.is_empty() {
-            return Poll::Ready(None);
+    fn poll_chain(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if !self.is_empty() && self.failures.is_none() {
+            let (count, result) = ready!(self.poll_oldest(cx));
+            self.unpack(count, result);
         }
-        let result = loop {
-            if let Some(result) = self.take_finished() {
-                break result;
-            }
-            match ready!(self.poll_oldest(cx)) {
-                (1, result) => break result,
-                (count, result) => self.unpack(count, result),
-            }
-        };
-        self.len -= 1;
-        Poll::Ready(Some(result))
+        Poll::Ready(())
     }
 
     fn poll_oldest(&mut self, cx: &mut Context<'_>) -> Poll<(usize, <Self as Stream>::Item)> {
@@ -224,73 +221,62 @@ impl<'a> Pipeline<'a> {
     }
 
     fn unpack(&mut self, count: usize, result: Result<Completion, Failure<Work>>) {
-        let (outcome, work) = match result {
-            Ok(Completion { report, work }) => (Outcome::Succeeded(report), Some(work)),
+        let work;
+        (self.successes, self.last_report, work) = match result {
+            Ok(Completion { report, work }) => (count, report, Some(work)),
             Err(failure) => {
-                let failed = FailedChain {
-                    error: failure.error().clone(),
-                    remaining: count,
-                    succeeded: failure.completed(),
-                    status: failure.status(),
-                };
-                (Outcome::Failed(Box::new(failed)), failure.into_inner())
+                let (error, status) = (failure.error().clone(), failure.status());
+                let successes = failure.completed();
+                self.failures = Some(Failures { error, count: count - successes, status });
+                (successes, Report::new(Status::SUCCESS), failure.into_inner())
             }
         };
-        let requests = work.map(Work::into_requests).unwrap_or_default();
-        let emptied = Vec::from(std::mem::replace(&mut self.finished, requests.into()));
-        self.spare_chains.extend((emptied.capacity() > 0).then_some(emptied));
-        self.outcome = outcome;
-    }
-
-    fn take_finished(&mut self) -> Option<<Self as Stream>::Item> {
-        let work = self.finished.pop_front().map(Work::from);
-        let failed = match &mut self.outcome {
-            Outcome::Succeeded(last) => {
-                let report =
-                    if self.finished.is_empty() { *last } else { Report::new(Status::SUCCESS) };
-                return Some(Ok(Completion { report, work: work? }));
+        match work.map(Work::into_single) {
+            Some(Ok(request)) => self.finished.push_back(request),
+            Some(Err(batch)) => {
+                let emptied = Vec::from(std::mem::replace(&mut self.finished, batch.into()));
+                self.spare_chains.extend((emptied.capacity() > 0).then_some(emptied));
             }
-            Outcome::Failed(failed) => failed,
-        };
-        failed.remaining = failed.remaining.checked_sub(1)?;
-        let Some(work) = work else {
-            return Some(Err(Failure::empty_handed(failed.error.clone())));
-        };
-        if failed.succeeded > 0 {
-            failed.succeeded -= 1;
-            return Some(Ok(Completion { report: Report::new(Status::SUCCESS), work }));
+            None => {}
         }
-        let failure = Failure::new(failed.error.clone(), work);
-        Some(Err(match &mut failed.status {
-            Some(status) => failure.with_status(std::mem::replace(status, Status::FLUSHED), 0),
-            None => failure,
-        }))
     }
 
-    /// Takes the next result if it is a success from the middle of a chain, as most are.
-    #[inline(always)]
-    fn take_unsignalled(&mut self) -> Option<Request> {
-        if self.finished.len() < 2 || !matches!(self.outcome, Outcome::Succeeded(_)) {
-            return None;
-        }
+    #[cold]
+    fn take_failure(&mut self) -> Option<Failure<Work>> {
+        let Failures { error, count, status } = self.failures.take()?;
         self.len -= 1;
-        self.finished.pop_front()
+        if count > 1 {
+            let status = status.map(|_| Status::FLUSHED);
+            self.failures = Some(Failures { error: error.clone(), count: count - 1, status });
+        }
+        Some(match (self.finished.pop_front(), status) {
+            (Some(request), Some(status)) => {
+                Failure::new(error, request.into()).with_status(status, 0)
+            }
+            (Some(request), None) => Failure::new(error, request.into()),
+            (None, _) => Failure::empty_handed(error),
+        })
     }
 }
 
 impl Stream for Pipeline<'_> {
     type Item = Result<Completion, Failure<Work>>;
 
+    // The calls here return no request, so that one can move straight to where the caller wants it.
     #[inline(always)]
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
-        match this.take_unsignalled() {
-            Some(request) => {
-                let report = Report::new(Status::SUCCESS);
-                Poll::Ready(Some(Ok(Completion { report, work: request.into() })))
+        if this.successes == 0 {
+            ready!(this.poll_chain(cx));
+            if this.successes == 0 {
+                return Poll::Ready(this.take_failure().map(Err));
             }
-            None => this.poll_chain(cx),
         }
+        (this.successes, this.len) = (this.successes - 1, this.len - 1);
+        let report =
+            if this.successes == 0 { this.last_report } else { Report::new(Status::SUCCESS) };
+        let request = this.finished.pop_front().expect("a success has its request");
+        Poll::Ready(Some(Ok(Completion { report, work: request.into() })))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {

@@ -120,6 +120,7 @@ impl Sink<Request> for RequestSink {
             let message = "the sink is full; wait for `poll_ready` before each `start_send`";
             return Err(Error::new(ErrorKind::WouldBlock, message));
         }
+        let Some(request) = this.unposted.push_usual(&this.queues, request) else { return Ok(()) };
         Ok(this.unposted.push(&this.queues, request.into())?)
     }
 

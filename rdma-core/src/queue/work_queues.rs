@@ -87,13 +87,18 @@ impl WorkQueues {
 
     #[inline(always)]
     pub fn check(&self, work: &Work) -> Result<Summary> {
-        if self.is_connected.load(Ordering::Acquire)
-            && self.state.cause.get().is_none()
+        if self.is_working()
             && let Some(summary) = self.rules.check_usual(work)
         {
             return Ok(summary);
         }
         self.check_fully(work)
+    }
+
+    /// Whether the queue pair is connected, and has not failed.
+    #[inline(always)]
+    pub fn is_working(&self) -> bool {
+        self.is_connected.load(Ordering::Acquire) && self.state.cause.get().is_none()
     }
 
     #[inline(never)]

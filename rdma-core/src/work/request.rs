@@ -285,11 +285,12 @@ impl Work {
         self.into_first()?.buffers.into_first()
     }
 
+    /// The request, or else the requests of a batch.
     #[inline(always)]
-    pub(crate) fn append_to(self, list: &mut Vec<Request>) {
+    pub(crate) fn into_single(self) -> Result<Request, Vec<Request>> {
         match self.0 {
-            Requests::One(request) => list.push(request),
-            Requests::Batch(requests) => list.extend(requests),
+            Requests::One(request) => Ok(request),
+            Requests::Batch(requests) => Err(requests),
         }
     }
 

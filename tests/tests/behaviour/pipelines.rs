@@ -1,6 +1,6 @@
 //! Ordered pipelines and sinks, on queue pairs that are connected by hand.
 
-use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, SinkExt, TryStreamExt};
 use rdma_async::{
     Access, BufferPool, Error, ErrorKind, ProtectionDomain, QueuePair, QueuePairOptions,
     RemoteRegion, Request, RequestKind, Status, Wait,

@@ -188,6 +188,32 @@ impl QueuePair {
         !request.kind.fetches() && (1..=self.max_inline).contains(&len) && is_on_host
     }
 
+    /// Builds the work request and the list of a request with any number of segments. The list is
+    /// never empty.
+    ///
+    /// # Safety
+    ///
+    /// A window that the request names must be alive.
+    #[inline(never)]
+    unsafe fn describe_any(
+        &self,
+        request: &Request,
+        id: WorkId,
+        followers: usize,
+    ) -> (ibv_send_wr, Segments) {
+        let mut segments: Segments =
+            request.buffers.iter().filter_map(|buffer| segment_of(buffer, false)).collect();
+        let is_on_host = request.buffers.iter().all(Buffer::is_on_host);
+        let inline = self.takes_inline(request, request.buffers.total_len(), is_on_host);
+        let num_sge = segments.len() as c_int;
+        if segments.is_empty() {
+            segments.push(NO_SEGMENT);
+        }
+        let work = ibv_send_wr { num_sge, ..describe(request, id, followers, inline) };
+        // SAFETY: the caller's promise.
+        (unsafe { with_window(request, work) }, segments)
+    }
+
     /// # Safety
     ///
     /// As for [`post_send`](api::QueuePair::post_send).
@@ -198,34 +224,37 @@ impl QueuePair {
         id: WorkId,
     ) -> Result<Posted, PostError> {
         let (mut chain, mut segments) = CHAIN.try_with(Cell::take).unwrap_or_default();
-        chain.clear();
-        segments.clear();
         // SAFETY: the requests are valid, and this reference is last used before they are posted.
         let batch = unsafe { requests.as_ref() };
-        for (request, followers) in batch.iter().zip((0..batch.len()).rev()) {
-            let (before, mut len, mut is_on_host) = (segments.len(), 0, true);
-            for buffer in request.buffers.iter() {
-                segments.extend(segment_of(buffer, false));
-                (len, is_on_host) = (len + buffer.len(), is_on_host && buffer.is_on_host());
-            }
-            let work =
-                describe(request, id, followers, self.takes_inline(request, len, is_on_host));
-            // SAFETY: the request is checked, and its buffer keeps a window's binding alive.
-            let work = unsafe { with_window(request, work) };
-            chain.push(ibv_send_wr { num_sge: (segments.len() - before) as c_int, ..work });
-        }
-        let mut no_segment = NO_SEGMENT;
+        chain.reserve(batch.len());
+        segments.reserve(batch.len() * MAX_SEGMENTS);
         let (first, mut list) = (chain.as_mut_ptr(), segments.as_mut_ptr());
-        // SAFETY: neither vector changes from here on, and each request's count of segments lies
-        // within `segments`. The caller answers for the memory that they name.
+        // SAFETY: both vectors stay empty. Their spare capacity has room for a work request and
+        // `MAX_SEGMENTS` segments for each request, and is written before it is read. A batch is
+        // never empty. The caller answers for the requests, and for the memory that they name.
         let posted = unsafe {
-            for index in 0..requests.len() {
-                let work = first.add(index);
-                (*work).next =
-                    if index + 1 < requests.len() { work.add(1) } else { ptr::null_mut() };
-                (*work).sg_list = if (*work).num_sge == 0 { &raw mut no_segment } else { list };
-                list = list.add((*work).num_sge as usize);
+            for (index, request) in batch.iter().enumerate() {
+                let (work, followers) = (first.add(index), batch.len() - 1 - index);
+                let mut count = 1;
+                if let Some(buffer) = request.buffers.single()
+                    && let Some(segment) = segment_of(buffer, false)
+                {
+                    let inline = self.takes_inline(request, buffer.len(), buffer.is_on_host());
+                    work.write(ibv_send_wr {
+                        num_sge: 1,
+                        ..describe(request, id, followers, inline)
+                    });
+                    list.write(segment);
+                } else {
+                    let (described, parts) = self.describe_any(request, id, followers);
+                    work.write(described);
+                    count = parts.len();
+                    list.copy_from_nonoverlapping(parts.as_ptr(), count);
+                }
+                ((*work).next, (*work).sg_list) = (work.add(1), list);
+                list = list.add(count);
             }
+            (*first.add(batch.len() - 1)).next = ptr::null_mut();
             self.post_chain(first)
         };
         let _ = CHAIN.try_with(|cell| cell.set((chain, segments)));
