@@ -1,5 +1,5 @@
-//! The completion path: 64-byte WRITEs awaited as futures, beside a bare post-and-poll loop on the
-//! same device. `RDMA_DEVICE` chooses the device.
+//! The completion path: 64-byte WRITEs as futures, in batches and in a pipeline, beside a bare
+//! post-and-poll loop on the same device. `RDMA_DEVICE` chooses the device.
 
 use std::time::{Duration, Instant};
 
@@ -68,6 +68,29 @@ impl Target {
             results.into_iter().collect::<Result<()>>().map(|()| start.elapsed())
         })
     }
+
+    /// One pipeline keeps `depth` requests in flight, for `rounds` times as many in all.
+    fn pipelined(&self, depth: usize, rounds: u64) -> Result<Duration> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        runtime.expect("a runtime").block_on(async {
+            let make = || QueuePair::new(&self.domain, &QueuePairOptions::new());
+            let (pair, peer) = (make()?, make()?);
+            join(&pair, &peer)?;
+            let (mut pipeline, start) = (pair.pipeline(), Instant::now());
+            for _ in 0..depth {
+                pipeline.push(self.write()?)?;
+            }
+            let mut unpushed = (rounds - 1) * depth as u64;
+            while let Some(result) = pipeline.next().await {
+                let work = result?.into_work();
+                if unpushed > 0 {
+                    unpushed -= 1;
+                    pipeline.push(work)?;
+                }
+            }
+            Ok(start.elapsed())
+        })
+    }
 }
 
 async fn repeat(pair: QueuePair, mut work: Work, rounds: u64) -> Result<()> {
@@ -100,6 +123,9 @@ fn main() -> Result<()> {
     group.bench_function(BenchmarkId::new("batch", MAX_DEPTH), |bencher| {
         let batch = || vec![Vec::from_iter(writes(MAX_DEPTH)).into()];
         bencher.iter_custom(|rounds| target.awaited(batch(), rounds).unwrap());
+    });
+    group.bench_function(BenchmarkId::new("pipeline", MAX_DEPTH), |bencher| {
+        bencher.iter_custom(|rounds| target.pipelined(MAX_DEPTH, rounds).unwrap());
     });
     group.finish();
     criterion.final_summary();

@@ -43,6 +43,15 @@ pub fn cost() {
         let bare = one(format!("{setting} bare_loop {} 0.1", depth * batch));
         compare(case, Unit::Nanoseconds, ours, &[("Bare C loop", bare, Some(target))]);
     }
+    for (case, setting, target) in [
+        ("A pipeline, depth 64", "", 1.0),
+        ("The same, completions deferred", "DOUBLE_DEFER=1", 1.5),
+    ] {
+        let flags = "--device double_ib --pipeline --depth 64 --seconds 0.1 --json";
+        let ours = one(format!("{setting} rdmactl bench write --loopback {flags}"));
+        let bare = one(format!("{setting} bare_loop 64 0.1"));
+        compare(case, Unit::Nanoseconds, ours, &[("Bare C loop", bare, Some(target))]);
+    }
     let overhead = |flags| one(format!("compare overhead --count 2560000 {flags}"));
     let single = ("One queue pair", overhead(""), Some(1.5));
     compare(

@@ -26,9 +26,13 @@ fn complaint(line: &str) -> String {
 #[test]
 fn every_operation_gives_figures_that_agree_with_each_other() {
     for (operation, size) in [("send", 64.0), ("write", 64.0), ("read", 64.0), ("atomic", 8.0)] {
-        for flags in
-            ["", "--depth 3 --batch 5", "--latency --wait sleep", "--latency --depth 2 --batch 2"]
-        {
+        for flags in [
+            "",
+            "--depth 3 --batch 5",
+            "--pipeline --depth 40",
+            "--latency --wait sleep",
+            "--latency --depth 2 --batch 2",
+        ] {
             let report = report(&format!("bench {operation} --loopback {flags}"));
             let figure = |name: &str| report[name].as_f64();
             let (rate, batch) = (figure("ops_per_s").unwrap(), figure("batch").unwrap());
@@ -36,6 +40,7 @@ fn every_operation_gives_figures_that_agree_with_each_other() {
             assert!((figure("ns_per_op").unwrap() * rate / 1e9 - 1.0).abs() < 1e-9, "{report}");
             assert!((figure("bytes_per_s").unwrap() / rate - size).abs() < 1e-6, "{report}");
             assert_eq!(figure("p50_us").is_some(), flags.contains("--latency"));
+            assert_eq!(report["pipeline"], flags.contains("--pipeline"));
             assert!(figure("p50_us") <= figure("p99_us"));
         }
     }
@@ -56,11 +61,24 @@ fn a_server_refuses_another_operation_and_then_serves_one_run() {
 }
 
 #[test]
+fn a_server_that_sends_too_uses_a_pipeline_if_its_client_does() {
+    let mut command = rdmactl("bench send --listen 127.0.0.1:0 --json");
+    let mut server = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut remarks = BufReader::new(server.stderr.take().unwrap()).lines();
+    let address = remarks.next().unwrap().unwrap().rsplit(' ').next().unwrap().to_owned();
+    let report = report(&format!("bench send {address} --pipeline --depth 32 --bidirectional"));
+    assert!(report["server_bytes_per_s"].as_f64() > Some(0.0), "{report}");
+    let served: Value = serde_json::from_slice(&server.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(served["pipeline"], true);
+}
+
+#[test]
 fn mistakes_are_named_on_standard_error() {
     for (line, words) in [
         ("bench write", "--loopback"),
         ("bench write --loopback --depth 0", "--depth times --batch"),
         ("bench write --loopback --depth 200 --batch 200", "16384"),
+        ("bench write --loopback --pipeline --batch 2", "--batch"),
         ("bench write --loopback --size 0", "--size"),
         ("bench atomic --loopback --size 64", "8 bytes"),
         ("bench write --loopback --seconds NaN", "0.001"),

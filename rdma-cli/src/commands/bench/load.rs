@@ -49,8 +49,13 @@ impl Load {
         let mut tasks = JoinSet::new();
         for Target { peer, remote } in targets {
             let pool = BufferPool::new(peer.pair().domain(), plan.size as usize, plan.in_flight())?;
-            for _ in 0..plan.depth {
-                tasks.spawn(shared.clone().repeat(peer.clone(), work(plan, &pool, *remote)?));
+            let works = (0..plan.depth).map(|_| work(plan, &pool, *remote));
+            if plan.pipeline {
+                tasks.spawn(shared.clone().pipeline(peer.clone(), works.collect::<Result<_>>()?));
+                continue;
+            }
+            for work in works {
+                tasks.spawn(shared.clone().repeat(peer.clone(), work?));
             }
         }
         Ok(Self { tasks, shared, start: Instant::now() })
@@ -98,6 +103,22 @@ fn work(plan: Plan, pool: &BufferPool, remote: RemoteRegion) -> Result<Work> {
 impl Shared {
     fn latencies(&self) -> MutexGuard<'_, Histogram<u64>> {
         self.latencies.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Keeps all of `works` in one pipeline, and returns how many operations completed.
+    async fn pipeline(self: Arc<Self>, peer: Arc<Peer>, works: Vec<Work>) -> Result<u64> {
+        let (mut pipeline, mut completed) = (peer.pair().pipeline(), 0);
+        for work in works {
+            pipeline.push(work)?;
+        }
+        while let Some(result) = pipeline.next().await {
+            let work = result?.into_work();
+            completed += 1;
+            if !self.is_over.load(Ordering::Relaxed) {
+                pipeline.push(work)?;
+            }
+        }
+        Ok(completed)
     }
 
     /// Returns how many times it executed `work`.

@@ -62,6 +62,9 @@ pub struct Arguments {
     /// Operations behind each doorbell: one future for them all [default: 1]
     #[arg(long, value_name = "COUNT")]
     batch: Option<u32>,
+    /// Keep --depth operations in flight in one ordered pipeline, which shares doorbells
+    #[arg(long, conflicts_with_all = ["batch", "latency"])]
+    pipeline: bool,
     /// How many queue pairs share the work [default: 1]
     #[arg(short, long, value_name = "COUNT")]
     queue_pairs: Option<u32>,
@@ -114,6 +117,7 @@ impl Arguments {
             size: 0,
             depth: self.depth.unwrap_or(1),
             batch: self.batch.unwrap_or(1),
+            pipeline: self.pipeline,
             queue_pairs: self.queue_pairs.unwrap_or(1),
             bidirectional: self.bidirectional,
             latency: self.latency,
@@ -141,6 +145,7 @@ impl Arguments {
             ("--all-sizes", self.all_sizes),
             ("--depth", self.depth.is_some()),
             ("--batch", self.batch.is_some()),
+            ("--pipeline", self.pipeline),
             ("--queue-pairs", self.queue_pairs.is_some()),
             ("--bidirectional", self.bidirectional),
             ("--seconds", self.seconds.is_some()),

@@ -7,7 +7,7 @@ use crate::commands::server::MAX_CONNECTIONS;
 /// Starts the private data, and carries the format's version. A run with one queue pair and one
 /// direction uses the first format, which every release serves.
 const MAGIC: [u8; 4] = *b"rdb1";
-/// Starts the second format, which has three more words.
+/// Starts the second format, which has three more words before the last.
 const MAGIC_2: [u8; 4] = *b"rdb2";
 const MAX_IN_FLIGHT: u128 = 16_384;
 /// The client chooses the sizes, so this bounds the memory that it can make its server allocate.
@@ -39,6 +39,7 @@ pub struct Plan {
     pub size: u32,
     pub depth: u32,
     pub batch: u32,
+    pub pipeline: bool,
     pub queue_pairs: u32,
     pub bidirectional: bool,
     #[serde(skip)]
@@ -56,6 +57,9 @@ impl Plan {
         }
         if self.bidirectional && self.latency {
             return Err("--latency cannot be used with --bidirectional".into());
+        }
+        if self.pipeline && (self.latency || self.batch > 1) {
+            return Err("--pipeline cannot be used with --latency or --batch".into());
         }
         let in_flight: u128 =
             [self.depth, self.batch, self.queue_pairs].map(u128::from).iter().product();
@@ -119,6 +123,8 @@ impl Plan {
             magic = MAGIC_2;
             words.extend([self.queue_pairs, self.bidirectional.into(), self.run_id]);
         }
+        // The first release ignores this word, and serves a pipeline as it does any other client.
+        words.push(self.pipeline.into());
         magic.into_iter().chain(words.into_iter().flat_map(u32::to_be_bytes)).collect()
     }
 
@@ -127,8 +133,8 @@ impl Plan {
             let (&magic, words) = bytes.as_chunks().0.split_first()?;
             let (words, rest) = words.split_first_chunk()?;
             let [operation, size, depth, batch, latency] = words.map(u32::from_be_bytes);
-            let [queue_pairs, bidirectional, run_id] = match magic {
-                MAGIC => [1, 0, 0],
+            let [queue_pairs, bidirectional, run_id, pipeline] = match magic {
+                MAGIC => [1, 0, 0, u32::from_be_bytes(*rest.first()?)],
                 MAGIC_2 => rest.first_chunk()?.map(u32::from_be_bytes),
                 _ => return None,
             };
@@ -139,6 +145,7 @@ impl Plan {
                 size,
                 depth,
                 batch,
+                pipeline: pipeline != 0,
                 queue_pairs,
                 bidirectional,
                 latency,

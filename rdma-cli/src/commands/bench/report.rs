@@ -82,8 +82,9 @@ impl Report {
     }
 
     fn write_conditions(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Plan { depth, batch, queue_pairs, bidirectional, .. } = self.plan;
-        write!(f, "on {}, depth {depth}, batch {batch}", self.device.escape_debug())?;
+        let Plan { depth, batch, pipeline, queue_pairs, bidirectional, .. } = self.plan;
+        write!(f, "on {}, depth {depth}, ", self.device.escape_debug())?;
+        if pipeline { write!(f, "pipelined") } else { write!(f, "batch {batch}") }?;
         if queue_pairs > 1 {
             write!(f, ", {queue_pairs} queue pairs")?;
         }
