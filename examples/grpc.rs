@@ -6,12 +6,9 @@ use futures::future::try_join_all;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use generated::shouter_client::ShouterClient;
 use generated::shouter_server::{Shouter, ShouterServer};
-use hyper::server::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::service::TowerToHyperService;
-use rdma_async::{ByteStream, StreamListener};
+use rdma_async::{StreamConnector, StreamListener};
 use roles::Error;
-use tonic::transport::Endpoint;
+use tonic::transport::{Endpoint, Server};
 use tonic::{Request, Response, Status, Streaming};
 
 mod generated {
@@ -65,22 +62,14 @@ async fn main() -> Result<(), Error> {
 }
 
 async fn serve(listener: StreamListener) -> Result<(), Error> {
-    let service = TowerToHyperService::new(ShouterServer::new(Service));
-    loop {
-        let stream = TokioIo::new(listener.accept().await?);
-        tokio::spawn(
-            http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service.clone()),
-        );
-    }
+    let service = ShouterServer::new(Service);
+    Ok(Server::builder().serve_with_incoming(service, listener.incoming()).await?)
 }
 
 async fn call(address: String) -> Result<(), Error> {
     let endpoint = Endpoint::try_from(format!("http://{address}"))?;
-    let connector = tower::service_fn(move |_| {
-        let address = address.clone();
-        async move { ByteStream::connect(address).await.map(TokioIo::new) }
-    });
-    let mut client = ShouterClient::new(endpoint.connect_with_connector(connector).await?);
+    let mut client =
+        ShouterClient::new(endpoint.connect_with_connector(StreamConnector::new()).await?);
 
     let calls = try_join_all((0..CALLS).map(|number| {
         let mut client = client.clone();

@@ -1,16 +1,18 @@
-//! HTTP over RDMA with hyper. Only the lines that bind and connect differ from TCP.
+//! HTTP over RDMA with axum, and hyper as the client. Only the lines that bind and connect differ
+//! from TCP.
 
 mod roles;
 
-use std::convert::Infallible;
-
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract::ConnectInfo;
+use axum::response::IntoResponse;
+use axum::routing::post;
 use futures::future::try_join_all;
 use http_body_util::{BodyExt, Full};
-use hyper::body::{Bytes, Incoming};
-use hyper::service::service_fn;
-use hyper::{Request, Response, client, server};
+use hyper::{Request, client};
 use hyper_util::rt::TokioIo;
-use rdma_async::{ByteStream, StreamListener};
+use rdma_async::{ByteStream, StreamInfo, StreamListener};
 use roles::Error;
 
 const CONNECTIONS: usize = 4;
@@ -32,20 +34,12 @@ async fn main() -> Result<(), Error> {
 }
 
 async fn serve(listener: StreamListener) -> Result<(), Error> {
-    loop {
-        let stream = listener.accept().await?;
-        tokio::spawn(async move {
-            let (peer, http) = (stream.peer_addr(), server::conn::http1::Builder::new());
-            if let Err(error) = http.serve_connection(TokioIo::new(stream), service_fn(echo)).await
-            {
-                eprintln!("{peer}: {error}");
-            }
-        });
-    }
+    let app = Router::new().route("/echo", post(echo));
+    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<StreamInfo>()).await?)
 }
 
-async fn echo(request: Request<Incoming>) -> Result<Response<Incoming>, Infallible> {
-    Ok(Response::new(request.into_body()))
+async fn echo(ConnectInfo(stream): ConnectInfo<StreamInfo>, body: Body) -> impl IntoResponse {
+    ([("x-client", stream.peer_addr().to_string())], body)
 }
 
 /// Posts ever larger bodies on one connection, and returns how many bytes came back.

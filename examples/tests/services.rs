@@ -14,7 +14,7 @@ fn serves_several_clients(name: &str, report: &str) {
 }
 
 #[test]
-fn hyper_serves_concurrent_requests() {
+fn axum_serves_concurrent_requests() {
     serves_several_clients("http", "32 requests on 4 connections, 349520 bytes echoed intact");
 }
 

@@ -72,10 +72,13 @@
 //!
 //! # Features
 //!
+//! - `axum` lets `axum::serve` take a [`StreamListener`], and adds `StreamInfo` as connect info.
 //! - `bytes` makes a [`Buffer`] a `BufMut`, and converts it into `Bytes` without a copy.
 //! - `serde` implements `Serialize` and `Deserialize` for endpoints, datagram addresses and remote
 //!   regions, and `Serialize` for counters.
 //! - `tap` adds `vnic::Tap`, which makes a VNIC port a network interface.
+//! - `tonic` lets tonic's `Server` serve [`StreamListener::incoming`], and adds `StreamConnector`
+//!   for its `Channel`.
 
 mod connection;
 mod counter;
@@ -114,6 +117,10 @@ pub use rdma_core::{
     Timestamp, Transfer, VlanTag, Wait, Work,
 };
 pub use resolve::Resolver;
+#[cfg(feature = "tonic")]
+pub use stream::StreamConnector;
+#[cfg(feature = "axum")]
+pub use stream::StreamInfo;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub use stream::fuzzing::frames as fuzz_stream;

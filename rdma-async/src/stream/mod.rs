@@ -10,6 +10,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "axum")]
+mod axum;
 mod byte_stream;
 mod chunk_queue;
 mod driver;
@@ -22,9 +24,16 @@ mod io_loop;
 mod listener;
 mod read;
 mod shared;
+#[cfg(feature = "tonic")]
+mod tonic;
 mod write;
 
 pub use byte_stream::ByteStream;
 pub use listener::StreamListener;
 pub use read::ReadHalf;
 pub use write::WriteHalf;
+
+#[cfg(feature = "axum")]
+pub use self::axum::StreamInfo;
+#[cfg(feature = "tonic")]
+pub use self::tonic::StreamConnector;
