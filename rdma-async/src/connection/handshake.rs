@@ -27,7 +27,11 @@ pub(super) type Established = (Prepared, Registered<Link>);
 /// Looks up a name's addresses. The result is never empty.
 pub(crate) async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<SocketAddr>> {
     let name = format!("{address:?}");
-    let (kind, problem) = match lookup_host(address).await.map(Vec::from_iter) {
+    let found = match with_zone(&name) {
+        Some(zoned) => lookup_host(zoned).await.map(Vec::from_iter),
+        None => lookup_host(address).await.map(Vec::from_iter),
+    };
+    let (kind, problem) = match found {
         Ok(addresses) if !addresses.is_empty() => return Ok(addresses),
         Ok(_) => (ErrorKind::Unreachable, "it has no address".to_owned()),
         Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {
@@ -36,6 +40,13 @@ pub(crate) async fn resolve(address: impl ToSocketAddrs + Debug) -> Result<Vec<S
         Err(error) => (ErrorKind::Unreachable, format!("{error}; check the host's name")),
     };
     Err(Error::new(kind, format!("cannot resolve {name}: {problem}")))
+}
+
+/// Splits a quoted `[fe80::2%eth1]:7471` into its host and port. The standard library reads only a
+/// numeric zone between brackets, but the C library knows interfaces' names.
+fn with_zone(quoted: &str) -> Option<(&str, u16)> {
+    let (host, port) = quoted.strip_prefix("\"[")?.strip_suffix('"')?.rsplit_once("]:")?;
+    host.contains('%').then_some((host, port.parse().ok()?))
 }
 
 /// Tries each of the name's addresses in turn, giving each an equal share of the remaining time.
@@ -50,22 +61,24 @@ pub(super) async fn connect(
         let message = format!("looking up {name} took more than the `connect_timeout`, {limit:?}");
         Error::new(ErrorKind::TimedOut, message)
     })??;
-    // Only the first error is reported, so try the addresses of the local address's IP version
+    // The first error gives the kind, so try the addresses of the local address's IP version
     // first.
     if let Some(local) = options.local_address {
         peers.sort_by_key(|peer| peer.is_ipv4() != local.is_ipv4());
     }
-    let mut first_error = None;
+    let mut errors = Vec::new();
     for (tried, &peer) in peers.iter().enumerate() {
         let share = limit.saturating_sub(start.elapsed()) / (peers.len() - tried) as u32;
         match connect_to(peer, share, options).await {
-            Err(error) if error.kind() != ErrorKind::Rejected => {
-                _ = first_error.get_or_insert(error)
-            }
+            Err(error) if error.kind() != ErrorKind::Rejected => errors.push(error),
             answer => return answer,
         }
     }
-    Err(first_error.expect("a resolved name has an address"))
+    if errors.len() == 1 {
+        return Err(errors.remove(0));
+    }
+    let each = Vec::from_iter(errors.iter().map(Error::to_string)).join(". And ");
+    Err(Error::new(errors[0].kind(), format!("no address of {name} works: {each}")))
 }
 
 async fn connect_to(

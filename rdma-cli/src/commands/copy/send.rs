@@ -1,7 +1,11 @@
 //! The sending end of a copy.
 
 use std::path::Path;
+use std::task::Poll;
 
+use futures::StreamExt;
+use futures::future::Either;
+use futures::stream::FuturesOrdered;
 use rdma_async::{
     Connection, ConnectionOptions, LocalMemory, Mapping, Page, RemoteRegion, Transfer,
 };
@@ -13,6 +17,10 @@ use super::{Error, Progress, Report, Result};
 use crate::commands::network;
 use crate::output::escape;
 use crate::values::address::Endpoint;
+
+/// The most chunks that are on the network at once, so that a long path is not idle while one is
+/// acknowledged. One more is being read.
+const IN_FLIGHT: usize = 3;
 
 type Chunk = LocalMemory<Mapping>;
 
@@ -33,7 +41,7 @@ pub async fn run(path: &Path, address: &Endpoint, options: ConnectionOptions) ->
     Ok(report)
 }
 
-/// Sends the file, reading each chunk from disk while the previous one is on the network.
+/// Sends the file, reading each chunk from disk while earlier ones are on the network.
 async fn send(
     connection: &Connection,
     window: RemoteRegion,
@@ -42,21 +50,41 @@ async fn send(
 ) -> Result<u32> {
     let (file_len, domain) = (input.len(), connection.domain());
     let count = protocol::chunk_count(file_len);
-    let mut spare = domain.register(Mapping::new(CHUNK)?)?;
-    let mut reading = read(input, domain.register(Mapping::new(CHUNK)?)?, 0);
-    for index in 0..count {
+    let new_chunk = || Ok::<_, Error>(domain.register(Mapping::new(CHUNK)?)?);
+    let write = async |chunk: Chunk, index: u64| {
+        let (offset, len) = protocol::chunk(file_len, index);
+        let transfer = Transfer::write(&chunk, window).pages([Page::new(0, offset as u64, len)]);
+        transfer.with_immediate(index as u32).over([connection]).await?;
+        progress.advance(len);
+        Ok::<_, rdma_async::Error>(chunk)
+    };
+    let (mut reading, mut spare) = (read(input, new_chunk()?, 0), Vec::new());
+    let mut writes = FuturesOrdered::new();
+    for index in 0..=count {
+        // After the last chunk, this waits for all of them.
+        let most = if index < count { IN_FLIGHT - 1 } else { 0 };
+        while writes.len() > most
+            && let Some(written) = writes.next().await
+        {
+            match written {
+                Ok(chunk) => spare.push(chunk),
+                Err(error) => return Err(receivers_reason(connection, error).await),
+            }
+        }
+        if index == count {
+            break;
+        }
         let (input, chunk) = reading.await??;
-        reading = read(input, spare, index + 1);
+        reading = read(input, spare.pop().map_or_else(new_chunk, Ok)?, index + 1);
         if index >= SLOTS {
             expect(connection, Reply::Freed).await?;
         }
-        let (offset, len) = protocol::chunk(file_len, index);
-        let transfer = Transfer::write(&chunk, window).pages([Page::new(0, offset as u64, len)]);
-        if let Err(failure) = transfer.with_immediate(index as u32).over([connection]).await {
-            return Err(receivers_reason(connection, failure.into()).await);
-        }
-        progress.advance(len);
-        spare = chunk;
+        // The first poll posts the chunk and its notice, which keeps the notices in order.
+        let mut writing = Box::pin(write(chunk, index));
+        writes.push_back(match futures::poll!(&mut writing) {
+            Poll::Ready(written) => Either::Left(std::future::ready(written)),
+            Poll::Pending => Either::Right(writing),
+        });
     }
     let checksum = reading.await??.0.finish()?;
     if let Err(error) = connection.send_slice(&checksum.to_be_bytes()).await {

@@ -211,7 +211,12 @@ fn embedded(facts: &Facts) -> Verdict {
     match &facts.embedded {
         Ok(()) => fine("a message crossed a connection on loopback"),
         Err(error) => {
-            problem(Status::Failed, error, "`ip link set lo up`, and let UDP pass on loopback")
+            let remedy = match error.kind() {
+                ErrorKind::AddressUnavailable | ErrorKind::Unreachable => "`ip link set lo up`",
+                ErrorKind::TimedOut => "let UDP pass on loopback",
+                _ => "if this is a sandbox, allow the call that failed",
+            };
+            problem(Status::Failed, error, remedy)
         }
     }
 }
