@@ -1,13 +1,15 @@
 //! Questions for the host's network stack. None of them sends a packet.
 
-#![forbid(unsafe_code)]
-
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::os::fd::AsRawFd;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use socket2::{Domain, Socket, Type};
 
 use crate::error::{Error, Result};
+
+/// Nearly every path carries packets of this size.
+const MIN_IPV6_MTU: usize = 1280;
 
 pub(crate) fn interfaces() -> Result<Vec<if_addrs::Interface>> {
     if_addrs::get_if_addrs().map_err(|error| Error::os("list the network interfaces", error))
@@ -21,7 +23,7 @@ pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
     }
 }
 
-/// The kernel's route to a peer. While it lives, nobody else gets its local port.
+/// The kernel's route to a peer.
 pub(crate) struct RouteProbe {
     socket: Socket,
     pub local: SocketAddr,
@@ -30,12 +32,17 @@ pub(crate) struct RouteProbe {
 }
 
 impl RouteProbe {
-    pub fn new(peer: SocketAddr) -> Result<Self> {
-        Self::with_source(None, peer)
-    }
-
     /// The route from `source`, one of this host's addresses. Without one the kernel chooses.
     pub fn with_source(source: Option<IpAddr>, peer: SocketAddr) -> Result<Self> {
+        if let SocketAddr::V6(peer) = peer
+            && peer.ip().is_unicast_link_local()
+            && peer.scope_id() == 0
+        {
+            let (ip, port) = (peer.ip(), peer.port());
+            return Err(Error::invalid(format!(
+                "{ip} is a link-local address, which needs its interface: write [{ip}%eth0]:{port}"
+            )));
+        }
         let probe = || {
             let socket = Socket::new(Domain::for_address(peer), Type::DGRAM, None)?;
             match (source, peer) {
@@ -57,14 +64,18 @@ impl RouteProbe {
         })
     }
 
-    /// The largest IP packet that the route carries.
-    pub fn ip_mtu(&self) -> Result<usize> {
+    /// The largest IP packet that the route carries. Some sandboxes, such as gVisor, do not say, and
+    /// then it is what the source's interface carries.
+    pub fn ip_mtu(&self) -> usize {
         let mtu = match self.peer {
             SocketAddr::V4(_) => rustix::net::sockopt::ip_mtu(&self.socket),
             SocketAddr::V6(_) => rustix::net::sockopt::ipv6_mtu(&self.socket),
         };
-        mtu.map(|mtu| mtu as usize)
-            .map_err(|error| Error::os(format_args!("learn the MTU towards {}", self.peer), error))
+        let of_interface = || {
+            let mut interfaces = interfaces().ok()?.into_iter();
+            interface_mtu(&interfaces.find(|it| it.ip() == self.local.ip())?.name).ok()
+        };
+        mtu.map(|mtu| mtu as usize).ok().or_else(of_interface).unwrap_or(MIN_IPV6_MTU)
     }
 }
 
@@ -88,4 +99,20 @@ pub(crate) fn interface_index(name: &str) -> Result<u32> {
     Socket::new(Domain::UNIX, Type::DGRAM, None)
         .and_then(|socket| Ok(rustix::net::netdevice::name_to_index(socket, name)?))
         .map_err(|error| Error::os(format_args!("find the network interface {name:?}"), error))
+}
+
+#[allow(unsafe_code)]
+pub(crate) fn interface_mtu(interface: &str) -> std::io::Result<usize> {
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    // SAFETY: all zeros is a valid request. Its name stays terminated, and after success the
+    // kernel has put the MTU in its union.
+    unsafe {
+        let mut request: libc::ifreq = std::mem::zeroed();
+        let name = request.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1);
+        name.zip(interface.bytes()).for_each(|(place, byte)| *place = byte as libc::c_char);
+        if libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &mut request) < 0 {
+            return Err(std::io::Error::last_os_error());
+        }
+        Ok(request.ifr_ifru.ifru_mtu as usize)
+    }
 }

@@ -82,7 +82,7 @@ impl Peer {
     /// What it holds now.
     pub fn usage(&mut self) -> Usage {
         let heap = self.report()["heap"].as_u64().unwrap() as usize;
-        let descriptors = self.entries("fd").count();
+        let descriptors = self.descriptors();
         let status = self.threads().next().unwrap();
         let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.child.id())).unwrap();
         let len = |mapping: &str| {
@@ -93,6 +93,11 @@ impl Peer {
         let mapped = maps.lines().filter(|mapping| !mapping.ends_with("[heap]")).map(len).sum();
         let (threads, resident) = (field(&status, "Threads:"), field(&status, "VmRSS:") << 10);
         Usage { descriptors, threads, heap, mapped, resident }
+    }
+
+    /// How many descriptors it has open.
+    pub fn descriptors(&self) -> usize {
+        self.entries("fd").count()
     }
 
     /// How often its threads have gone to sleep.

@@ -25,7 +25,7 @@ pub struct Listening {
 }
 
 pub enum Incoming {
-    Request(ConnectRequest),
+    Request(Box<ConnectRequest>),
     /// A peer, and its first message.
     Peer(Peer, Vec<u8>),
 }
@@ -48,7 +48,7 @@ impl Listening {
     pub async fn next(&mut self) -> Result<Incoming> {
         loop {
             tokio::select! {
-                Some(request) = self.requests.next() => return Ok(Incoming::Request(request)),
+                Some(request) = self.requests.next() => return Ok(Incoming::Request(request.into())),
                 Some(greeted) = self.silent.join_next() => {
                     if let Some(incoming) = greeted? {
                         return Ok(incoming);

@@ -86,7 +86,7 @@ impl Server {
                             request.refuse("the server is busy with other clients");
                         }
                         (Ok(session), Incoming::Request(request)) => {
-                            handshakes.spawn(accept(request, session, self.options.clone()));
+                            handshakes.spawn(accept(*request, session, self.options.clone()));
                         }
                         (Ok(session), Incoming::Peer(peer, _)) => {
                             if !self.keep_listening {

@@ -13,7 +13,9 @@ impl DatagramPair {
     pub fn mtu_towards(&self, address: &DatagramAddress) -> Mtu {
         let route = || {
             let ip = address.gid.to_ip();
-            let ip_mtu = RouteProbe::new(SocketAddr::new(ip, ROCE_PORT)).ok()?.ip_mtu().ok()?;
+            let (own, peer) = (self.address().gid.to_ip(), SocketAddr::new(ip, ROCE_PORT));
+            let source = Some(own).filter(|own| !own.is_loopback());
+            let ip_mtu = RouteProbe::with_source(source, peer).ok()?.ip_mtu();
             Some(path_mtu(ip_mtu, ip).unwrap_or(Mtu::MIN))
         };
         let route = (address.link_layer == LinkLayer::Ethernet).then(route).flatten();

@@ -73,7 +73,7 @@ impl Counters {
         self.stalls
     }
 
-    /// How often a loss or a timeout made the sender go back, if the device tells.
+    /// How often a loss or a timeout made the sender repeat a packet or go back, if the device tells.
     pub fn retransmissions(&self) -> Option<u64> {
         self.retransmissions
     }

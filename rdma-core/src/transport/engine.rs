@@ -4,15 +4,15 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::cm::ConnectionManager;
-use super::output::Output;
-use super::packet::Packet;
+use super::output::{Output, Reset};
+use super::packet::{Packet, SocketBuffers};
 use super::rc::{Fault, Scheduler};
 use super::send_batch::SendBatch;
 use super::stats::Counter;
 use super::ud::DatagramPairs;
 use crate::wire::cm::Message;
 use crate::wire::mad::GSI_Q_KEY;
-use crate::wire::roce::{GSI, Operation};
+use crate::wire::roce::{GSI, Header, Operation};
 use crate::work::Reason;
 
 /// Any number of queue pairs and handshakes, which one thread at a time works on.
@@ -24,10 +24,9 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// `receive_buffer` is how many bytes the link can hold until the engine is given them.
-    pub fn new(receive_buffer: usize) -> Self {
+    pub fn new(buffers: SocketBuffers) -> Self {
         let (ud, cm, output) = Default::default();
-        Self { rc: Scheduler::new(receive_buffer), ud, cm, output }
+        Self { rc: Scheduler::new(buffers), ud, cm, output }
     }
 
     /// Processes a packet, or says why it was dropped.
@@ -41,6 +40,11 @@ impl Engine {
                 self.output.disconnected.extend(disconnected);
             }
             Operation::Datagram { .. } => self.ud.receive(packet, &mut self.output)?,
+            Operation::Reset => self.output.resets.push(Reset {
+                remote: packet.arrival.flow.remote,
+                remote_number: packet.header.destination,
+                psn: packet.header.psn,
+            }),
             _ => self.rc.receive(packet, &mut self.output, now)?,
         }
         if let Some(timestamp) = packet.arrival.timestamp {
@@ -50,17 +54,30 @@ impl Engine {
         Ok(())
     }
 
+    /// Like [`receive`](Self::receive), for a packet that is for no other engine's queue pair.
+    pub fn receive_unclaimed(&mut self, packet: &Packet<'_>, now: Instant) -> Result<(), Counter> {
+        let Header { accepts_reset, operation, .. } = packet.header;
+        self.receive(packet, now).inspect_err(|_| {
+            if accepts_reset && operation.is_request() {
+                self.cm.reset(packet, now);
+            }
+        })
+    }
+
     /// The network could not deliver a packet to `remote`, and gave `errno` as the reason.
     pub fn undeliverable(&mut self, remote: SocketAddr, errno: i32) {
         use libc::{EACCES, ECONNREFUSED, EHOSTUNREACH, EMSGSIZE, ENETUNREACH};
         // Any other error may be temporary, so a connection retries until its peer timeout.
-        let fatal = match errno {
-            ECONNREFUSED => Some(Reason::PortClosed),
-            EMSGSIZE => Some(Reason::PacketTooLarge),
-            _ => None,
-        };
-        if let Some(reason) = fatal {
-            self.rc.fail_towards(remote, Fault::peer_lost(reason), &mut self.output);
+        match errno {
+            ECONNREFUSED => {
+                self.rc.fail_towards(
+                    remote,
+                    Fault::peer_lost(Reason::PortClosed),
+                    &mut self.output,
+                );
+            }
+            EMSGSIZE => self.rc.on_packet_too_large(remote, &mut self.output),
+            _ => {}
         }
         if matches!(errno, ECONNREFUSED | EHOSTUNREACH | ENETUNREACH | EACCES) {
             self.cm.undeliverable(remote, errno);

@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 
 use super::{
     Arrival, DatagramSettings, Engine, Fault, Flow, KeyTable, Packet, PairSettings, Retries,
-    SendBatch, SendRequest,
+    SendBatch, SendRequest, SocketBuffers,
 };
 use crate::address::{Guid, Mtu};
 use crate::buffer::{Access, Span};
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
+use crate::wire::extensions::{Extensions, SackBlock};
 use crate::wire::icrc;
 use crate::wire::mad::GSI_Q_KEY;
-use crate::wire::roce::{GSI, Header, MASK_24, Operation, Reth, padding};
+use crate::wire::roce::{Aeth, GSI, Header, MASK_24, Operation, Reth, Syndrome, padding};
 use crate::work::{Reason, RequestKind, WorkId};
 
 const MTU: usize = 256;
@@ -68,9 +69,9 @@ struct Harness {
 
 pub(crate) fn run(input: &[u8]) {
     let mut script = Script(input);
-    let mut harness = Harness::new();
+    let mut harness = Harness::new(Extensions::parse(script.byte().into()));
     while !script.0.is_empty() {
-        match script.byte() % 10 {
+        match script.byte() % 12 {
             0..=2 => harness.request(&mut script),
             3 => harness.response(&mut script),
             4 => harness.post(&mut script),
@@ -81,6 +82,7 @@ pub(crate) fn run(input: &[u8]) {
                 let len = usize::from(script.byte()).min(script.0.len());
                 harness.deliver(script.0.split_off(..len).unwrap_or_default().to_vec());
             }
+            9 => harness.extension(&mut script),
             _ => harness.transmit(),
         }
         harness.take_output();
@@ -89,11 +91,11 @@ pub(crate) fn run(input: &[u8]) {
 }
 
 impl Harness {
-    fn new() -> Self {
+    fn new(peer: Extensions) -> Self {
         let (local, remote) = (([192, 0, 2, 1], 4791).into(), ([192, 0, 2, 2], 4791).into());
         let (flow, keys) = (Flow::new(local, remote), Arc::<KeyTable>::default());
         let mut harness = Self {
-            engine: Engine::new(425_984),
+            engine: Engine::new(SocketBuffers { send: 16 * 1024, receive: 425_984 }),
             flow,
             now: Instant::now(),
             batch: SendBatch::new(true),
@@ -119,6 +121,7 @@ impl Harness {
             read_depth: 2,
             peer_timeout: Duration::from_secs(3),
             retries: Retries { rnr_timer: 10, ..Retries::default() },
+            peer,
             send_depth: DEPTH,
             receive_depth: DEPTH,
             max_segments: 2,
@@ -149,7 +152,7 @@ impl Harness {
         packet.extend(icrc::compute(self.flow.remote, self.flow.local, 0, &packet).to_le_bytes());
         let arrival = Arrival { flow: &self.flow, position: 0, timestamp: None };
         if let Some(packet) = Packet::parse(arrival, &packet) {
-            let _ = self.engine.receive(&packet, self.now);
+            let _ = self.engine.receive_unclaimed(&packet, self.now);
         }
     }
 
@@ -157,6 +160,9 @@ impl Harness {
         let Engine { rc, output, .. } = &mut self.engine;
         for number in std::mem::take(&mut output.disconnected) {
             rc.fail(number, Fault::flush(Reason::PeerDisconnected), output);
+        }
+        for reset in std::mem::take(&mut output.resets) {
+            rc.on_reset(reset, output);
         }
         for completion in output.completions.drain(..) {
             assert!(self.pending.remove(&completion.id.0), "a request completed twice");
@@ -167,8 +173,8 @@ impl Harness {
     fn deliver_raw(&mut self, opcode: u8, psn: u32, extended: &[u8], script: &mut Script<'_>) {
         let len = script.number() as usize % (2 * MTU);
         let mut packet = vec![opcode, (padding(len) as u8) << 4, 0xff, 0xff];
-        packet.extend(CONNECTED.to_be_bytes());
-        packet.extend((u32::from(script.byte()) << 31 | psn & MASK_24).to_be_bytes());
+        packet.extend(script.pick(&[CONNECTED, CONNECTED, CONNECTED, DATAGRAMS]).to_be_bytes());
+        packet.extend((u32::from(script.byte()) << 30 | psn & MASK_24).to_be_bytes());
         packet.extend(extended);
         packet.resize(packet.len() + len + padding(len), 1);
         self.deliver(packet);
@@ -197,6 +203,25 @@ impl Harness {
         let mut extended = vec![script.byte()];
         extended.resize([4, 0, 4, 4, 4, 12][usize::from(opcode - 13)], 0);
         self.deliver_raw(opcode, psn, &extended, script);
+    }
+
+    /// A selective acknowledgement, a reset, a congestion notification, or an error from the network.
+    fn extension(&mut self, script: &mut Script<'_>) {
+        let psn = |script: &mut Script<'_>| FIRST_PSN.wrapping_add(script.number() as u32);
+        let aeth = Aeth { syndrome: Syndrome::Ack { credits: Some(script.byte().into()) }, msn: 0 };
+        let operation = match script.byte() % 16 {
+            0 => Operation::Reset,
+            1 => Operation::CongestionNotification,
+            2 => return self.engine.undeliverable(self.flow.remote, script.byte().into()),
+            _ => Operation::SelectiveAcknowledge(aeth),
+        };
+        let mut packet = Vec::new();
+        Header::new(CONNECTED, psn(script).wrapping_sub(1), operation).emit(0, &mut packet);
+        for _ in 0..script.byte() % 4 {
+            packet
+                .extend(zerocopy::IntoBytes::as_bytes(&SackBlock::new(psn(script), script.byte())));
+        }
+        self.deliver(packet);
     }
 
     fn post(&mut self, script: &mut Script<'_>) {
@@ -268,7 +293,7 @@ impl Harness {
             script.pick(&[(GSI, GSI_Q_KEY), (GSI, GSI_Q_KEY), (DATAGRAMS, 0)]);
         let operation = Operation::Datagram { q_key, source: GSI, immediate: None };
         let mut packet = Vec::new();
-        Header { destination, psn: 0, ack_request: false, operation }.emit(mad.len(), &mut packet);
+        Header::new(destination, 0, operation).emit(mad.len(), &mut packet);
         packet.extend(mad);
         self.deliver(packet);
     }
@@ -294,6 +319,7 @@ impl Harness {
     fn transmit(&mut self) {
         self.engine.rc.flush_deferred();
         for _ in 0..1000 {
+            self.engine.rc.send_buffer.set_used(0);
             self.engine.transmit(&mut self.batch, self.now);
             if self.batch.is_empty() {
                 return;
@@ -338,5 +364,6 @@ fn offer(guid: u64) -> Offer {
         reads_served: 1,
         reads_issued: 1,
         private_data: Vec::new(),
+        extensions: Extensions::parse(guid as u32),
     }
 }

@@ -28,9 +28,9 @@ mod stats;
 mod tables;
 mod ud;
 
-pub(crate) use cm::{EMBEDDED_GUID_PREFIX, ManagerEvent, SessionEvent};
+pub(crate) use cm::{ManagerEvent, SessionEvent};
 pub(crate) use engine::Engine;
-pub(crate) use packet::{Arrival, Flow, Packet};
+pub(crate) use packet::{Arrival, Flow, Packet, SocketBuffers};
 pub(crate) use rc::{Fault, PairSettings, Retries, SendRequest};
 pub(crate) use receive_queue::{ReceiveQueue, SharedReceiveQueue};
 pub(crate) use regions::{KeyTable, Region};

@@ -1,5 +1,7 @@
 //! What an engine has to report, apart from packets. The engine appends, and its caller empties.
 
+use std::net::SocketAddr;
+
 use crate::work::RawCompletion;
 
 #[derive(Default)]
@@ -11,4 +13,14 @@ pub(crate) struct Output {
     /// Queue pairs whose peer has disconnected. They may be in another engine, so it is the caller
     /// that fails them.
     pub disconnected: Vec<u32>,
+    /// These too may be about another engine's queue pairs, so the caller passes them to each.
+    pub resets: Vec<Reset>,
+}
+
+/// The process at `remote` has no queue pair `remote_number`, for which it got the packet `psn`.
+#[derive(Clone, Copy)]
+pub(crate) struct Reset {
+    pub remote: SocketAddr,
+    pub remote_number: u32,
+    pub psn: u32,
 }

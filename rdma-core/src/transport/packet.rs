@@ -12,12 +12,27 @@ pub(crate) struct Flow {
     pub remote: SocketAddr,
     /// The IP type of service. It is not read from packets that arrive, which have 0 here.
     pub traffic_class: u8,
+    /// The path is too narrow for full packets, which the sender's kernel must therefore fragment.
+    pub may_fragment: bool,
 }
 
 impl Flow {
     pub fn new(local: SocketAddr, remote: SocketAddr) -> Self {
-        Self { local, remote, traffic_class: 0 }
+        Self { local, remote, traffic_class: 0, may_fragment: false }
     }
+
+    /// Whether both ends are on this host.
+    pub fn is_local(&self) -> bool {
+        self.remote.ip().is_loopback() || self.remote.ip() == self.local.ip()
+    }
+}
+
+/// The sizes of a link's buffers, in the kernel's accounting.
+#[derive(Clone, Copy)]
+pub(crate) struct SocketBuffers {
+    pub send: usize,
+    /// What the link can hold until the engine is given it.
+    pub receive: usize,
 }
 
 /// What the link knows about a packet, apart from its bytes.

@@ -24,6 +24,7 @@ pub(crate) struct GsoGroup {
 pub(crate) struct SendBatch {
     pub bytes: Vec<u8>,
     pub groups: Vec<GsoGroup>,
+    pub(super) packets: usize,
     /// Without segmentation offload, each packet is a group of its own.
     pub has_gso: bool,
 }
@@ -35,6 +36,7 @@ impl SendBatch {
         Self {
             bytes: Vec::with_capacity(CAPACITY + 2 * (Mtu::MAX.bytes() + MAX_OVERHEAD)),
             groups: Vec::with_capacity(Self::MAX_GROUPS),
+            packets: 0,
             has_gso,
         }
     }
@@ -53,6 +55,7 @@ impl SendBatch {
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.groups.clear();
+        self.packets = 0;
     }
 
     /// Fills in each packet's ICRC. This needs no protocol state, so a link does it after it has
@@ -92,6 +95,7 @@ impl SendBatch {
         append_payload: impl FnOnce(&mut Vec<u8>),
     ) {
         let start = self.bytes.len();
+        self.packets += 1;
         header.emit(len, &mut self.bytes);
         append_payload(&mut self.bytes);
         // A write of fixed length is cheaper than one of the exact length.
@@ -119,5 +123,6 @@ impl GsoGroup {
             && segments < MAX_SEGMENTS
             && self.bytes.len() + packet_len <= MAX_GROUP_LEN
             && self.flow == *flow
+            && !flow.may_fragment
     }
 }

@@ -147,17 +147,10 @@ impl QueuePair {
     fn transmit(&mut self, batch: &mut SendBatch, output: &mut Output) -> bool {
         let DatagramSettings { number: source, local, .. } = self.settings;
         while let Some((request, data)) = self.sends.pop_front_if(|_| !batch.is_full()) {
-            let header = Header {
-                destination: request.remote_number,
-                psn: embedded_psn(local.port()),
-                ack_request: false,
-                operation: Operation::Datagram {
-                    q_key: request.q_key,
-                    source,
-                    immediate: request.immediate,
-                },
-            };
-            let flow = Flow { local, remote: request.remote, traffic_class: request.traffic_class };
+            let DatagramRequest { q_key, immediate, traffic_class, .. } = request;
+            let operation = Operation::Datagram { q_key, source, immediate };
+            let header = Header::new(request.remote_number, embedded_psn(local.port()), operation);
+            let flow = Flow { traffic_class, ..Flow::new(local, request.remote) };
             batch.push(&flow, &header, data.len, self.buffers.parts(data, 0, data.len));
             self.buffers.pop(data);
             if request.signalled {

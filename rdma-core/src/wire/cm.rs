@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::extensions::{EMBEDDED_GUID_PREFIX, Extensions};
 use super::mad::{MAD_LEN, MadHeader};
 use crate::address::{Gid, Guid, Mtu};
 
@@ -109,6 +110,7 @@ impl RejectReason {
     pub const STALE: Self = Self(10);
     pub const INVALID_MTU: Self = Self(26);
     pub const CONSUMER: Self = Self(28);
+    pub const DUPLICATE: Self = Self(30);
 }
 
 /// The message that a rejection answers.
@@ -129,6 +131,21 @@ pub struct Offer {
     pub reads_served: u8,
     pub reads_issued: u8,
     pub private_data: Vec<u8>,
+    pub extensions: Extensions,
+}
+
+impl Offer {
+    pub fn is_embedded(&self) -> bool {
+        self.guid.get() >> 32 == EMBEDDED_GUID_PREFIX.into()
+    }
+
+    /// Reads the extensions from a MAD's attribute modifier, which is other senders' own affair.
+    fn with_extensions(self, modifier: u32) -> Self {
+        Self {
+            extensions: Extensions::parse(if self.is_embedded() { modifier } else { 0 }),
+            ..self
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -208,6 +225,7 @@ impl Data {
             reads_served: self.get(layout.reads_served) as u8,
             reads_issued: self.get(layout.reads_issued) as u8,
             private_data: self.0[layout.private_data..].to_vec(),
+            extensions: Extensions::default(),
         }
     }
 
@@ -222,7 +240,7 @@ impl Data {
         self.set_bytes(layout.private_data, &offer.private_data);
     }
 
-    fn request(&self) -> Option<Request> {
+    fn request(&self, modifier: u32) -> Option<Request> {
         let ip = |offset: usize| {
             let bits = u128::from_be_bytes(*self.0[offset..].first_chunk()?);
             Some(match self.get(req::IP_VERSION) {
@@ -233,7 +251,7 @@ impl Data {
         let service = self.get(req::SERVICE);
         let port = if service & !0xffff == TCP_SERVICES { service as u16 } else { 0 };
         Some(Request {
-            offer: self.offer(&req::OFFER),
+            offer: self.offer(&req::OFFER).with_extensions(modifier),
             source: (ip(req::SOURCE_IP)?, self.get(req::SOURCE_PORT) as u16).into(),
             destination: (ip(req::DESTINATION_IP)?, port).into(),
             mtu: Mtu::from_code(self.get(req::MTU) as u8)?,
@@ -283,8 +301,9 @@ impl Message {
         if kind != (1, CLASS, CLASS_VERSION, METHOD_SEND) {
             return None;
         }
+        let modifier = header.attribute_modifier.get();
         let body = match header.attribute_id.get() {
-            REQ => Body::Request(data.request()?),
+            REQ => Body::Request(data.request(modifier)?),
             MRA => Body::Receipt,
             REJ => Body::Reject {
                 rejected: match data.get(ANSWERED) {
@@ -296,7 +315,7 @@ impl Message {
                 info: data.get(REJ_INFO),
                 private_data: data.0[REJ_PRIVATE_DATA..].to_vec(),
             },
-            REP => Body::Reply(data.offer(&REP_OFFER)),
+            REP => Body::Reply(data.offer(&REP_OFFER).with_extensions(modifier)),
             RTU => Body::Ready,
             DREQ => Body::Disconnect { number: data.get(DREQ_REMOTE_NUMBER) as u32 },
             DREP => Body::Disconnected,
@@ -341,7 +360,12 @@ impl Message {
             }
             Body::Disconnected => DREP,
         };
+        let extensions = match &self.body {
+            Body::Request(Request { offer, .. }) | Body::Reply(offer) => offer.extensions,
+            _ => Extensions::default(),
+        };
         let header = MadHeader {
+            attribute_modifier: extensions.word().into(),
             base_version: 1,
             class: CLASS,
             class_version: CLASS_VERSION,
@@ -371,6 +395,7 @@ mod tests {
             reads_served: 3,
             reads_issued: 4,
             private_data: (1..=private_len as u8).collect(),
+            extensions: Extensions::default(),
         }
     }
 
@@ -400,6 +425,18 @@ mod tests {
         assert_eq!(mad[164..168], [0, 0x40, 0x12, 0x34]);
         assert_eq!(mad[178..184], [0, 0, 192, 0, 2, 1]);
         assert_eq!(mad[200..203], [1, 2, 3]);
+    }
+
+    #[test]
+    fn only_an_embedded_senders_extensions_are_read() {
+        let extensions = Extensions::parse(u32::MAX);
+        let embedded = Guid::new(u64::from(EMBEDDED_GUID_PREFIX) << 32);
+        for (guid, expected) in [(embedded, extensions), (Guid::new(1), Extensions::default())] {
+            let body = Body::Reply(Offer { guid, extensions, ..offer(0) });
+            let mad = Message { transaction: 1, sender_id: 2, receiver_id: 3, body }.emit();
+            let body = Message::parse(&mad).unwrap().body;
+            assert!(matches!(body, Body::Reply(offer) if offer.extensions == expected));
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod cm;
+pub(crate) mod extensions;
 pub(crate) mod grh;
 pub(crate) mod icrc;
 // Shared with rdma-mad, which is released together with this crate. Not for users.

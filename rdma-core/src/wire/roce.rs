@@ -24,6 +24,13 @@ pub const MAX_OVERHEAD: usize = BTH_LEN + size_of::<Reth>() + 4 + ICRC_LEN;
 const DEFAULT_PKEY: u16 = 0xffff;
 const UD_SEND_ONLY: u8 = 0x64;
 const UD_SEND_ONLY_WITH_IMMEDIATE: u8 = 0x65;
+const CONGESTION_NOTIFICATION: u8 = 0x81;
+/// These two are in the range that the standard leaves to manufacturers.
+const SELECTIVE_ACKNOWLEDGE: u8 = 0xc0;
+const RESET: u8 = 0xc1;
+/// In the BTH's ninth byte: the bit that asks for an acknowledgement, and the reserved one after it.
+const ACK_REQUEST: u32 = 1 << 31;
+const ACCEPTS_RESET: u32 = 1 << 30;
 
 /// The largest path MTU whose packets to `address` fit in `ip_mtu`.
 pub fn path_mtu(ip_mtu: usize, address: IpAddr) -> Result<Mtu> {
@@ -53,8 +60,17 @@ impl Destination {
     pub fn peek(packet: &[u8]) -> Option<Self> {
         let &[opcode, .., high, middle, low] = packet.first_chunk::<8>()?;
         let number = u32::from_be_bytes([0, high, middle, low]);
-        let is_datagram = matches!(opcode, UD_SEND_ONLY | UD_SEND_ONLY_WITH_IMMEDIATE);
-        Some(if is_datagram { Self::Datagram(number) } else { Self::Connected(number) })
+        Some(match opcode {
+            UD_SEND_ONLY | UD_SEND_ONLY_WITH_IMMEDIATE => Self::Datagram(number),
+            // A reset names its sender's queue pair, so the connection manager takes it.
+            RESET => Self::Datagram(GSI),
+            _ => Self::Connected(number),
+        })
+    }
+
+    /// Reads [`Header::accepts_reset`] from a packet that has not been checked yet.
+    pub fn accepts_reset(packet: &[u8]) -> bool {
+        packet.get(8).is_some_and(|&byte| u32::from(byte) << 24 & ACCEPTS_RESET != 0)
     }
 }
 
@@ -177,6 +193,13 @@ pub enum Operation {
         aeth: Option<Aeth>,
     },
     Acknowledge(Aeth),
+    /// An extension: an ACK whose payload lists packets that have arrived beyond a gap.
+    SelectiveAcknowledge(Aeth),
+    /// An extension: the sender has no such queue pair. The header repeats the destination and the
+    /// sequence number of the request that it answers.
+    Reset,
+    /// The peer has received packets that a switch marked as congested (CNP, annex A17.9.3).
+    CongestionNotification,
     /// A compare-and-swap if `swaps` is set, and otherwise a fetch-and-add.
     Atomic {
         swaps: bool,
@@ -200,6 +223,8 @@ pub struct Header {
     pub destination: u32,
     pub psn: u32,
     pub ack_request: bool,
+    /// An extension: the sender understands [`Operation::Reset`].
+    pub accepts_reset: bool,
     pub operation: Operation,
 }
 
@@ -214,6 +239,12 @@ fn take_word(bytes: &mut &[u8]) -> Option<u32> {
 }
 
 impl Header {
+    /// The header of a packet that asks for no acknowledgement.
+    #[inline]
+    pub fn new(destination: u32, psn: u32, operation: Operation) -> Self {
+        Self { destination, psn, ack_request: false, accepts_reset: false, operation }
+    }
+
     /// Splits a packet, without its ICRC, into the header and the payload without its padding.
     #[inline]
     pub fn parse(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
@@ -227,7 +258,9 @@ impl Header {
         let padding = usize::from(flags >> 4 & 3);
         let payload = &bytes[..bytes.len().checked_sub(padding)?];
         let (destination, psn) = (destination & MASK_24, sequence & MASK_24);
-        Some((Self { destination, psn, ack_request: sequence >> 31 == 1, operation }, payload))
+        let [ack_request, accepts_reset] =
+            [ACK_REQUEST, ACCEPTS_RESET].map(|bit| sequence & bit != 0);
+        Some((Self { destination, psn, ack_request, accepts_reset, operation }, payload))
     }
 
     /// Appends the headers of a packet whose payload will be `payload_len` bytes.
@@ -238,7 +271,9 @@ impl Header {
         let words = [
             u32::from(self.operation.opcode()) << 24 | flags << 16 | u32::from(DEFAULT_PKEY),
             self.destination & MASK_24,
-            u32::from(self.ack_request) << 31 | self.psn & MASK_24,
+            (u32::from(self.ack_request) * ACK_REQUEST)
+                | (u32::from(self.accepts_reset) * ACCEPTS_RESET)
+                | self.psn & MASK_24,
         ];
         bytes.extend_from_slice(words.map(U32::new).as_bytes());
         let (reth, word) = match self.operation {
@@ -246,7 +281,9 @@ impl Header {
             Operation::Write { target, immediate, .. } => (target, immediate),
             Operation::Read(source) => (Some(source), None),
             Operation::ReadResponse { aeth, .. } => (None, aeth.map(Aeth::word)),
-            Operation::Acknowledge(aeth) => (None, Some(aeth.word())),
+            Operation::Acknowledge(aeth) | Operation::SelectiveAcknowledge(aeth) => {
+                (None, Some(aeth.word()))
+            }
             Operation::Atomic { operands, .. } => {
                 return bytes.extend_from_slice(operands.as_bytes());
             }
@@ -258,7 +295,9 @@ impl Header {
                 bytes.extend_from_slice([q_key, source].map(U32::new).as_bytes());
                 (None, immediate)
             }
-            Operation::Unsupported(_) => (None, None),
+            Operation::Reset | Operation::CongestionNotification | Operation::Unsupported(_) => {
+                (None, None)
+            }
         };
         if let Some(reth) = reth {
             bytes.extend_from_slice(reth.as_bytes());
@@ -284,6 +323,13 @@ impl Operation {
     const ATOMIC_ACKNOWLEDGE: u8 = 18;
     const COMPARE_SWAP: u8 = 19;
     const FETCH_ADD: u8 = 20;
+
+    /// Whether this is for a connected queue pair's responder.
+    #[inline]
+    pub fn is_request(&self) -> bool {
+        use Operation::{Atomic, Read, Send, Unsupported, Write};
+        matches!(self, Send { .. } | Write { .. } | Read(_) | Atomic { .. } | Unsupported(_))
+    }
 
     #[inline]
     fn parse(opcode: u8, bytes: &mut &[u8]) -> Option<Self> {
@@ -313,6 +359,9 @@ impl Operation {
             Self::COMPARE_SWAP | Self::FETCH_ADD => {
                 Self::Atomic { swaps: opcode == Self::COMPARE_SWAP, operands: take(bytes)? }
             }
+            SELECTIVE_ACKNOWLEDGE => Self::SelectiveAcknowledge(Aeth::parse(take_word(bytes)?)?),
+            RESET => Self::Reset,
+            CONGESTION_NOTIFICATION => Self::CongestionNotification,
             0x15..0x20 => Self::Unsupported(opcode),
             UD_SEND_ONLY | UD_SEND_ONLY_WITH_IMMEDIATE => Self::Datagram {
                 q_key: take_word(bytes)?,
@@ -346,6 +395,9 @@ impl Operation {
             Self::AtomicAcknowledge { .. } => Self::ATOMIC_ACKNOWLEDGE,
             Self::Datagram { immediate: None, .. } => UD_SEND_ONLY,
             Self::Datagram { .. } => UD_SEND_ONLY_WITH_IMMEDIATE,
+            Self::SelectiveAcknowledge(_) => SELECTIVE_ACKNOWLEDGE,
+            Self::Reset => RESET,
+            Self::CongestionNotification => CONGESTION_NOTIFICATION,
             Self::Unsupported(opcode) => opcode,
         }
     }
@@ -368,7 +420,7 @@ mod tests {
             Reth { address: 0x0102_0304_0506_0708.into(), key: 0x0a0b_0c0d.into(), len: 1.into() };
         let operation =
             Operation::Write { target: Some(target), last: true, immediate: Some(0xdead_beef) };
-        let header = Header { destination: 0x11, psn: 0x12_3456, ack_request: true, operation };
+        let header = Header { ack_request: true, ..Header::new(0x11, 0x12_3456, operation) };
         assert_eq!(Header::parse(&packet), Some((header, &b"x"[..])));
         let mut emitted = Vec::new();
         header.emit(1, &mut emitted);
@@ -386,12 +438,15 @@ mod tests {
             header.emit(payload.len(), &mut emitted);
             assert_eq!([&emitted, payload].concat(), packet, "opcode {opcode}");
             assert!((0..emitted.len()).all(|len| Header::parse(&packet[..len]).is_none()));
-            let is_datagram = matches!(header.operation, Operation::Datagram { .. });
-            let expected = if is_datagram { Destination::Datagram } else { Destination::Connected };
-            assert_eq!(Destination::peek(&packet), Some(expected(9)));
+            let expected = match header.operation {
+                Operation::Datagram { .. } => Destination::Datagram(9),
+                Operation::Reset => Destination::Datagram(GSI),
+                _ => Destination::Connected(9),
+            };
+            assert_eq!(Destination::peek(&packet), Some(expected));
             parsed += 1;
         }
-        assert_eq!(parsed, 34);
+        assert_eq!(parsed, 37);
     }
 
     #[test]

@@ -27,6 +27,8 @@ pub(crate) enum Reason {
     PeerDisconnected,
     /// The peer's host says that nothing has its port open.
     PortClosed,
+    /// The process that has the peer's port does not know the queue pair.
+    PeerReset,
     /// The path does not carry packets of the agreed MTU.
     PacketTooLarge,
     /// The peer asked for an access that was refused.
@@ -80,6 +82,11 @@ impl Status {
             (Reason::PortClosed, _) => {
                 (ErrorKind::PeerLost, "the peer's port is closed: its process has ended")
             }
+            (Reason::PeerReset, _) => (
+                ErrorKind::PeerLost,
+                "the peer no longer knows this connection: its process has ended and been restarted, \
+                 or has dropped it",
+            ),
             (Reason::InterfaceDown, _) => (
                 ErrorKind::DeviceLost,
                 "the network interface was set down or removed; make a new queue once it is up",

@@ -7,6 +7,7 @@
 //! | `backlog COUNT` | Sets it, for what follows |
 //! | `share DEPTH` | Sets `shared_receives`, for what follows |
 //! | `listen ADDRESS` | Starts an echo server, and gives its address |
+//! | `unlisten` | Drops the listeners. Their connections go on |
 //! | `open ADDRESS COUNT` | Makes so many connections at once, tries each, and keeps them too |
 //! | `close` | Closes those |
 //! | `cycle ADDRESS COUNT` | Connects, tries the connection and closes it, so many times |
@@ -58,6 +59,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let (mut options, mut kept) = (options().connect_timeout(Duration::from_secs(60)), Vec::new());
+    let mut servers = tokio::task::JoinSet::new();
     for line in std::io::stdin().lines() {
         match Vec::from_iter(line?.split_whitespace())[..] {
             ["timers", keep_alive, peer_timeout] => {
@@ -69,8 +71,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             ["listen", address] => {
                 let listener = runtime.block_on(Listener::bind_with(address, &options))?;
                 print!("{}", listener.local_addr());
-                runtime.spawn(serve(listener));
+                servers.spawn_on(serve(listener), runtime.handle());
             }
+            ["unlisten"] => runtime.block_on(servers.shutdown()),
             ["open", address, count] => {
                 let (address, options) = (address.parse()?, &options);
                 let each = (0..count.parse()?).map(|seed| open(address, options, seed));

@@ -1,10 +1,12 @@
 //! Peers in other processes: dying, crowding and under attack.
 
+mod crowds;
 mod failures;
 mod floods;
 mod load;
 mod outages;
 mod removal;
+mod restarts;
 
 use std::time::{Duration, Instant};
 

@@ -33,7 +33,7 @@ pub async fn run(
     let mut listening = Listening::new(addresses, &options).await?;
     let (sender, file_len) = next_sender(&mut listening).await?;
     let (connection, window) = match sender {
-        Incoming::Request(request) => accept(request, options).await?,
+        Incoming::Request(request) => accept(*request, options).await?,
         Incoming::Peer(peer, _) => {
             drop(listening);
             return super::rails::receive(peer, file_len, output).await;

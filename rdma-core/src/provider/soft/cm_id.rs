@@ -1,15 +1,17 @@
 //! An embedded connection's handshake.
 //!
 //! A connector first asks the UDP port with the service's number, where an embedded listener is.
-//! If that port is closed or silent, it also asks port 4791, where a standard peer is.
+//! If that port is closed, forbidden or silent, it also asks port 4791, where a standard peer is.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::device::GUID;
 use super::queue_pair::{Agreement, QueuePair};
+use super::source_port::SourcePort;
 use super::udp::{CmChannel, UdpPort};
 use crate::address::Mtu;
 use crate::error::{Error, Result};
@@ -22,7 +24,12 @@ use crate::provider::api::{self, CmEvent};
 use crate::sync::lock;
 use crate::transport::{Flow, SessionEvent, shrink_if_sparse};
 use crate::wire::cm::{Offer, RejectReason, Request};
+use crate::wire::extensions::Extensions;
 use crate::wire::roce::{ROCE_PORT, path_mtu};
+
+/// A connector whose port number another process on this host has given the listener tries this many
+/// others.
+const MAX_SOURCE_PORTS: u8 = 32;
 
 /// A session in a port's connection manager. Dropping it ends the session, and tells the peer.
 pub(super) struct Session {
@@ -41,22 +48,26 @@ impl Drop for Session {
     }
 }
 
+#[derive(Default)]
 struct State {
     /// There is one session, or two while both of the peer's ports are being tried.
     sessions: Vec<Session>,
     /// The request that is being sent, until the peer has replied.
     request: Option<Request>,
     may_try_standard: bool,
+    may_change_port: bool,
+    /// The port number in a connector's local address.
+    source_port: Option<SourcePort>,
+    source_ports_left: u8,
 }
 
 pub(crate) struct CmId {
     state: Mutex<State>,
     channel: Arc<CmChannel>,
     local: SocketAddr,
+    /// The port of the local address, which can change until the peer has replied.
+    local_port: AtomicU16,
     peer: SocketAddr,
-    /// Connections share their UDP port, so each reserves a further port number as its local
-    /// address, by which the peer can tell them apart.
-    _source_port: Option<RouteProbe>,
 }
 
 impl CmId {
@@ -67,7 +78,8 @@ impl CmId {
         private_data: &[u8],
     ) -> Result<Self> {
         let route = RouteProbe::with_source(Some(local.ip()), peer)?;
-        let local = route.local;
+        let (mut local, source_port) = (route.local, SourcePort::draw()?);
+        local.set_port(source_port.number());
         let request = Request {
             offer: Offer {
                 guid: *GUID,
@@ -76,10 +88,11 @@ impl CmId {
                 reads_served: pair.read_depth(),
                 reads_issued: pair.read_depth(),
                 private_data: private_data.to_vec(),
+                extensions: Extensions::default(),
             },
             source: local,
             destination: peer,
-            mtu: path_mtu(route.ip_mtu()?, peer.ip())?,
+            mtu: path_mtu(route.ip_mtu(), peer.ip())?,
             ack_timeout: pair.options.ack_timeout_code(),
             retries: pair.options.retries(),
             traffic_class: pair.options.traffic_class.unwrap_or(0),
@@ -87,14 +100,16 @@ impl CmId {
         };
         // A UDP packet to this host never reaches its own adapter or Soft-RoCE.
         let may_try_standard = local.ip() != peer.ip() && !peer.ip().is_loopback();
-        let state = State { sessions: Vec::new(), request: Some(request), may_try_standard };
-        let id = Self {
-            state: Mutex::new(state),
-            channel: CmChannel::new()?,
-            local,
-            peer,
-            _source_port: Some(route),
+        drop(route);
+        let state = State {
+            sessions: Vec::new(),
+            request: Some(request),
+            may_try_standard,
+            may_change_port: true,
+            source_port: Some(source_port),
+            source_ports_left: MAX_SOURCE_PORTS,
         };
+        let id = Self::new(state, CmChannel::new()?, local, peer);
         id.send_request(&mut lock(&id.state), pair.queue.outgoing_port(local)?, peer.port());
         Ok(id)
     }
@@ -106,14 +121,21 @@ impl CmId {
         peer: SocketAddr,
     ) -> Self {
         let local = SocketAddr::new(session.flow.local.ip(), port);
-        let state = State { sessions: vec![session], request: None, may_try_standard: false };
-        Self { state: Mutex::new(state), channel, local, peer, _source_port: None }
+        Self::new(State { sessions: vec![session], ..State::default() }, channel, local, peer)
+    }
+
+    fn new(state: State, channel: Arc<CmChannel>, local: SocketAddr, peer: SocketAddr) -> Self {
+        Self { state: Mutex::new(state), channel, local, local_port: local.port().into(), peer }
     }
 
     fn send_request(&self, state: &mut State, port: Arc<UdpPort>, udp_port: u16) {
-        let Some(request) = state.request.clone() else { return };
+        let Some(mut request) = state.request.clone() else { return };
+        // Port 4791 may well be a standard peer's.
+        if udp_port != ROCE_PORT {
+            request.offer.extensions = port.extensions();
+        }
         let mut flow =
-            Flow { local: self.local, remote: self.peer, traffic_class: request.traffic_class };
+            Flow { traffic_class: request.traffic_class, ..Flow::new(self.local, self.peer) };
         flow.local.set_port(port.address().port());
         flow.remote.set_port(udp_port);
         let id = port.cm.run(|shard, now| {
@@ -151,10 +173,55 @@ impl CmId {
         let Some(request) = &mut state.request else { return false };
         let Some(mtu) = Mtu::from_code(request.mtu.code() - 1) else { return false };
         request.mtu = mtu;
+        self.ask_again(state, index);
+        true
+    }
+
+    /// Sends the request again with another port number as this end's. Returns false if too many
+    /// have been tried.
+    fn change_source_port(&self, state: &mut State, index: usize) -> Result<bool> {
+        let Some(request) = state.request.as_mut().filter(|_| state.source_ports_left > 0) else {
+            return Ok(false);
+        };
+        let port = state.source_port.insert(SourcePort::draw()?).number();
+        state.source_ports_left -= 1;
+        request.source.set_port(port);
+        self.local_port.store(port, Relaxed);
+        self.ask_again(state, index);
+        Ok(true)
+    }
+
+    fn ask_again(&self, state: &mut State, index: usize) {
         let tried = state.sessions.swap_remove(index);
         state.sessions.clear();
         self.send_request(state, tried.port.clone(), tried.flow.remote.port());
-        true
+    }
+
+    /// A process has the service's port, and no longer listens. It may have handed the port over to
+    /// another, and then still gets all that comes from its old peers' ports, so this asks once more
+    /// from a new one.
+    fn on_no_service(&self, state: &mut State, index: usize, pair: &QueuePair) -> Result<()> {
+        let is_service_port = state.sessions[index].flow.remote.port() != ROCE_PORT;
+        if !(is_service_port && std::mem::take(&mut state.may_change_port)) {
+            return self.on_refused(state, index);
+        }
+        let tried = state.sessions.remove(index);
+        pair.queue.retire_outgoing_port(&tried.port);
+        self.send_request(state, pair.queue.outgoing_port(self.local)?, self.peer.port());
+        Ok(())
+    }
+
+    /// The network has refused a request for another reason than a closed port. A firewall does so
+    /// for the ports that it has not opened, which says nothing about the other.
+    fn on_unreachable(&self, state: &mut State, index: usize, code: i32) -> Result<()> {
+        state.sessions.remove(index);
+        if let Err(error) = self.try_standard_port(state) {
+            log::debug!(peer = %self.peer, %error, "cannot try the standard port");
+        }
+        match state.sessions.is_empty() {
+            true => Err(unreachable_host(self.peer, io::Error::from_raw_os_error(code))),
+            false => Ok(()),
+        }
     }
 
     fn finish(
@@ -174,6 +241,7 @@ impl CmId {
             receive_psn: pair.first_psn,
             mtu: state.request.take().map_or(Mtu::MIN, |request| request.mtu),
             peer_read_depth: theirs.reads_served,
+            peer: theirs.extensions,
         };
         pair.activate(port, agreement)?;
         port.cm.run(|shard, _| shard.engine.cm.confirm(*id));
@@ -185,7 +253,9 @@ impl api::CmId for CmId {
     type Pair = QueuePair;
 
     fn local_addr(&self) -> SocketAddr {
-        self.local
+        let mut local = self.local;
+        local.set_port(self.local_port.load(Relaxed));
+        local
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -211,18 +281,18 @@ impl api::CmId for CmId {
                         log::warn!(peer = %self.peer, %error, "only an embedded peer can answer");
                     }
                 }
-                SessionEvent::Undeliverable(libc::ECONNREFUSED)
-                | SessionEvent::Rejected(RejectReason::NO_SUCH_SERVICE, _) => {
-                    self.on_refused(state, index)?
+                SessionEvent::Undeliverable(libc::ECONNREFUSED) => self.on_refused(state, index)?,
+                SessionEvent::Rejected(RejectReason::NO_SUCH_SERVICE, _) => {
+                    self.on_no_service(state, index, pair)?
                 }
+                SessionEvent::Rejected(RejectReason::DUPLICATE, _)
+                    if self.change_source_port(state, index)? => {}
                 SessionEvent::Rejected(reason, private_data) => {
                     if !is_about_mtu(reason, &private_data) || !self.lower_mtu(state, index) {
                         return Err(rejection(self.peer, reason, &private_data));
                     }
                 }
-                SessionEvent::Undeliverable(code) => {
-                    return Err(unreachable_host(self.peer, io::Error::from_raw_os_error(code)));
-                }
+                SessionEvent::Undeliverable(code) => self.on_unreachable(state, index, code)?,
                 SessionEvent::TimedOut => return Err(no_answer(self.peer)),
             }
         }

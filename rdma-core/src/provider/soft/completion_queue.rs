@@ -96,6 +96,11 @@ impl CompletionQueue {
         Ok(port)
     }
 
+    /// Later connections do not use `port`, which stays open for those that do.
+    pub(super) fn retire_outgoing_port(&self, port: &Arc<UdpPort>) {
+        lock(&self.outgoing_ports).retain(|(_, known)| known.as_ptr() != Arc::as_ptr(port));
+    }
+
     /// [Attaches](Self::attach) this queue's link through `port`, which is made if need be.
     pub(super) fn attach_port(&self, port: &Arc<UdpPort>) -> Result<Arc<UdpLink>> {
         let mut links = lock(&self.udp_links);

@@ -6,7 +6,6 @@ use std::sync::LazyLock;
 
 use super::DEVICE_NAME;
 use super::link::{DEVICE_STATS, read_clock};
-use super::udp::interface_mtu;
 use crate::address::{DatagramAddress, Guid, Lid, LinkLayer, Mtu};
 use crate::buffer::MAX_LEN;
 use crate::description::{
@@ -16,7 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::host;
 use crate::options::{DatagramOptions, MAX_SEGMENTS, QueuePairOptions};
 use crate::provider::api;
-use crate::transport::EMBEDDED_GUID_PREFIX;
+use crate::wire::extensions::EMBEDDED_GUID_PREFIX;
 use crate::wire::roce::{self, path_mtu};
 
 /// Each process has a new GUID, because a peer rejects a GUID and queue pair number that it has
@@ -110,7 +109,7 @@ pub(super) fn source(options: &QueuePairOptions) -> Result<(SocketAddr, Mtu)> {
         let message = format!("{ip} is not an address of this host; see `rdmactl devices`");
         Error::new(ErrorKind::AddressUnavailable, message)
     })?;
-    let ip_mtu = interface_mtu(&interface.name)
+    let ip_mtu = host::interface_mtu(&interface.name)
         .map_err(|error| Error::os(format_args!("read the MTU of {}", interface.name), error))?;
     Ok((scoped(ip, 0, interface.index.unwrap_or(0)), path_mtu(ip_mtu, ip)?))
 }

@@ -16,6 +16,7 @@ use crate::log;
 use crate::provider::api::{self, RequestDetails};
 use crate::transport::Flow;
 use crate::wire::cm::{Offer, RejectReason, Request};
+use crate::wire::extensions::Extensions;
 use crate::wire::roce::{ROCE_PORT, path_mtu};
 
 /// One call rejects at most this many requests, so that a flood cannot keep the caller's thread.
@@ -30,7 +31,7 @@ pub(crate) struct Listener {
 impl Listener {
     pub(super) fn bind(address: SocketAddr, backlog: usize) -> Result<Self> {
         let failed = |error| Error::os(format_args!("listen on {address}"), error);
-        let own = UdpPort::at(address).map_err(failed)?;
+        let own = UdpPort::for_service(address).map_err(failed)?;
         let mut listener =
             Self { address: own.address(), ports: Vec::new(), channel: CmChannel::new()? };
         if !listener.serve_on(own, backlog) {
@@ -38,8 +39,10 @@ impl Listener {
         }
         // No standard peer reaches loopback.
         if !address.ip().is_loopback() && listener.address.port() != ROCE_PORT {
-            match UdpPort::standard(address) {
-                Ok(port) => _ = listener.serve_on(port, backlog),
+            match UdpPort::all_standard(address) {
+                Ok(ports) => {
+                    ports.into_iter().for_each(|port| _ = listener.serve_on(port, backlog))
+                }
                 Err(error) => {
                     log::warn!(%address, %error, "only embedded peers reach the embedded listener")
                 }
@@ -51,6 +54,9 @@ impl Listener {
     /// Returns false if the service is taken on that port.
     fn serve_on(&mut self, port: Arc<UdpPort>, backlog: usize) -> bool {
         let is_ours = port.cm.run(|shard, _| {
+            if shard.channels.is_handed_over {
+                return false;
+            }
             shard.channels.listeners.entry(self.service()).or_insert_with(|| self.channel.clone());
             shard.engine.cm.listen(self.service(), backlog)
         });
@@ -78,8 +84,9 @@ impl Listener {
             let ConnectRequest { session: Session { flow, .. }, request } = &pending;
             let mut peer = flow.remote;
             peer.set_port(request.source.port());
-            let mtu =
-                RouteProbe::new(flow.remote).and_then(|route| path_mtu(route.ip_mtu()?, peer.ip()));
+            // The route back may depend on the source address, by a rule of policy routing.
+            let route = RouteProbe::with_source(Some(flow.local.ip()), flow.remote);
+            let mtu = route.and_then(|route| path_mtu(route.ip_mtu(), peer.ip()));
             match mtu {
                 Ok(mtu) if mtu >= request.mtu => {
                     let local = SocketAddr::new(flow.local.ip(), self.address.port());
@@ -130,6 +137,7 @@ impl Drop for Listener {
                 shard.engine.cm.unlisten(self.service(), now);
             });
         }
+        self.ports.first().inspect(|own| own.offer_to_successor());
     }
 }
 
@@ -160,6 +168,14 @@ impl api::ConnectRequest for ConnectRequest {
             receive_psn: pair.first_psn,
             mtu,
             peer_read_depth: theirs.reads_served,
+            peer: theirs.extensions,
+        };
+        // A peer that offers nothing hears of nothing.
+        let extensions = match theirs.extensions == Extensions::default() {
+            true => Extensions::default(),
+            false => {
+                Extensions { features: theirs.extensions.features, ..session.port.extensions() }
+            }
         };
         pair.activate(&session.port, agreement)?;
         let offer = Offer {
@@ -169,6 +185,7 @@ impl api::ConnectRequest for ConnectRequest {
             reads_served: theirs.reads_issued.min(pair.read_depth()),
             reads_issued: theirs.reads_served.min(pair.read_depth()),
             private_data: private_data.to_vec(),
+            extensions,
         };
         let is_wanted = session.port.cm.run(|shard, now| {
             shard.channels.sessions.insert(session.id, channel.clone());

@@ -17,6 +17,7 @@ mod queue_pair;
 mod raw_packet_pair;
 mod registration;
 mod shared_receives;
+mod source_port;
 mod udp;
 
 pub(super) use backend::Soft;

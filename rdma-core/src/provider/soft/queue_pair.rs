@@ -26,6 +26,7 @@ use crate::transport::{
     Engine, Fault, Flow, KeyTable, PairSettings, Retries, SendRequest, SharedReceiveQueue,
     TransportStats,
 };
+use crate::wire::extensions::Extensions;
 use crate::wire::roce::{Destination, MASK_24};
 use crate::work::{Posted, RawCompletion, Reason, Request, Status, WorkId};
 
@@ -41,6 +42,7 @@ pub(super) struct Agreement {
     pub mtu: Mtu,
     /// How many READs the peer serves at once.
     pub peer_read_depth: u8,
+    pub peer: Extensions,
 }
 
 /// What the queue pair holds until it connects.
@@ -122,6 +124,7 @@ impl QueuePair {
                 on_rnr: Some(options.rnr_retries()).filter(|&n| n != QueuePairOptions::RNR_RETRIES),
                 rnr_timer: options.rnr_timer_code(),
             },
+            peer: agreement.peer,
             send_depth: options.send_depth,
             receive_depth: options.receive_depth,
             max_segments: options.max_segments,
@@ -192,12 +195,13 @@ impl api::ConnectedPair for QueuePair {
         let remote = device::peer_of(source, peer.gid.to_ip(), peer.udp_port);
         let traffic_class = peer.path.or_traffic_class(self.options.traffic_class).traffic_class;
         let agreement = Agreement {
-            flow: Flow { local: source, remote, traffic_class },
+            flow: Flow { traffic_class, ..Flow::new(source, remote) },
             remote_number: peer.number,
             send_psn: local.first_psn,
             receive_psn: peer.first_psn,
             mtu: local.mtu_towards(peer),
             peer_read_depth: peer.reads,
+            peer: Extensions::default(),
         };
         self.activate(&port, agreement)
     }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::fault::Fault;
+use super::path::Path;
 use super::requester::Requester;
 use super::responder::Responder;
 use super::send_queue::SendRequest;
@@ -23,9 +24,8 @@ pub(super) struct QueuePair {
 }
 
 impl QueuePair {
-    pub fn new(settings: PairSettings, read_chunk: u64) -> Self {
-        let (requester, responder) =
-            (Requester::new(&settings, read_chunk), Responder::new(&settings));
+    pub fn new(settings: PairSettings) -> Self {
+        let (requester, responder) = (Requester::new(&settings), Responder::new(&settings));
         Self { settings, requester, responder, fault: None }
     }
 
@@ -62,29 +62,45 @@ impl QueuePair {
         source.ip() == peer.ip() && (source.port() == peer.port() || peer.port() == ROCE_PORT)
     }
 
+    /// `room` is how many more bytes of early packets the engine may hold.
     #[inline]
-    pub fn receive(&mut self, packet: &Packet<'_>, output: &mut Output, now: Instant) {
-        let (Self { settings, requester, responder, fault }, psn) = (&mut *self, packet.header.psn);
-        let result = match (packet.header.operation, fault) {
-            (Operation::Acknowledge(aeth), None) => {
-                requester.on_acknowledge(settings, (psn, aeth.syndrome), output, now)
+    pub fn on_request(&mut self, packet: &Packet<'_>, room: usize, output: &mut Output) {
+        let Self { settings, responder, fault, .. } = self;
+        match fault {
+            None => responder.on_request(settings, (&packet.header, packet.payload), room, output),
+            Some(_) => responder.repeat_refusal(),
+        }
+    }
+
+    #[inline]
+    pub fn on_answer(
+        &mut self,
+        &Packet { ref header, payload, .. }: &Packet<'_>,
+        path: &mut Path,
+        output: &mut Output,
+        now: Instant,
+    ) {
+        let (Self { settings, requester, fault, .. }, psn) = (&mut *self, header.psn);
+        let result = match header.operation {
+            _ if fault.is_some() => return,
+            Operation::Acknowledge(aeth) => {
+                requester.on_acknowledge(settings, path, (psn, aeth.syndrome, &[]), output, now)
             }
-            (Operation::ReadResponse { .. }, None) => {
-                requester.on_response(settings, (psn, packet.payload, false), output, now)
+            Operation::SelectiveAcknowledge(aeth) if settings.is_selective() => {
+                requester.on_acknowledge(settings, path, (psn, aeth.syndrome, payload), output, now)
             }
-            (Operation::AtomicAcknowledge { original, .. }, None) => {
-                requester.on_response(settings, (psn, &original.to_ne_bytes(), true), output, now)
+            Operation::ReadResponse { .. } => {
+                requester.on_response(settings, path, (psn, payload, false), output, now)
             }
-            (
-                Operation::Acknowledge(_)
-                | Operation::ReadResponse { .. }
-                | Operation::AtomicAcknowledge { .. },
-                Some(_),
-            ) => Ok(()),
-            (_, None) => {
-                return responder.on_request(settings, &packet.header, packet.payload, output);
+            Operation::AtomicAcknowledge { original, .. } => {
+                let payload = &original.to_ne_bytes();
+                requester.on_response(settings, path, (psn, payload, true), output, now)
             }
-            (_, Some(_)) => return responder.repeat_refusal(),
+            Operation::CongestionNotification => {
+                let marked = now.checked_sub(path.rtt.smoothed()).unwrap_or(now);
+                return path.controller.on_congestion(marked, &path.rtt, now);
+            }
+            _ => return,
         };
         if let Err(fault) = result {
             self.fail(fault, output);

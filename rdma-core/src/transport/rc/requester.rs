@@ -1,21 +1,29 @@
-//! The sending half of a reliable connection. It passes each event to the send queue, loss
-//! recovery and the congestion controller, none of which knows the others.
+//! The sending half of a reliable connection. It passes each event to the send queue, the
+//! scoreboard, the timer and the path's congestion controller, none of which knows the others.
+//!
+//! A peer that acknowledges selectively is sent only what was lost. With any other, the requester
+//! goes back to the oldest unacknowledged packet, as the standard has it.
 
 use std::time::Instant;
 
-use super::congestion::Reno;
+use super::congestion::MAX_WINDOW;
 use super::fault::Fault;
+use super::path::Path;
 use super::recovery::LossRecovery;
+use super::scoreboard::{Attempt, Delivery, Scoreboard};
 use super::send_queue::SendQueue;
 use super::settings::PairSettings;
 use crate::transport::output::Output;
 use crate::transport::send_batch::SendBatch;
 use crate::transport::stats::Counter;
+use crate::wire::extensions::SackBlock;
 use crate::wire::roce::{Nak, Syndrome, rnr_delay};
 use crate::work::{Reason, Status};
 
 /// A long message asks for an acknowledgement after this many packets, to keep the window moving.
 const ACK_INTERVAL: u64 = 16;
+/// Within one host, more packets in flight than this would only leave the cache before their turn.
+const MAX_LOCAL_WINDOW: u64 = 256;
 
 /// Why [`Requester::transmit`] stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,187 +34,361 @@ pub(super) enum Stop {
     BatchFull,
 }
 
+/// One packet that the timer has called for, which no window holds back.
+#[derive(Clone, Copy)]
+enum Probe {
+    /// The last packet that is missing. Its answer shows what else is.
+    Tail,
+    /// The oldest packet, after going back.
+    Oldest,
+    /// An empty duplicate, whose acknowledgement has the peer's credits.
+    Credits,
+}
+
 pub(super) struct Requester {
     pub queue: SendQueue,
     pub recovery: LossRecovery,
-    congestion: Reno,
+    scoreboard: Scoreboard,
+    probe: Option<Probe>,
+    /// Only one packet is sent until there is progress, since the peer would probably drop more.
+    is_tentative: bool,
+    has_asked_for_credits: bool,
 }
 
 impl Requester {
-    pub fn new(settings: &PairSettings, read_chunk: u64) -> Self {
+    pub fn new(settings: &PairSettings) -> Self {
         Self {
-            queue: SendQueue::new(settings, read_chunk),
+            queue: SendQueue::new(settings),
             recovery: LossRecovery::new(settings.peer_timeout, settings.retries),
-            congestion: Reno::new(),
+            scoreboard: Scoreboard::new(
+                settings.reserved(settings.send_depth.min(MAX_LOCAL_WINDOW as usize)),
+            ),
+            probe: None,
+            is_tentative: false,
+            has_asked_for_credits: false,
         }
     }
 
-    /// Sends as much as the window and the peer's credits allow, and at most `quota` packets.
+    /// The packets that take up the path's window. A stalled queue pair's do not, so that one whose
+    /// peer is gone does not hold up the others.
+    #[inline]
+    pub fn in_flight(&self) -> u64 {
+        if self.recovery.is_stalled() { 0 } else { self.scoreboard.in_flight() }
+    }
+
+    /// Sends the probe if one is due.
+    #[inline]
+    pub fn send_probe(
+        &mut self,
+        settings: &PairSettings,
+        path: &Path,
+        batch: &mut SendBatch,
+        now: Instant,
+    ) {
+        match self.probe.take() {
+            None => {}
+            Some(Probe::Credits) => self.queue.send_empty_duplicate(settings, batch),
+            Some(Probe::Oldest) => _ = self.transmit(settings, path, &mut 1, batch, now),
+            Some(Probe::Tail) if self.queue.outstanding() > 0 => {
+                let number = self.scoreboard.probe();
+                let sent = self.queue.resend(number..number + 1, settings, batch);
+                self.scoreboard.on_resent(sent, Attempt::Repeat, now);
+                self.recovery.on_sent(&path.rtt, now);
+            }
+            Some(Probe::Tail) => {}
+        }
+    }
+
+    /// Sends lost packets and then new ones, while `quota` lasts and the peer's credits allow. A READ
+    /// costs the packets of its response, and may cost more than is left.
+    #[inline]
     pub fn transmit(
         &mut self,
         settings: &PairSettings,
-        mut quota: u64,
+        path: &Path,
+        quota: &mut i64,
         batch: &mut SendBatch,
         now: Instant,
     ) -> Stop {
-        let Self { queue, recovery, congestion } = self;
-        let window = if recovery.is_probing() { 1 } else { congestion.window() };
-        while !recovery.is_in_rnr_wait()
-            && let Some(packet) = queue.peek(settings)
-        {
-            // A second READ may exceed the window. Without it, only a timeout could show that the
-            // first, or the end of its response, was lost.
-            let is_second_read =
-                packet.is_read && queue.reads_in_flight() == 1 && !recovery.is_probing();
-            let in_flight_after = queue.in_flight() + packet.count;
-            let exceeds_window = in_flight_after > window && !is_second_read;
-            // With nothing in flight no answer is coming to unblock the packet, so it goes anyway.
-            if queue.in_flight() > 0 && (exceeds_window || packet.is_blocked) {
-                break;
-            } else if packet.count > quota {
-                return Stop::QuotaUsed;
-            } else if batch.is_full() {
-                return Stop::BatchFull;
+        let Self { queue, recovery, scoreboard, .. } = self;
+        while let Some(lost) = scoreboard.next_lost().filter(|_| !recovery.is_stalled()) {
+            if let Some(stop) = must_stop(*quota, batch) {
+                return stop;
             }
-            quota -= packet.count;
-
+            let sent = queue.resend(lost, settings, batch);
+            *quota -= (sent.end - sent.start) as i64;
+            settings.stats.count(Counter::Retransmission);
+            scoreboard.on_resent(sent, Attempt::Repair, now);
+        }
+        let most_outstanding = match self.is_tentative || recovery.is_stalled() {
+            true => 1,
+            false if path.is_local => MAX_LOCAL_WINDOW,
+            false => MAX_WINDOW,
+        };
+        while !recovery.is_in_rnr_wait()
+            && queue.outstanding() < most_outstanding
+            && let Some(packet) = queue.peek(settings, path.read_chunk())
+        {
+            // With nothing in flight no answer is coming to unblock the packet, so it goes anyway.
+            if packet.is_blocked && queue.outstanding() > 0 {
+                break;
+            } else if let Some(stop) = must_stop(*quota, batch) {
+                return stop;
+            }
+            *quota -= packet.count as i64;
             let number = queue.next_to_send;
-            let must_wait_after = in_flight_after >= window || quota == 0;
+            let must_wait_after = *quota <= 0 || queue.outstanding() + 1 == most_outstanding;
             let ends_interval = (number + packet.count).is_multiple_of(ACK_INTERVAL);
             let ack_request = packet.is_last || packet.is_read || must_wait_after || ends_interval;
-            recovery.on_sent(number, ack_request && number >= queue.highest_sent, now);
+            let attempt =
+                if number < queue.highest_sent { Attempt::Repeat } else { Attempt::First };
+            scoreboard.push(packet.count, packet.is_read, attempt, now);
+            recovery.on_sent(&path.rtt, now);
             queue.send(packet, ack_request, settings, batch);
         }
         Stop::Idle
     }
 
-    /// Takes an ACK or a NAK.
+    /// Takes an ACK or a NAK. `blocks` are those of a selective acknowledgement.
+    #[inline]
     pub fn on_acknowledge(
         &mut self,
         settings: &PairSettings,
-        (psn, syndrome): (u32, Syndrome),
+        path: &mut Path,
+        (psn, syndrome, blocks): (u32, Syndrome, &[u8]),
         output: &mut Output,
         now: Instant,
     ) -> Result<(), Fault> {
         let Some(end) = self.queue.number_after(psn, settings) else { return Ok(()) };
-        if let Syndrome::Ack { credits } = syndrome {
-            let has_receive =
-                self.acknowledge(end, settings, output, now) && self.queue.add_credits(credits);
-            if has_receive && self.recovery.is_in_rnr_wait() {
-                self.recovery.end_rnr_wait();
-            }
-            return Ok(());
-        }
-        // A NAK refuses its own packet, and acknowledges those before it. One for a packet that has
-        // since been acknowledged is stale.
-        if end == self.queue.unacked {
-            return Ok(());
-        }
-        let is_news =
-            self.acknowledge(end - 1, settings, output, now) && !self.recovery.is_in_rnr_wait();
-        let status = match syndrome {
-            Syndrome::NotReady { timer } if is_news => {
-                settings.stats.count(Counter::RnrWait);
-                self.go_back();
-                self.queue.clear_credits();
-                return self.recovery.on_rnr_nak(rnr_delay(timer), now);
-            }
-            Syndrome::Nak(Nak::SEQUENCE) if is_news => {
-                self.on_loss(settings);
+        path.on_answer();
+        let Syndrome::Ack { credits } = syndrome else {
+            // A NAK refuses its own packet. One for a packet that has since been acknowledged is
+            // stale.
+            if end == self.queue.unacked {
                 return Ok(());
             }
-            Syndrome::Nak(Nak::SEQUENCE) | Syndrome::NotReady { .. } | Syndrome::Ack { .. } => {
-                return Ok(());
-            }
-            Syndrome::Nak(Nak::INVALID_REQUEST) => Status::REMOTE_INVALID_REQUEST,
-            Syndrome::Nak(Nak::ACCESS) => Status::REMOTE_ACCESS_ERROR,
-            Syndrome::Nak(_) => Status::REMOTE_OPERATION_ERROR,
+            return self.on_nak(settings, path, (end - 1, syndrome), output, now);
         };
-        Err(Fault::of_send(status))
-    }
-
-    /// Takes a packet of a READ's response, or the value that an atomic operation found.
-    pub fn on_response(
-        &mut self,
-        settings: &PairSettings,
-        (psn, payload, is_atomic): (u32, &[u8], bool),
-        output: &mut Output,
-        now: Instant,
-    ) -> Result<(), Fault> {
-        if let Some(end) = self.queue.number_after(psn, settings)
-            && end > self.queue.unacked
-            && self.acknowledge(end - 1, settings, output, now)
-        {
-            self.queue.place_response(payload, is_atomic, settings.mtu)?;
-            self.advance(end, output, now);
+        let (mut news, base) = (Delivery::default(), path.rtt.base());
+        self.scoreboard.on_executed(end, base, &mut news, now);
+        for (first, count) in SackBlock::parse_all(blocks) {
+            if let Some(after) = self.queue.number_after(first, settings).filter(|&n| n > end) {
+                self.scoreboard.on_held(
+                    after - 1..after - 1 + u64::from(count),
+                    base,
+                    &mut news,
+                    now,
+                );
+            }
+        }
+        self.on_delivery(settings, path, (end, news), output, now);
+        if end != self.queue.unacked {
+            return Ok(());
+        }
+        self.has_asked_for_credits = false;
+        if self.queue.add_credits(credits) && self.recovery.is_in_rnr_wait() {
+            self.recovery.end_rnr_wait();
+            (self.is_tentative, self.probe) = (false, None);
+        }
+        // The peer waits for a packet that it said it held, so it has dropped what it held.
+        if self.scoreboard.was_oldest_held() {
+            self.retransmit_all(settings);
         }
         Ok(())
     }
 
+    /// The peer has executed the packets before `refused`, and not that one.
+    #[cold]
+    fn on_nak(
+        &mut self,
+        settings: &PairSettings,
+        path: &mut Path,
+        (refused, syndrome): (u64, Syndrome),
+        output: &mut Output,
+        now: Instant,
+    ) -> Result<(), Fault> {
+        let mut news = Delivery::default();
+        self.scoreboard.on_executed(refused, path.rtt.base(), &mut news, now);
+        self.on_delivery(settings, path, (refused, news), output, now);
+        let status = match syndrome {
+            Syndrome::Nak(Nak::INVALID_REQUEST) => Status::REMOTE_INVALID_REQUEST,
+            Syndrome::Nak(Nak::ACCESS) => Status::REMOTE_ACCESS_ERROR,
+            Syndrome::Nak(nak) if nak != Nak::SEQUENCE => Status::REMOTE_OPERATION_ERROR,
+            // The requester has gone back already.
+            _ if self.queue.next_to_send <= refused => return Ok(()),
+            Syndrome::NotReady { timer } if refused == self.queue.unacked => {
+                settings.stats.count(Counter::RnrWait);
+                self.go_back();
+                self.queue.clear_credits();
+                self.has_asked_for_credits = false;
+                return self.recovery.on_rnr_nak(rnr_delay(timer), now);
+            }
+            // The response to an earlier READ is missing too.
+            Syndrome::NotReady { .. } => {
+                self.retransmit_all(settings);
+                return Ok(());
+            }
+            _ => {
+                self.go_back_after_loss(settings, path, now);
+                return Ok(());
+            }
+        };
+        Err(Fault::of_send(status))
+    }
+
+    /// Takes a packet of a READ's response, or the value that an atomic operation found. Each goes
+    /// straight to its place, in whatever order they come.
+    #[inline]
+    pub fn on_response(
+        &mut self,
+        settings: &PairSettings,
+        path: &mut Path,
+        (psn, payload, is_atomic): (u32, &[u8], bool),
+        output: &mut Output,
+        now: Instant,
+    ) -> Result<(), Fault> {
+        let end = self.queue.number_after(psn, settings).filter(|&end| end > self.queue.unacked);
+        let Some(end) = end.filter(|end| self.scoreboard.is_awaited(end - 1)) else {
+            return Ok(());
+        };
+        path.on_answer();
+        let placed = self.queue.place_response(end - 1, payload, is_atomic, settings.mtu);
+        let (mut news, base) = (Delivery::default(), path.rtt.base());
+        if placed.is_ok() {
+            self.scoreboard.on_response(end - 1, base, &mut news, now);
+        }
+        let executed = if placed.is_ok() { end } else { end - 1 };
+        self.scoreboard.on_executed(executed, base, &mut news, now);
+        self.on_delivery(settings, path, (executed, news), output, now);
+        placed
+    }
+
+    /// Acts on what the peer has received. It has executed every packet before `executed`.
+    #[inline]
+    fn on_delivery(
+        &mut self,
+        settings: &PairSettings,
+        path: &mut Path,
+        (executed, news): (u64, Delivery),
+        output: &mut Output,
+        now: Instant,
+    ) {
+        let (before, done) = (self.queue.unacked, self.scoreboard.advance(&news, now));
+        if done > before {
+            self.queue.acknowledge(done, output);
+        }
+        // After going back, the peer may turn out to have more than has been sent again.
+        if executed > done && self.queue.outstanding() == 0 {
+            self.queue.acknowledge(self.queue.ackable(executed), output);
+            self.scoreboard.restart(self.queue.unacked);
+        }
+        if news.is_reordered || news.spurious > 0 {
+            path.rtt.on_reordering(news.spurious > 0);
+            path.controller.on_spurious_loss(news.spurious);
+        }
+        if news.is_progress() || self.queue.unacked > before {
+            path.rtt.is_bursty = news.is_response().unwrap_or(path.rtt.is_bursty);
+            let has_more = self.queue.outstanding() > 0;
+            self.recovery.on_progress(news.round_trip(now), has_more, &mut path.rtt, now);
+            path.controller.on_delivered(news.packets, &path.rtt, now);
+            (self.is_tentative, self.probe) = (false, None);
+        }
+        self.detect_losses(settings, path, now);
+    }
+
+    #[inline]
+    fn detect_losses(&mut self, settings: &PairSettings, path: &mut Path, now: Instant) {
+        let losses = self.scoreboard.detect_losses(&path.rtt, now);
+        self.recovery.loss_check = losses.check_again;
+        let Some(sent) = losses.last_sent else { return };
+        if settings.is_selective() {
+            path.rtt.on_loss(now);
+            path.controller.on_loss(losses.packets, sent, &path.rtt, now);
+        } else {
+            self.go_back_after_loss(settings, path, now);
+        }
+    }
+
     /// The deadline of loss recovery has passed.
-    pub fn on_timer(&mut self, settings: &PairSettings, now: Instant) -> Result<(), Fault> {
-        if self.recovery.is_in_rnr_wait() {
-            self.recovery.end_rnr_wait();
+    pub fn on_timer(
+        &mut self,
+        settings: &PairSettings,
+        path: &mut Path,
+        now: Instant,
+    ) -> Result<(), Fault> {
+        self.detect_losses(settings, path, now);
+        if !self.recovery.has_expired(now) {
             return Ok(());
         }
-        // A single timeout usually means that the peer's process was not scheduled, so only
-        // repeated ones count as congestion.
-        if self.recovery.is_probing() {
-            self.on_loss(settings);
-        } else {
-            self.retransmit(settings);
+        if self.recovery.is_in_rnr_wait() {
+            self.on_rnr_timer(settings, path, now);
+            return Ok(());
         }
-        self.recovery.on_timeout(now)
+        path.on_timeout(now);
+        self.recovery.on_timeout(now)?;
+        // A standard responder reports a gap only once, and starts over at a duplicate READ. But
+        // until a round trip has been measured, silence may only mean that the path is long.
+        let is_lost = self.recovery.is_stalled() && (path.rtt.is_measured() || path.is_silent());
+        let may_probe_tail = settings.retries.on_timeout.is_none()
+            && (settings.is_selective() || !(is_lost || self.queue.has_reads_outstanding()));
+        if may_probe_tail {
+            settings.stats.count(Counter::Retransmission);
+            self.probe = Some(Probe::Tail);
+            return Ok(());
+        }
+        // A single timeout usually means that the peer's process was not scheduled.
+        match is_lost && !self.is_tentative {
+            true => self.go_back_after_loss(settings, path, now),
+            false => self.retransmit_all(settings),
+        }
+        (self.is_tentative, self.probe) = (true, Some(Probe::Oldest));
+        Ok(())
+    }
+
+    /// A peer that gives credits announces its next receive, so it is only asked now and then in
+    /// case that was lost. If it does not answer, the request itself finds out why.
+    fn on_rnr_timer(&mut self, settings: &PairSettings, path: &Path, now: Instant) {
+        let may_ask = settings.is_selective()
+            && settings.retries.on_rnr.is_none()
+            && self.queue.may_get_credits();
+        if may_ask && !std::mem::replace(&mut self.has_asked_for_credits, true) {
+            self.recovery.wait_for_credits(&path.rtt, now);
+            self.probe = Some(Probe::Credits);
+        } else {
+            self.recovery.end_rnr_wait();
+            self.is_tentative = true;
+        }
     }
 
     /// Fails every request, the oldest with `status`.
     pub fn flush(&mut self, status: Status, reason: Reason, output: &mut Output) {
         self.queue.flush(status, reason, output);
-        self.recovery.on_go_back();
+        self.go_back();
     }
 
-    /// The peer has executed everything before `end`. Returns false if that includes a READ whose
-    /// response has not arrived, and so was lost.
-    #[inline]
-    fn acknowledge(
-        &mut self,
-        end: u64,
-        settings: &PairSettings,
-        output: &mut Output,
-        now: Instant,
-    ) -> bool {
-        if end == self.queue.unacked {
-            return true;
+    /// Going back wastes a window, so here every loss counts as congestion.
+    fn go_back_after_loss(&mut self, settings: &PairSettings, path: &mut Path, now: Instant) {
+        path.rtt.on_loss(now);
+        if let Some(sent) = self.scoreboard.oldest_sent() {
+            path.controller.on_congestion(sent, &path.rtt, now);
         }
-        let reached = self.queue.ackable(end);
-        if reached > self.queue.unacked {
-            self.advance(reached, output, now);
-        }
-        // The rest of a response with a gap keeps arriving, and must not cause a retry each.
-        if reached < end && !self.recovery.has_gone_back() {
-            self.on_loss(settings);
-        }
-        reached == end
+        self.retransmit_all(settings);
     }
 
-    fn advance(&mut self, end: u64, output: &mut Output, now: Instant) {
-        self.congestion.on_ack(end - self.queue.unacked);
-        self.queue.acknowledge(end, output);
-        self.recovery.on_ack(end, self.queue.in_flight() > 0, now);
-    }
-
-    fn on_loss(&mut self, settings: &PairSettings) {
-        self.congestion.on_loss(self.queue.unacked, self.queue.highest_sent);
-        self.retransmit(settings);
-    }
-
-    fn retransmit(&mut self, settings: &PairSettings) {
+    fn retransmit_all(&mut self, settings: &PairSettings) {
         settings.stats.count(Counter::Retransmission);
         self.go_back();
     }
 
     fn go_back(&mut self) {
         self.queue.go_back();
-        self.recovery.on_go_back();
+        self.scoreboard.restart(self.queue.unacked);
+        self.recovery.stop();
+        self.probe = None;
     }
+}
+
+#[inline]
+fn must_stop(quota: i64, batch: &SendBatch) -> Option<Stop> {
+    if quota <= 0 { Some(Stop::QuotaUsed) } else { batch.is_full().then_some(Stop::BatchFull) }
 }

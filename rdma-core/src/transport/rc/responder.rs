@@ -3,8 +3,12 @@
 
 use std::collections::VecDeque;
 
+use arrayvec::ArrayVec;
+use zerocopy::IntoBytes;
+
 use super::fault::Fault;
 use super::placement::{ACCESS_REFUSED, Placed, Placement, Refusal};
+use super::reorder::ReorderBuffer;
 use super::settings::PairSettings;
 use crate::buffer::{Access, Span};
 use crate::options::QueuePairOptions;
@@ -12,6 +16,7 @@ use crate::transport::output::Output;
 use crate::transport::regions::RemoteRange;
 use crate::transport::send_batch::SendBatch;
 use crate::transport::stats::Counter;
+use crate::wire::extensions::SackBlock;
 use crate::wire::roce::{
     Aeth, Header, MASK_24, Nak, Operation, Position, Syndrome, encodable_credits, psn_distance,
 };
@@ -20,6 +25,8 @@ use crate::work::{Reason, Status, WorkId};
 /// After this many messages an acknowledgement is no longer delayed. Their sender is evidently
 /// streaming, and is waiting for the acknowledgement and not for a reply.
 const MAX_DELAYED_MESSAGES: u32 = 16;
+/// A requester that repairs selectively may ask for several parts of each READ at once.
+const MAX_RESPONSES: usize = 8 * QueuePairOptions::MAX_READS as usize;
 
 /// The acknowledgement that the responder has yet to send.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,6 +52,11 @@ struct Response {
 pub(super) struct Responder {
     placement: Placement,
     expected_psn: u32,
+    /// How many sequence numbers have been used up.
+    expected: u64,
+    pub early: ReorderBuffer,
+    /// The expected packet found no receive. Those behind it will be sent again, and are not held.
+    is_not_ready: bool,
     /// The message sequence number, which counts the requests that have been carried out.
     msn: u32,
     responses: VecDeque<Response>,
@@ -68,6 +80,9 @@ impl Responder {
         Self {
             placement: Placement::new(settings),
             expected_psn: settings.receive_psn,
+            expected: 0,
+            early: ReorderBuffer::default(),
+            is_not_ready: false,
             msn: 0,
             responses: VecDeque::with_capacity(reads),
             atomic_results: VecDeque::with_capacity(reads),
@@ -115,12 +130,13 @@ impl Responder {
         }
     }
 
+    /// An early packet is held only if it fits in `room` bytes.
     #[inline]
     pub fn on_request(
         &mut self,
         settings: &PairSettings,
-        header: &Header,
-        payload: &[u8],
+        (header, payload): (&Header, &[u8]),
+        room: usize,
         output: &mut Output,
     ) {
         if self.has_refused() {
@@ -128,24 +144,65 @@ impl Responder {
         }
         match psn_distance(self.expected_psn, header.psn) {
             0 => {}
-            1.. => return self.on_out_of_order(header.psn),
+            ahead @ 1.. => return self.on_early(settings, (header, payload), ahead as u64, room),
             behind => return self.on_duplicate(settings, header, behind.unsigned_abs()),
         }
         // The packet that an unsent NAK would have asked for has arrived.
-        if matches!(self.pending_ack, PendingAck::Nak(_)) {
+        let had_nak = matches!(self.pending_ack, PendingAck::Nak(_));
+        if had_nak {
             self.pending_ack = PendingAck::Immediate;
         }
-        self.last_out_of_order = None;
+        let last_out_of_order = self.last_out_of_order.take();
+        self.is_not_ready = false;
+        self.execute(settings, header, payload, output);
+        if had_nak || !self.early.is_empty() {
+            self.execute_held(settings, last_out_of_order.filter(|_| had_nak), output);
+        }
+    }
+
+    /// Carries out the held packets that now follow on. `unreported` is the last packet beyond the
+    /// gap that has just been filled, if the requester was never told of that gap.
+    fn execute_held(
+        &mut self,
+        settings: &PairSettings,
+        unreported: Option<u32>,
+        output: &mut Output,
+    ) {
+        while let Some((header, payload)) = self.early.take(self.expected) {
+            self.execute(settings, &header, &payload, output);
+        }
+        if matches!(self.pending_ack, PendingAck::Nak(_)) {
+            return;
+        }
+        self.pending_ack = PendingAck::Immediate;
+        // The requester has not gone back, and may have nothing more to send that would show a
+        // further gap.
+        if let Some(psn) = unreported.filter(|&psn| psn_distance(self.expected_psn, psn) >= 0) {
+            self.on_out_of_order(psn);
+        }
+    }
+
+    #[inline]
+    fn execute(
+        &mut self,
+        settings: &PairSettings,
+        header: &Header,
+        payload: &[u8],
+        output: &mut Output,
+    ) {
         match self.placement.place(settings, &header.operation, payload, output) {
             Ok(placed) => self.on_placed(settings, header, placed),
             Err(Refusal::NotReady) => {
                 let timer = settings.retries.rnr_timer;
                 self.pending_ack = PendingAck::Nak(Syndrome::NotReady { timer });
                 (self.last_out_of_order, self.advertised_credits) = (Some(header.psn), 0);
+                self.is_not_ready = true;
+                self.early.clear();
             }
             Err(Refusal::Fatal(nak, fault)) => {
                 settings.stats.count(Counter::Refused);
                 self.refusal = Some((nak, fault));
+                self.early.clear();
                 self.repeat_refusal();
             }
         }
@@ -169,18 +226,51 @@ impl Responder {
             }
             Placed::Read(rest) => {
                 packets = rest.packets(settings.mtu);
-                push_bounded(&mut self.responses, Response { psn, rest, ..Response::default() });
+                self.respond(Response { psn, rest, ..Response::default() });
             }
             Placed::Atomic(original) => {
-                push_bounded(&mut self.atomic_results, (psn, original));
-                let response = Response { psn, original: Some(original), ..Response::default() };
-                push_bounded(&mut self.responses, response);
+                // A requester that sends more than it may have in flight has had the oldest answer.
+                if self.atomic_results.len() == QueuePairOptions::MAX_READS.into() {
+                    self.atomic_results.pop_front();
+                }
+                self.atomic_results.push_back((psn, original));
+                self.respond(Response { psn, original: Some(original), ..Response::default() });
             }
         }
         self.expected_psn = (self.expected_psn + packets) & MASK_24;
+        self.expected += u64::from(packets);
     }
 
-    /// The packet is dropped. One NAK is sent for each pass of the requester beyond the gap.
+    /// Only a requester that breaks its limit loses the oldest response here.
+    fn respond(&mut self, response: Response) {
+        if self.responses.len() == MAX_RESPONSES {
+            self.responses.pop_front();
+        }
+        self.responses.push_back(response);
+    }
+
+    fn on_early(
+        &mut self,
+        settings: &PairSettings,
+        packet: (&Header, &[u8]),
+        ahead: u64,
+        room: usize,
+    ) {
+        let count = match packet.0.operation {
+            Operation::Read(source) => RemoteRange::from(source).packets(settings.mtu),
+            _ => 1,
+        };
+        let is_held = !self.is_not_ready
+            && packet.1.len() <= settings.mtu
+            && self.early.hold((self.expected, ahead, count), packet, room);
+        if !(is_held && settings.is_selective()) {
+            self.on_out_of_order(packet.0.psn);
+        } else if !matches!(self.pending_ack, PendingAck::Nak(_)) {
+            self.pending_ack = PendingAck::Immediate;
+        }
+    }
+
+    /// One NAK is sent for each pass of the requester beyond the gap.
     fn on_out_of_order(&mut self, psn: u32) {
         if self.last_out_of_order.replace(psn).is_none_or(|last| psn_distance(last, psn) <= 0) {
             self.pending_ack = PendingAck::Nak(Syndrome::Nak(Nak::SEQUENCE));
@@ -203,36 +293,60 @@ impl Responder {
             _ if matches!(self.pending_ack, PendingAck::Nak(_)) => return,
             _ => return self.pending_ack = PendingAck::Immediate,
         };
-        // The requester has gone back, and will request everything after this again too.
-        self.responses.retain(|other| psn_distance(other.psn + other.rest.packets(mtu), psn) >= 0);
+        let end_of = |other: &Response| other.psn + other.rest.packets(mtu);
         let response = Response { psn, rest, original, has_started: false, is_for_duplicate: true };
-        push_bounded(&mut self.responses, response);
+        if !settings.is_selective() {
+            // The requester has gone back, and will request everything after this again too.
+            self.responses.retain(|other| psn_distance(end_of(other), psn) >= 0);
+        } else if self.responses.iter().any(|other| {
+            psn_distance(other.psn, psn) >= 0 && psn_distance(end_of(&response), end_of(other)) >= 0
+        }) {
+            return;
+        }
+        self.respond(response);
     }
 
-    /// Sends the responses, and then the pending acknowledgement, which must not overtake them.
+    /// How many packets of responses wait to be sent, counted no further than 2.
+    pub fn response_packets(&self, mtu: usize) -> u32 {
+        self.responses.iter().take(2).map(|it| it.rest.packets(mtu)).sum::<u32>().min(2)
+    }
+
+    /// Sends at most `quota` packets of responses, and then the pending acknowledgement, which must
+    /// not overtake them.
     /// Returns whether more remains to be sent.
     #[inline]
     pub fn transmit(
         &mut self,
         settings: &PairSettings,
+        mut quota: usize,
         batch: &mut SendBatch,
     ) -> Result<bool, Fault> {
         while !self.responses.is_empty() {
-            if batch.is_full() {
+            if batch.is_full() || quota == 0 {
                 return Ok(true);
             }
+            quota -= 1;
             self.send_response_packet(settings, batch)?;
         }
         match std::mem::replace(&mut self.pending_ack, PendingAck::None) {
             PendingAck::None => return Ok(false),
-            PendingAck::Nak(nak) => self.send_ack(settings, self.expected_psn, nak, batch),
+            PendingAck::Nak(nak) => {
+                self.send_ack(settings, self.expected_psn, nak, batch);
+                // A receive that was posted since the refusal has yet to be announced.
+                if self.is_not_ready && !self.placement.receives.is_empty() {
+                    self.pending_ack = PendingAck::Delayed;
+                }
+            }
             PendingAck::Delayed | PendingAck::Immediate => {
                 self.unacked_messages = 0;
                 self.advertised_credits = encodable_credits(self.placement.receives.len());
                 // A shared receive queue gives no credits, since another connection may take them.
                 let credits = settings.shared_receives.is_none().then_some(self.advertised_credits);
                 let psn = self.expected_psn.wrapping_sub(1);
-                self.send_ack(settings, psn, Syndrome::Ack { credits }, batch);
+                match settings.is_selective() && !self.early.is_empty() {
+                    true => self.send_selective_ack(settings, psn, credits, batch),
+                    false => self.send_ack(settings, psn, Syndrome::Ack { credits }, batch),
+                }
             }
         }
         self.refusal.map_or(Ok(false), |(_, fault)| Err(fault))
@@ -246,9 +360,23 @@ impl Responder {
         batch: &mut SendBatch,
     ) {
         let operation = Operation::Acknowledge(Aeth { syndrome, msn: self.msn });
+        batch.push(&settings.flow, &Header::new(settings.remote_number, psn, operation), 0, None);
+    }
+
+    fn send_selective_ack(
+        &mut self,
+        settings: &PairSettings,
+        psn: u32,
+        credits: Option<u16>,
+        batch: &mut SendBatch,
+    ) {
+        let aeth = Aeth { syndrome: Syndrome::Ack { credits }, msn: self.msn };
         let header =
-            Header { destination: settings.remote_number, psn, ack_request: false, operation };
-        batch.push(&settings.flow, &header, 0, None);
+            Header::new(settings.remote_number, psn, Operation::SelectiveAcknowledge(aeth));
+        let blocks: ArrayVec<_, { SackBlock::MAX_PER_PACKET }> =
+            self.early.report(self.expected, settings.receive_psn).collect();
+        let payload = blocks.as_bytes();
+        batch.push_with(&settings.flow, &header, payload.len(), |bytes| bytes.extend(payload));
     }
 
     fn send_response_packet(
@@ -268,8 +396,7 @@ impl Responder {
                 Operation::ReadResponse { position, aeth }
             }
         };
-        let header =
-            Header { destination: settings.remote_number, psn, ack_request: false, operation };
+        let header = Header::new(settings.remote_number, psn, operation);
         (response.psn, response.has_started) = ((psn + 1) & MASK_24, true);
         let sent = settings.keys.with_range(source, Access::READ, |memory| {
             batch.push(&settings.flow, &header, memory.len(), Some(memory));
@@ -293,14 +420,6 @@ impl Responder {
         self.stop_delaying_ack();
         output.completions.extend(self.placement.receives.flush(status, reason));
         self.responses.clear();
+        self.early.clear();
     }
-}
-
-/// Keeps as many items as a requester may have READs in flight. A requester that sends one more
-/// has had the answer to the oldest, or is breaking the limit.
-fn push_bounded<T>(items: &mut VecDeque<T>, item: T) {
-    if items.len() == QueuePairOptions::MAX_READS.into() {
-        items.pop_front();
-    }
-    items.push_back(item);
 }

@@ -1,60 +1,32 @@
-//! An engine's connected queue pairs: which one sends next, their timers, and their shares of each
-//! peer's socket buffer.
+//! An engine's connected queue pairs: which one sends next, and their timers.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::net::SocketAddr;
-use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
+use super::entry::Entry;
 use super::fault::Fault;
+use super::path::Path;
 use super::queue_pair::QueuePair;
-use super::requester::Stop;
+use super::reorder::MAX_HELD_BYTES;
+use super::send_buffer::{Claim, SendBuffer};
 use super::send_queue::SendRequest;
 use super::settings::PairSettings;
 use crate::buffer::Span;
-use crate::transport::output::Output;
-use crate::transport::packet::Packet;
+use crate::transport::output::{Output, Reset};
+use crate::transport::packet::{Packet, SocketBuffers};
 use crate::transport::send_batch::SendBatch;
 use crate::transport::stats::Counter;
 use crate::transport::tables::shrink_if_sparse;
-use crate::work::{Posted, WorkId};
+use crate::wire::extensions::Features;
+use crate::wire::roce::ROCE_PORT;
+use crate::work::{Posted, Reason, WorkId};
 
-/// The receive buffer that Linux gives by default to a socket that asks for more: twice 208 KiB.
-const DEFAULT_BUFFER: usize = 2 * 212_992;
 /// Requests are no longer deferred once this many packets wait, which fill a segmented send.
 const MAX_DEFERRED_PACKETS: u64 = 64;
-/// The bounds of the number of packets that one READ request asks for. A response's first and last
-/// packets are longer than the rest, so the most is what fits in four segmented sends.
-const READ_CHUNKS: RangeInclusive<u64> = 16..=63;
-
-/// How much of a socket's buffer one full packet takes. The kernel rounds up to a power of two.
-fn packet_cost(settings: &PairSettings) -> u64 {
-    2 * settings.mtu as u64 + 768
-}
-
-/// The receive buffer of a peer's socket, which all queue pairs towards that socket share.
-struct PeerBuffer {
-    capacity: u64,
-    used: u64,
-    /// The queue pairs that are waiting for room, which are served in turn.
-    waiting: VecDeque<u32>,
-    pairs: usize,
-}
-
-/// A queue pair, and its place in the scheduler's lists.
-struct Entry {
-    pair: QueuePair,
-    /// How much of [`PeerBuffer::used`] is this queue pair's.
-    charged: u64,
-    /// The time of the queue pair's earliest entry in [`Lists::timers`].
-    timer: Option<Instant>,
-    is_ready: bool,
-    is_deferred: bool,
-    is_waiting: bool,
-}
 
 /// The numbers of the queue pairs that need attention.
 #[derive(Default)]
@@ -69,15 +41,15 @@ struct Lists {
 impl Lists {
     #[inline]
     fn mark_ready(&mut self, entry: &mut Entry) {
-        if !std::mem::replace(&mut entry.is_ready, true) {
-            self.ready.push_back(entry.pair.settings.number);
+        if !std::mem::replace(&mut entry.listed.ready, true) {
+            self.ready.push_back(entry.number());
         }
     }
 
     #[inline]
     fn defer(&mut self, entry: &mut Entry) {
-        if !std::mem::replace(&mut entry.is_deferred, true) {
-            self.deferred.push(entry.pair.settings.number);
+        if !std::mem::replace(&mut entry.listed.deferred, true) {
+            self.deferred.push(entry.number());
         }
     }
 
@@ -85,70 +57,69 @@ impl Lists {
     /// old entry expires early, and is then replaced.
     #[inline]
     fn update_timer(&mut self, entry: &mut Entry) {
-        if let Some(deadline) = entry.pair.requester.recovery.deadline()
-            && entry.timer.is_none_or(|timer| deadline < timer)
+        if let Some(deadline) = entry.deadline()
+            && entry.listed.timer.is_none_or(|timer| deadline < timer)
         {
-            entry.timer = Some(deadline);
-            self.timers.push(Reverse((deadline, entry.pair.settings.number)));
+            entry.listed.timer = Some(deadline);
+            self.timers.push(Reverse((deadline, entry.number())));
         }
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Scheduler {
     /// The entries are boxed, because the table has up to twice as many places as entries.
     pairs: FxHashMap<u32, Box<Entry>>,
-    peers: FxHashMap<SocketAddr, PeerBuffer>,
+    paths: FxHashMap<SocketAddr, Path>,
     lists: Lists,
+    pub send_buffer: SendBuffer,
     receive_buffer: usize,
+    /// The memory that the queue pairs' early packets take.
+    held_bytes: usize,
 }
 
 impl Scheduler {
-    pub fn new(receive_buffer: usize) -> Self {
-        Self { receive_buffer, ..Self::default() }
+    pub fn new(buffers: SocketBuffers) -> Self {
+        let (pairs, paths, lists) = Default::default();
+        let (send_buffer, receive_buffer) = (SendBuffer::new(buffers.send), buffers.receive);
+        Self { pairs, paths, lists, send_buffer, receive_buffer, held_bytes: 0 }
     }
 
     pub fn add(&mut self, settings: PairSettings) {
-        let (number, remote) = (settings.number, settings.flow.remote);
-        // A peer on this host got the same buffer as this end did. The local buffer is a limit too,
-        // because READ responses fill it.
-        let buffer = if remote.ip().is_loopback() { self.receive_buffer } else { DEFAULT_BUFFER };
-        let capacity = buffer.min(self.receive_buffer) as u64 * 3 / 4;
-        let new_peer = PeerBuffer { capacity, used: 0, waiting: VecDeque::new(), pairs: 0 };
-        let peer = self.peers.entry(remote).or_insert(new_peer);
-        peer.pairs += 1;
-        let read_chunk = capacity / packet_cost(&settings) / 8;
-        let read_chunk = read_chunk.clamp(*READ_CHUNKS.start(), *READ_CHUNKS.end());
-        let pair = QueuePair::new(settings, read_chunk);
-        let (charged, timer, is_ready, is_deferred, is_waiting) = Default::default();
-        let entry = Entry { pair, charged, timer, is_ready, is_deferred, is_waiting };
-        self.pairs.insert(number, Box::new(entry));
+        let path = self.paths.entry(settings.flow.remote);
+        let path = path.or_insert_with(|| Path::new(&settings, self.receive_buffer));
+        path.pairs.insert((settings.remote_number, settings.number));
+        self.pairs.insert(settings.number, Box::new(Entry::new(QueuePair::new(settings))));
         // The lists get their room now, so that the steady state allocates nothing.
         let count = self.pairs.len();
-        peer.waiting.reserve(peer.pairs - peer.waiting.len());
+        path.waiting.reserve(path.pairs.len());
+        path.active.reserve(path.pairs.len());
         self.lists.ready.reserve(count);
         self.lists.deferred.reserve(count);
         self.lists.timers.reserve((64 + 2 * count).saturating_sub(self.lists.timers.len()));
     }
 
-    /// Afterwards nothing here refers to the queue pair's memory.
+    /// Afterwards nothing here refers to the queue pair's memory. Its number stays in the lists, and
+    /// is skipped, since searching them would make many removals slow.
     pub fn remove(&mut self, number: u32) {
         let Some(entry) = self.pairs.remove(&number) else { return };
+        self.held_bytes -= entry.pair.responder.early.bytes();
         shrink_if_sparse(&mut self.pairs);
         if self.pairs.is_empty() {
             self.lists = Lists::default();
+            (self.send_buffer.waiting, self.send_buffer.waiting_prompt) = Default::default();
         }
-        let remote = entry.pair.settings.flow.remote;
-        let Some(peer) = self.peers.get_mut(&remote) else { return };
-        peer.used -= entry.charged;
-        peer.pairs -= 1;
-        peer.waiting.retain(|&waiting| waiting != number);
-        if peer.pairs == 0 {
-            self.peers.remove(&remote);
-            shrink_if_sparse(&mut self.peers);
-        } else if let Some(&next) = peer.waiting.front() {
-            self.wake(next);
+        let PairSettings { flow, remote_number, .. } = entry.pair.settings;
+        let Some(path) = self.paths.get_mut(&flow.remote) else { return };
+        path.in_flight -= entry.charged;
+        path.pairs.remove(&(remote_number, number));
+        if path.pairs.is_empty() {
+            self.paths.remove(&flow.remote);
+            return shrink_if_sparse(&mut self.paths);
         }
+        if path.active.len() > 2 * path.pairs.len() {
+            path.active.retain(|number| self.pairs.contains_key(number));
+        }
+        self.wake_first_waiter(flow.remote);
     }
 
     /// As in Nagle's algorithm, requests that are posted behind packets in flight are deferred, here
@@ -163,7 +134,7 @@ impl Scheduler {
         let Some(entry) = self.pairs.get_mut(&number) else { return Posted::Now };
         requests.for_each(|(request, spans)| entry.pair.post_send(request, spans, output));
         let queue = &entry.pair.requester.queue;
-        if queue.in_flight() > 0 && queue.unsent() < MAX_DEFERRED_PACKETS {
+        if queue.outstanding() > 0 && queue.unsent() < MAX_DEFERRED_PACKETS {
             self.lists.defer(entry);
             return Posted::AtNextPoll;
         }
@@ -189,18 +160,50 @@ impl Scheduler {
     /// Puts a queue pair in the error state. A delayed acknowledgement is sent with the next batch.
     pub fn fail(&mut self, number: u32, fault: Fault, output: &mut Output) {
         let Some(entry) = self.pairs.get_mut(&number) else { return };
+        self.held_bytes -= entry.pair.responder.early.bytes();
         entry.pair.fail(fault, output);
         self.lists.mark_ready(entry);
     }
 
-    /// Fails the queue pairs that are waiting for an answer from `remote`.
+    /// Fails the queue pairs that have requests for `remote`.
     pub fn fail_towards(&mut self, remote: SocketAddr, fault: Fault, output: &mut Output) {
-        for entry in self.pairs.values_mut() {
-            let pair = &mut entry.pair;
-            if pair.settings.flow.remote == remote && pair.requester.queue.in_flight() > 0 {
-                pair.fail(fault, output);
-                self.lists.mark_ready(entry);
+        let Some(path) = self.paths.get_mut(&remote) else { return };
+        for number in std::mem::take(&mut path.active) {
+            let Some(entry) = self.pairs.get_mut(&number) else { continue };
+            entry.listed.active = false;
+            if entry.pair.requester.queue.is_busy() && entry.pair.settings.flow.remote == remote {
+                self.fail(number, fault, output);
             }
+        }
+    }
+
+    /// The path to `remote` has turned out not to carry full packets. A connection's MTU cannot
+    /// change, so towards an embedded peer its packets are fragmented from now on. A standard peer
+    /// takes no fragments.
+    pub fn on_packet_too_large(&mut self, remote: SocketAddr, output: &mut Output) {
+        if remote.port() == ROCE_PORT {
+            return self.fail_towards(remote, Fault::peer_lost(Reason::PacketTooLarge), output);
+        }
+        for (_, number) in self.paths.get(&remote).into_iter().flat_map(|path| &path.pairs) {
+            if let Some(entry) = self.pairs.get_mut(number) {
+                entry.pair.settings.flow.may_fragment = true;
+            }
+        }
+    }
+
+    /// Fails the queue pair that a reset is about. Only someone who saw one of its unacknowledged
+    /// packets can know the two random numbers that the reset has to repeat.
+    pub fn on_reset(&mut self, Reset { remote, remote_number, psn }: Reset, output: &mut Output) {
+        let Some(path) = self.paths.get(&remote) else { return };
+        let mut named = path.pairs.range((remote_number, 0)..=(remote_number, u32::MAX));
+        let is_meant = |(_, number): &&(u32, u32)| {
+            let QueuePair { settings, requester, .. } = &self.pairs[number].pair;
+            settings.peer.features.contains(Features::RESET)
+                && requester.queue.is_busy()
+                && requester.queue.number_after(psn, settings).is_some()
+        };
+        if let Some(&(_, number)) = named.find(is_meant) {
+            self.fail(number, Fault::peer_lost(Reason::PeerReset), output);
         }
     }
 
@@ -212,12 +215,19 @@ impl Scheduler {
         now: Instant,
     ) -> Result<(), Counter> {
         let entry = self.pairs.get_mut(&packet.header.destination).ok_or(Counter::Stray)?;
-        if entry.pair.is_peer(packet.arrival.flow.remote) {
-            entry.pair.receive(packet, output, now);
-            self.lists.mark_ready(entry);
-        } else {
+        if !entry.pair.is_peer(packet.arrival.flow.remote) {
             entry.pair.settings.stats.count(Counter::Stray);
+            return Ok(());
         }
+        let (pair, room) = (&mut entry.pair, MAX_HELD_BYTES - self.held_bytes);
+        self.held_bytes -= pair.responder.early.bytes();
+        if packet.header.operation.is_request() {
+            pair.on_request(packet, room, output);
+        } else if let Some(path) = self.paths.get_mut(&pair.settings.flow.remote) {
+            pair.on_answer(packet, path, output, now);
+        }
+        self.held_bytes += pair.responder.early.bytes();
+        self.lists.mark_ready(entry);
         Ok(())
     }
 
@@ -236,7 +246,7 @@ impl Scheduler {
     pub fn flush_deferred(&mut self) {
         while let Some(number) = self.lists.deferred.pop() {
             let Some(entry) = self.pairs.get_mut(&number) else { continue };
-            entry.is_deferred = false;
+            entry.listed.deferred = false;
             entry.pair.responder.stop_delaying_ack();
             self.lists.mark_ready(entry);
         }
@@ -252,51 +262,80 @@ impl Scheduler {
         while self.deadline().is_some_and(|deadline| deadline <= now) {
             self.expire_first_timer(output, now);
         }
-        while let Some(number) = self.lists.ready.pop_front_if(|_| !batch.is_full()) {
-            self.serve(number, batch, output, now);
+        while !batch.is_full() {
+            if let Some(number) = self.lists.ready.pop_front() {
+                self.serve(number, Claim::Bulk, batch, output, now);
+            } else if let Some((number, line)) = self.send_buffer.next_turn() {
+                let Some(entry) = self.pairs.get_mut(&number) else { continue };
+                match line {
+                    Claim::Prompt => entry.listed.awaiting_prompt_room = false,
+                    _ => entry.listed.awaiting_room = false,
+                }
+                self.serve(number, Claim::Turn, batch, output, now);
+            } else {
+                break;
+            }
         }
     }
 
     fn expire_first_timer(&mut self, output: &mut Output, now: Instant) {
         let Some(Reverse((time, number))) = self.lists.timers.pop() else { return };
-        let entry = self.pairs.get_mut(&number).filter(|entry| entry.timer == Some(time));
+        let entry = self.pairs.get_mut(&number).filter(|entry| entry.listed.timer == Some(time));
         let Some(entry) = entry else { return };
-        entry.timer = None;
-        let pair = &mut entry.pair;
-        if pair.requester.recovery.deadline().is_some_and(|deadline| deadline <= now) {
-            if let Err(fault) = pair.requester.on_timer(&pair.settings, now) {
-                pair.fail(fault, output);
-            }
-            self.lists.mark_ready(entry);
+        entry.listed.timer = None;
+        if entry.deadline().is_none_or(|deadline| deadline > now) {
+            return self.lists.update_timer(entry);
         }
-        self.lists.update_timer(entry);
+        // Its turn sets the timer again.
+        self.lists.mark_ready(entry);
+        let QueuePair { requester, settings, .. } = &mut entry.pair;
+        let Some(path) = self.paths.get_mut(&settings.flow.remote) else { return };
+        let was_silent = path.is_silent();
+        let result = requester.on_timer(settings, path, now);
+        if path.is_silent() && !was_silent {
+            for waiter in &path.waiting {
+                if let Some(entry) = self.pairs.get_mut(waiter) {
+                    self.lists.mark_ready(entry);
+                }
+            }
+        }
+        if let Err(fault) = result {
+            self.fail(number, fault, output);
+        }
     }
 
-    fn wake(&mut self, number: u32) {
-        if let Some(entry) = self.pairs.get_mut(&number) {
-            self.lists.mark_ready(entry);
+    fn wake_first_waiter(&mut self, remote: SocketAddr) {
+        let Some(path) = self.paths.get_mut(&remote) else { return };
+        while let Some(first) = path.waiting.front() {
+            // A removed queue pair's number may be another's by now.
+            let is_waiter = |entry: &&mut Box<Entry>| {
+                entry.listed.waiting && entry.pair.settings.flow.remote == remote
+            };
+            if let Some(entry) = self.pairs.get_mut(first).filter(is_waiter) {
+                return self.lists.mark_ready(entry);
+            }
+            path.waiting.pop_front();
         }
     }
 
     /// Gives one queue pair its turn to send.
     #[inline]
-    fn serve(&mut self, number: u32, batch: &mut SendBatch, output: &mut Output, now: Instant) {
+    fn serve(
+        &mut self,
+        number: u32,
+        claim: Claim,
+        batch: &mut SendBatch,
+        output: &mut Output,
+        now: Instant,
+    ) {
         let Some(entry) = self.pairs.get_mut(&number) else { return };
-        let Some(peer) = self.peers.get_mut(&entry.pair.settings.flow.remote) else { return };
-        entry.is_ready = false;
-        let (used_before, first_before, len_before) =
-            (peer.used, peer.waiting.front().copied(), batch.bytes.len());
-        let mut has_more = peer.send_requests(entry, batch, now) == Stop::BatchFull;
-
-        // The acknowledgement follows the requests, because only the last packet of a segmented
-        // send may be shorter than the others.
-        let pair = &mut entry.pair;
-        if batch.bytes.len() > len_before || pair.responder.is_urgent() {
-            match pair.responder.transmit(&pair.settings, batch) {
-                Ok(more) => has_more |= more,
-                Err(fault) => pair.fail(fault, output),
-            }
-        }
+        let remote = entry.pair.settings.flow.remote;
+        let Some(path) = self.paths.get_mut(&remote) else { return };
+        entry.listed.ready = false;
+        let (in_flight_before, first_before) = (path.in_flight, path.waiting.front().copied());
+        self.held_bytes -= entry.pair.responder.early.bytes();
+        let has_more = entry.transmit(path, (&mut self.send_buffer, claim), batch, output, now);
+        self.held_bytes += entry.pair.responder.early.bytes();
         if entry.pair.responder.has_delayed_ack() {
             self.lists.defer(entry);
         }
@@ -306,50 +345,11 @@ impl Scheduler {
         self.lists.update_timer(entry);
 
         // The first waiter gets a turn if room was freed, or if it has only now become the first.
-        peer.update_charge(entry);
-        if let Some(&first) = peer.waiting.front()
+        if let Some(&first) = path.waiting.front()
             && first != number
-            && (peer.used < used_before || Some(first) != first_before)
+            && (path.in_flight < in_flight_before || Some(first) != first_before)
         {
-            self.wake(first);
+            self.wake_first_waiter(remote);
         }
-    }
-}
-
-impl PeerBuffer {
-    /// Probes are not charged, so that queue pairs whose peers are gone do not hold up the others.
-    #[inline]
-    fn update_charge(&mut self, entry: &mut Entry) {
-        let requester = &entry.pair.requester;
-        let packets = if requester.recovery.is_probing() { 0 } else { requester.queue.in_flight() };
-        let charge = packets * packet_cost(&entry.pair.settings);
-        self.used = self.used - std::mem::replace(&mut entry.charged, charge) + charge;
-    }
-
-    /// Lets a queue pair send as many requests as there is room for, unless others wait before it.
-    #[inline]
-    fn send_requests(&mut self, entry: &mut Entry, batch: &mut SendBatch, now: Instant) -> Stop {
-        self.update_charge(entry);
-        let QueuePair { requester, settings, .. } = &mut entry.pair;
-        let is_first = self.waiting.front().is_none_or(|&first| first == settings.number);
-        let room = self.capacity.saturating_sub(self.used) / packet_cost(settings);
-        let quota = match (requester.recovery.is_probing(), is_first) {
-            (true, _) => requester.queue.read_chunk,
-            (false, true) if self.used == 0 => room.max(requester.queue.read_chunk),
-            (false, true) => room,
-            (false, false) => 0,
-        };
-        let unsent = requester.queue.unsent();
-        let stop = requester.transmit(settings, quota, batch, now);
-        // The first waiter keeps its place until it has sent something, or no longer needs to.
-        let has_had_turn = stop == Stop::Idle || requester.queue.unsent() < unsent;
-        if is_first && entry.is_waiting && has_had_turn {
-            self.waiting.pop_front();
-            entry.is_waiting = false;
-        }
-        if stop == Stop::QuotaUsed && !std::mem::replace(&mut entry.is_waiting, true) {
-            self.waiting.push_back(settings.number);
-        }
-        stop
     }
 }

@@ -5,11 +5,12 @@
 //! takes one number for each packet of its response.
 //!
 //! ```text
-//!  acknowledged |  in flight   | to be sent again | never sent |
+//!  acknowledged | outstanding  | to be sent again | never sent |
 //!            unacked     next_to_send        highest_sent   posted_end
 //! ```
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::fault::Fault;
 use super::settings::PairSettings;
@@ -18,6 +19,7 @@ use crate::buffer::Span;
 use crate::transport::output::Output;
 use crate::transport::scatter_gather::{SgList, SgQueue};
 use crate::transport::send_batch::SendBatch;
+use crate::wire::extensions::Features;
 use crate::wire::roce::{AtomicEth, Header, MASK_24, Operation, Position, Reth, psn_distance};
 use crate::work::{RawCompletion, Reason, RequestKind, Status, WorkId};
 
@@ -122,32 +124,33 @@ pub(super) struct SendQueue {
     /// One more than the highest packet number that has ever been sent.
     pub highest_sent: u64,
     posted_end: u64,
-    /// For each READ or atomic request in flight, the number after its response's last packet.
+    /// For each READ or atomic request that has been sent and not answered in full, the number
+    /// after its response's last packet.
     reads: VecDeque<u64>,
-    /// A READ is requested in chunks of this many packets, since nothing else paces the response.
-    pub read_chunk: u64,
     write_bounds: WriteBounds,
     next_ssn: u64,
     /// The peer's credits promise a receive to each request with an SSN below this (9.7.7.2).
     /// `None` if the peer gives no credits.
     ssn_limit: Option<u64>,
+    /// False once the peer has acknowledged without credits.
+    may_get_credits: bool,
 }
 
 impl SendQueue {
-    pub fn new(settings: &PairSettings, read_chunk: u64) -> Self {
+    pub fn new(settings: &PairSettings) -> Self {
         Self {
             wqes: VecDeque::with_capacity(settings.reserved(settings.send_depth)),
-            buffers: SgQueue::new(settings.send_depth * settings.max_segments),
+            buffers: SgQueue::new(settings.reserved(settings.send_depth * settings.max_segments)),
             cursor: 0,
             unacked: 0,
             next_to_send: 0,
             highest_sent: 0,
             posted_end: 0,
             reads: VecDeque::with_capacity(settings.reserved(settings.read_depth.into())),
-            read_chunk,
             write_bounds: WriteBounds::default(),
             next_ssn: 0,
             ssn_limit: None,
+            may_get_credits: true,
         }
     }
 
@@ -163,7 +166,8 @@ impl SendQueue {
         self.wqes.push_back(wqe);
     }
 
-    pub fn in_flight(&self) -> u64 {
+    #[inline]
+    pub fn outstanding(&self) -> u64 {
         self.next_to_send - self.unacked
     }
 
@@ -171,23 +175,38 @@ impl SendQueue {
         self.posted_end - self.next_to_send
     }
 
-    pub fn reads_in_flight(&self) -> usize {
-        self.reads.len()
+    /// Whether any request has yet to complete.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.wqes.is_empty()
     }
 
+    pub fn has_reads_outstanding(&self) -> bool {
+        self.reads_before(self.next_to_send) > 0
+    }
+
+    /// How many of the unanswered READ and atomic requests end before packet `number`.
     #[inline]
-    pub fn peek(&self, settings: &PairSettings) -> Option<NextPacket> {
-        let wqe = self.wqes.get(self.cursor)?;
-        let (sent, is_read) = (self.next_to_send - wqe.first, wqe.request.kind.fetches());
+    fn reads_before(&self, number: u64) -> usize {
+        self.reads.partition_point(|&end| end <= number)
+    }
+
+    /// A READ is requested in chunks of `read_chunk` packets, since nothing else paces the response.
+    #[inline]
+    pub fn peek(&self, settings: &PairSettings, read_chunk: u64) -> Option<NextPacket> {
+        let (wqe, start) = (self.wqes.get(self.cursor)?, self.next_to_send);
+        let is_read = wqe.request.kind.fetches();
+        let reads = if is_read || wqe.request.fenced { self.reads_before(start) } else { 0 };
         // A chunk that is requested again ends where it did before, so the peer sees a duplicate.
-        let chunk = if is_read { self.read_chunk - sent % self.read_chunk } else { 1 };
-        let count = chunk.min(wqe.end - self.next_to_send);
+        let end = match is_read {
+            true => self.reads.get(reads).copied().unwrap_or(wqe.end.min(start + read_chunk)),
+            false => start + 1,
+        };
         let lacks_credit = wqe.needs_receive() && self.ssn_limit.is_some_and(|end| wqe.ssn >= end);
-        let is_fenced = wqe.request.fenced && !self.reads.is_empty();
-        let is_blocked = (sent == 0 && (lacks_credit || is_fenced))
-            || (is_read && self.reads.len() >= settings.read_depth.into());
-        let is_last = self.next_to_send + count == wqe.end;
-        Some(NextPacket { count, is_read, is_last, is_blocked })
+        let is_fenced = wqe.request.fenced && reads > 0;
+        let is_blocked = (start == wqe.first && (lacks_credit || is_fenced))
+            || (is_read && reads >= settings.read_depth.into());
+        Some(NextPacket { count: end - start, is_read, is_last: end == wqe.end, is_blocked })
     }
 
     /// Adds the packet that [`peek`](Self::peek) has just returned to `batch`.
@@ -199,23 +218,60 @@ impl SendQueue {
         settings: &PairSettings,
         batch: &mut SendBatch,
     ) {
-        let (wqe, start) = (&self.wqes[self.cursor], self.next_to_send);
-        let end = start + packet.count;
-        let (offset, len) = wqe.bytes(start, end, settings.mtu);
-        let position = Position { first: start == wqe.first, last: packet.is_last };
-        let header = Header {
-            destination: settings.remote_number,
-            psn: settings.send_psn.wrapping_add(start as u32) & MASK_24,
-            ack_request,
-            operation: wqe.operation(position, offset, len),
-        };
-        let len = if packet.is_read { 0 } else { len };
-        batch.push(&settings.flow, &header, len, self.buffers.parts(wqe.data, offset, len));
-        if packet.is_read {
+        let end = self.next_to_send + packet.count;
+        self.emit(&self.wqes[self.cursor], self.next_to_send..end, ack_request, settings, batch);
+        if packet.is_read && end > self.highest_sent {
             self.reads.push_back(end);
         }
         self.cursor += usize::from(packet.is_last);
         (self.next_to_send, self.highest_sent) = (end, self.highest_sent.max(end));
+    }
+
+    /// Sends one packet again, for as many of the outstanding `numbers` as it can cover, and returns
+    /// those.
+    pub fn resend(
+        &self,
+        numbers: Range<u64>,
+        settings: &PairSettings,
+        batch: &mut SendBatch,
+    ) -> Range<u64> {
+        let (wqe, start) = (self.wqe_of(numbers.start), numbers.start);
+        let chunk_end = self.reads.get(self.reads_before(start));
+        let chunk_end = chunk_end.filter(|_| wqe.request.kind.fetches());
+        let numbers = start..chunk_end.map_or(start + 1, |&end| end.min(numbers.end));
+        self.emit(wqe, numbers.clone(), true, settings, batch);
+        numbers
+    }
+
+    /// Sends an empty WRITE that the peer takes for a duplicate, and so only acknowledges.
+    pub fn send_empty_duplicate(&self, settings: &PairSettings, batch: &mut SendBatch) {
+        let target = Some(Reth { address: 0.into(), key: 0.into(), len: 0.into() });
+        let operation = Operation::Write { target, last: true, immediate: None };
+        let header = header(self.unacked.wrapping_sub(1), operation, true, settings);
+        batch.push(&settings.flow, &header, 0, None);
+    }
+
+    /// The entry of a packet that has been posted and not acknowledged.
+    #[inline]
+    fn wqe_of(&self, number: u64) -> &Wqe {
+        let oldest = self.wqes.front().filter(|wqe| number < wqe.end);
+        oldest.unwrap_or_else(|| &self.wqes[self.wqes.partition_point(|wqe| wqe.end <= number)])
+    }
+
+    #[inline]
+    fn emit(
+        &self,
+        wqe: &Wqe,
+        Range { start, end }: Range<u64>,
+        ack_request: bool,
+        settings: &PairSettings,
+        batch: &mut SendBatch,
+    ) {
+        let (offset, len) = wqe.bytes(start, end, settings.mtu);
+        let position = Position { first: start == wqe.first, last: end == wqe.end };
+        let header = header(start, wqe.operation(position, offset, len), ack_request, settings);
+        let len = if wqe.request.kind.fetches() { 0 } else { len };
+        batch.push(&settings.flow, &header, len, self.buffers.parts(wqe.data, offset, len));
     }
 
     /// Returns the number after that of the packet with this sequence number. `None` unless the
@@ -252,14 +308,20 @@ impl SendQueue {
         while self.reads.pop_front_if(|read_end| *read_end <= end).is_some() {}
     }
 
-    /// Copies the response for packet `unacked` into its request's buffers.
-    pub fn place_response(&self, payload: &[u8], is_atomic: bool, mtu: usize) -> Result<(), Fault> {
-        let bad_response = Fault::of_send(Status::BAD_RESPONSE);
-        let wqe = self.wqes.front().ok_or(bad_response)?;
-        let (offset, len) = wqe.bytes(self.unacked, self.unacked + 1, mtu);
+    /// Copies the response for the outstanding packet `number` into its request's buffers.
+    #[inline]
+    pub fn place_response(
+        &self,
+        number: u64,
+        payload: &[u8],
+        is_atomic: bool,
+        mtu: usize,
+    ) -> Result<(), Fault> {
+        let wqe = self.wqe_of(number);
+        let (offset, len) = wqe.bytes(number, number + 1, mtu);
         let kind = wqe.request.kind;
         if !kind.fetches() || kind.is_atomic() != is_atomic || payload.len() != len {
-            return Err(bad_response);
+            return Err(Fault::of_send(Status::BAD_RESPONSE));
         }
         self.buffers.scatter(wqe.data, offset, payload);
         Ok(())
@@ -270,9 +332,14 @@ impl SendQueue {
     pub fn add_credits(&mut self, credits: Option<u16>) -> bool {
         let oldest = self.wqes.front().map_or(self.next_ssn, |wqe| wqe.ssn);
         let limit = credits.map(|credits| oldest + u64::from(credits));
+        self.may_get_credits = credits.is_some();
         // Acknowledgements can be reordered, and a receive that was promised stays posted.
         self.ssn_limit = limit.map(|limit| limit.max(self.ssn_limit.unwrap_or(0)));
         credits.is_some_and(|credits| credits > 0)
+    }
+
+    pub fn may_get_credits(&self) -> bool {
+        self.may_get_credits
     }
 
     /// The peer has said that it has no receive for the oldest request.
@@ -283,7 +350,6 @@ impl SendQueue {
     /// Makes the oldest unacknowledged packet the next to send (go-back-N).
     pub fn go_back(&mut self) {
         (self.next_to_send, self.cursor) = (self.unacked, 0);
-        self.reads.clear();
     }
 
     /// Fails every request, the oldest with `status`.
@@ -295,6 +361,14 @@ impl SendQueue {
             status = Status::FLUSHED;
         }
         (self.unacked, self.highest_sent) = (self.posted_end, self.posted_end);
+        self.reads.clear();
         self.go_back();
     }
+}
+
+#[inline]
+fn header(number: u64, operation: Operation, ack_request: bool, settings: &PairSettings) -> Header {
+    let psn = settings.send_psn.wrapping_add(number as u32) & MASK_24;
+    let accepts_reset = settings.peer.features.contains(Features::RESET);
+    Header { destination: settings.remote_number, psn, ack_request, accepts_reset, operation }
 }

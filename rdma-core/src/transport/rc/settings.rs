@@ -7,6 +7,7 @@ use crate::transport::packet::Flow;
 use crate::transport::receive_queue::SharedReceiveQueue;
 use crate::transport::regions::KeyTable;
 use crate::transport::stats::TransportStats;
+use crate::wire::extensions::{Extensions, Features};
 
 pub(crate) struct PairSettings {
     pub number: u32,
@@ -22,12 +23,33 @@ pub(crate) struct PairSettings {
     /// How long the peer may stay silent before the queue pair fails.
     pub peer_timeout: Duration,
     pub retries: Retries,
+    /// The extensions that both ends have, and what else the peer has said about itself.
+    pub peer: Extensions,
     pub send_depth: usize,
     pub receive_depth: usize,
     pub max_segments: usize,
     pub keys: Arc<KeyTable>,
     pub stats: Arc<TransportStats>,
     pub shared_receives: Option<Arc<SharedReceiveQueue>>,
+}
+
+impl PairSettings {
+    /// How much room a queue of at most `limit` items starts with. Queue pairs that share their
+    /// receives are many and mostly idle, so their queues grow as they are used.
+    pub(super) fn reserved(&self, limit: usize) -> usize {
+        if self.shared_receives.is_some() { limit.min(1) } else { limit }
+    }
+
+    #[inline]
+    pub(super) fn is_selective(&self) -> bool {
+        self.peer.features.contains(Features::SELECTIVE_ACK)
+    }
+
+    /// How much of a socket's buffer one full packet takes. The kernel rounds up to a power of two.
+    #[inline]
+    pub(super) fn packet_cost(&self) -> usize {
+        2 * self.mtu + 768
+    }
 }
 
 /// How often a request is sent again, and how long a peer is told to wait for a receive.
@@ -40,12 +62,4 @@ pub(crate) struct Retries {
     pub on_rnr: Option<u8>,
     /// The timer code in this end's RNR NAKs.
     pub rnr_timer: u8,
-}
-
-impl PairSettings {
-    /// How much room a queue of at most `limit` items starts with. Queue pairs that share their
-    /// receives are many and mostly idle, so their queues grow as they are used.
-    pub(super) fn reserved(&self, limit: usize) -> usize {
-        if self.shared_receives.is_some() { limit.min(1) } else { limit }
-    }
 }

@@ -5,10 +5,9 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use fastrand::Rng;
-
-use super::network::{Faults, Network};
+use super::network::{Faults, Link, Network};
 use super::transfers::{DEPTH, connect_with, statuses, work};
+use crate::wire::extensions::Features;
 use crate::work::{RequestKind, Status, WorkId};
 
 const MESSAGE_LEN: usize = 64 * 1024;
@@ -17,10 +16,19 @@ const LOSS_PERCENTS: [f32; 4] = [0.0, 0.3, 1.0, 5.0];
 const ROUND_TRIP_MICROS: [u64; 5] = [40, 200, 1000, 10_000, 60_000];
 
 /// Returns the goodput in MB/s, and how many packets the two ends sent.
-fn measure(kind: RequestKind, round_trip: Duration, loss: f32) -> (f64, u64) {
+fn measure(
+    (kind, features): (RequestKind, Features),
+    round_trip: Duration,
+    loss: f32,
+) -> (f64, u64) {
     let faults = Faults { loss, ..Faults::default() };
-    let mut network = Network::between_hosts(Rng::with_seed(0), faults, round_trip / 2);
-    let [mut near, mut far] = connect_with(&mut network, 2, [0, 0], 4096, 16);
+    let mut network = Network::between_hosts(
+        2,
+        faults,
+        Link { queue: Duration::MAX, ..Link::new(round_trip, 10_000) },
+    );
+    network.features = features;
+    let [mut near, mut far] = connect_with(&mut network, (0, 2), [0, 0], 4096, 16);
     let (local, remote) = (near.lend(vec![0; MESSAGE_LEN]), far.expose(vec![0; MESSAGE_LEN]));
     let (start, mut posted, mut completed, mut receives) = (network.now, 0, 0, 0);
     while completed < MESSAGES {
@@ -45,13 +53,17 @@ fn goodput_matches_the_snapshot() {
     let mut table = String::from(
         "MB/s (and packets sent) for 128 requests of 64 KiB, 16 in flight, at 10 Gb/s and an MTU of 4096\n",
     );
-    for kind in [RequestKind::Write, RequestKind::Read, RequestKind::Send] {
-        write!(table, "\n{:10}", format!("{kind:?}")).unwrap();
+    let extended = [RequestKind::Write, RequestKind::Read, RequestKind::Send]
+        .map(|kind| (kind, Features::all()));
+    let plain = [RequestKind::Write, RequestKind::Read].map(|kind| (kind, Features::empty()));
+    for case @ (kind, features) in extended.into_iter().chain(plain) {
+        let peer = if features.is_empty() { "plain" } else { "" };
+        write!(table, "\n{:11}", format!("{kind:?} {peer}")).unwrap();
         table.extend(LOSS_PERCENTS.map(|percent| format!("{:>18}", format!("{percent}% loss"))));
         for round_trip in ROUND_TRIP_MICROS.map(Duration::from_micros) {
-            write!(table, "\n{:>10}", format!("{round_trip:?}")).unwrap();
+            write!(table, "\n{:>11}", format!("{round_trip:?}")).unwrap();
             for percent in LOSS_PERCENTS {
-                let (goodput, packets) = measure(kind, round_trip, percent / 100.0);
+                let (goodput, packets) = measure(case, round_trip, percent / 100.0);
                 write!(table, "{:>18}", format!("{goodput:.2} ({packets})")).unwrap();
             }
         }

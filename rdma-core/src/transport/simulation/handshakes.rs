@@ -3,12 +3,14 @@
 use super::for_each_seed;
 use super::network::{Faults, Network};
 use crate::address::{Guid, Mtu};
-use crate::transport::{EMBEDDED_GUID_PREFIX, ManagerEvent, SessionEvent};
+use crate::transport::{ManagerEvent, SessionEvent};
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Request};
+use crate::wire::extensions::{EMBEDDED_GUID_PREFIX, Extensions};
 
 fn offer(number: u32) -> Offer {
     let guid = Guid::new(u64::from(EMBEDDED_GUID_PREFIX) << 32);
-    Offer { guid, number, first_psn: 1, reads_served: 1, reads_issued: 1, private_data: Vec::new() }
+    let (private_data, extensions) = (Vec::new(), Extensions::parse(u32::MAX));
+    Offer { guid, number, first_psn: 1, reads_served: 1, reads_issued: 1, private_data, extensions }
 }
 
 /// Runs until `end` hears something about a session.
@@ -28,8 +30,8 @@ fn event_at(network: &mut Network, end: usize) -> SessionEvent {
 #[test]
 fn one_request_makes_one_connection_or_one_rejection() {
     for_each_seed(500, |mut rng| {
-        let mut network = Network::new(rng.fork(), Faults::random(&mut rng));
-        let (flow, service) = (network.flows[0], network.flows[0].remote);
+        let mut network = Network::random(rng.fork());
+        let (flow, service) = (network.flow(0, 1), network.flow(0, 1).remote);
         assert!(network.engines[1].cm.listen(service, 4));
         let request = Request {
             offer: offer(2),
@@ -78,7 +80,7 @@ fn one_request_makes_one_connection_or_one_rejection() {
 #[test]
 fn strangers_that_outrun_the_answers_are_shed() {
     let mut network = Network::new(fastrand::Rng::with_seed(0), Faults::default());
-    let (flow, handshakes) = (network.flows[0], &mut network.engines[0].cm);
+    let (flow, handshakes) = (network.flow(0, 1), &mut network.engines[0].cm);
     let body = Body::Disconnect { number: 2 };
     let message = Message { transaction: 0, sender_id: 1, receiver_id: 2, body };
     let taken =

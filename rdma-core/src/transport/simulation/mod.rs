@@ -1,10 +1,12 @@
-//! Two engines, joined by a seeded faulty link under a fake clock.
+//! Engines, joined by seeded faulty links under a fake clock.
 //!
 //! `RDMA_SEEDS=FIRST..END` runs other seeds than the quick set.
 
+mod crowds;
 mod goodput;
 mod handshakes;
 mod network;
+mod paths;
 mod transfers;
 
 /// Runs `case` for each seed, and says which one failed.

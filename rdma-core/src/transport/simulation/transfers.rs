@@ -10,10 +10,11 @@ use super::for_each_seed;
 use super::network::{Completions, Faults, Network};
 use crate::buffer::{Access, Span};
 use crate::transport::{KeyTable, PairSettings, Retries, SendRequest};
+use crate::wire::extensions::Extensions;
 use crate::wire::roce::MASK_24;
 use crate::work::{RawCompletion, RequestKind, Status, WorkId};
 
-const PEER_TIMEOUT: Duration = Duration::from_secs(30);
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 pub const DEPTH: usize = 16;
 const RECEIVE: u64 = 1 << 32;
 
@@ -45,21 +46,23 @@ impl End {
 fn connect(network: &mut Network, number: u32, rng: &mut Rng) -> [End; 2] {
     let psns =
         [(); 2].map(|()| if rng.bool() { MASK_24 - rng.u32(..40) } else { rng.u32(..MASK_24) });
-    connect_with(network, number, psns, 256 << rng.u8(..5), rng.u8(1..=16))
+    connect_with(network, (0, number), psns, 256 << rng.u8(..5), rng.u8(1..=16))
 }
 
+/// Joins a queue pair at end `client` to one at end 1.
 pub fn connect_with(
     network: &mut Network,
-    number: u32,
+    (client, number): (usize, u32),
     psns: [u32; 2],
     mtu: usize,
     read_depth: u8,
 ) -> [End; 2] {
-    [0, 1].map(|end| {
+    [[client, 1], [1, client]].map(|[from, to]| {
+        let end = usize::from(from == 1);
         let keys = Arc::<KeyTable>::default();
         let settings = PairSettings {
             number,
-            flow: network.flows[end],
+            flow: network.flow(from, to),
             remote_number: number,
             send_psn: psns[end],
             receive_psn: psns[1 - end],
@@ -67,6 +70,7 @@ pub fn connect_with(
             read_depth,
             peer_timeout: PEER_TIMEOUT,
             retries: Retries { rnr_timer: 10, ..Retries::default() },
+            peer: Extensions { features: network.features, receive_buffer: None },
             send_depth: DEPTH,
             receive_depth: DEPTH,
             max_segments: 2,
@@ -74,7 +78,7 @@ pub fn connect_with(
             stats: Arc::default(),
             shared_receives: None,
         };
-        let completions = network.add(end, settings);
+        let completions = network.add(from, settings);
         End { number, completions, keys, memory: Vec::new() }
     })
 }
@@ -200,7 +204,7 @@ impl Direction {
 #[test]
 fn every_request_takes_effect_once_and_in_order() {
     for_each_seed(150, |mut rng| {
-        let mut network = Network::new(rng.fork(), Faults::random(&mut rng));
+        let mut network = Network::random(rng.fork());
         let connection = |number| {
             let [mut near, mut far] = connect(&mut network, number, &mut rng);
             let directions = [
@@ -253,7 +257,7 @@ pub fn statuses(end: &End) -> Vec<Status> {
 #[test]
 fn a_refused_request_gives_its_cause_and_flushes_what_follows() {
     for_each_seed(150, |mut rng| {
-        let mut network = Network::new(rng.fork(), Faults::random(&mut rng));
+        let mut network = Network::random(rng.fork());
         let [mut near, mut far] = connect(&mut network, 2, &mut rng);
         let (source, first, guarded) =
             (near.lend(vec![1; 5000]), far.expose(vec![0; 5000]), far.expose(vec![0; 5000]));
@@ -283,7 +287,7 @@ fn a_refused_request_gives_its_cause_and_flushes_what_follows() {
 fn writes_to_known_memory_land_in_order_and_one_past_its_end_changes_nothing() {
     const LEN: usize = 30_000;
     for_each_seed(150, |mut rng| {
-        let mut network = Network::new(rng.fork(), Faults::random(&mut rng));
+        let mut network = Network::random(rng.fork());
         let [mut near, mut far] = connect(&mut network, 2, &mut rng);
         let (target, mut expected) = (far.expose(vec![0; LEN]), vec![0; LEN]);
         let mut write = |network: &mut Network, near: &mut End, offset: usize, len: usize| {
@@ -340,7 +344,7 @@ fn a_receiver_that_was_not_ready_is_served_as_soon_as_it_is() {
         network.step();
     }
     assert_eq!(statuses(&near), [Status::SUCCESS]);
-    assert!(network.now - posted < Duration::from_millis(1));
+    assert!(network.now - posted < Duration::from_millis(1), "{:?}", network.now - posted);
 }
 
 #[test]

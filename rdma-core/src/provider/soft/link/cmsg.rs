@@ -22,6 +22,15 @@ pub(crate) fn set<T>(socket: &impl AsRawFd, level: c_int, name: c_int, value: T)
         .map(drop)
 }
 
+pub(crate) fn get(socket: &impl AsRawFd, level: c_int, name: c_int) -> io::Result<c_int> {
+    let (mut value, mut len) = (0, size_of::<c_int>() as libc::socklen_t);
+    // SAFETY: the value is as long as it is said to be, and any bytes are an integer.
+    counted(unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut value).cast(), &raw mut len)
+    })?;
+    Ok(value)
+}
+
 /// When the kernel got the packet, in nanoseconds of the real-time clock.
 ///
 /// # Safety

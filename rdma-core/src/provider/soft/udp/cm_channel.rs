@@ -37,6 +37,8 @@ impl CmChannel {
 pub(crate) struct CmChannels {
     pub sessions: HashMap<u32, Arc<CmChannel>>,
     pub listeners: HashMap<SocketAddr, Arc<CmChannel>>,
+    /// Another process may have the port by now, so it takes no more listeners.
+    pub is_handed_over: bool,
 }
 
 impl CmChannels {

@@ -12,8 +12,10 @@
 
 mod backlog;
 mod cm_channel;
+mod handover;
 mod port;
 mod registry;
+mod sender;
 mod shard;
 mod socket;
 mod standby;
@@ -22,5 +24,4 @@ mod udp_link;
 
 pub(super) use cm_channel::CmChannel;
 pub(super) use registry::UdpPort;
-pub(super) use socket::interface_mtu;
 pub(super) use udp_link::UdpLink;

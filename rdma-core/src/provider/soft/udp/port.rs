@@ -21,12 +21,13 @@ use rustc_hash::FxHashMap;
 
 use super::backlog::Backlog;
 use super::shard::{Receiver, Shard};
-use super::socket::Socket;
+use super::socket::{Sharing, Socket};
 use super::timer::Timer;
 use crate::log;
 use crate::provider::soft::link::{DEVICE_STATS, PollMode, Polled};
 use crate::sync::lock;
-use crate::transport::{Counter, Fault};
+use crate::transport::{Counter, Engine, Fault};
+use crate::wire::extensions::{Extensions, Features};
 use crate::wire::roce::{Destination, GSI};
 use crate::work::Reason;
 
@@ -53,8 +54,11 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    pub(super) fn bind(address: SocketAddr) -> io::Result<Self> {
-        let (socket, timer) = (Arc::new(Socket::bind(address)?), Arc::new(Timer::new()?));
+    pub(super) fn bind(address: SocketAddr, sharing: Sharing) -> io::Result<Self> {
+        let (socket, timer) = (Arc::new(Socket::bind(address, sharing)?), Arc::new(Timer::new()?));
+        if sharing == Sharing::Shared {
+            socket.set_shared(false)?;
+        }
         let cm = Shard::new(&socket, &timer, None);
         let by_destination = FxHashMap::from_iter([(Destination::Datagram(GSI), cm.clone())]);
         let routes = RwLock::new(Routes { shards: vec![cm.clone()], by_destination });
@@ -64,6 +68,11 @@ impl Port {
 
     pub fn address(&self) -> SocketAddr {
         self.socket.address
+    }
+
+    /// What this end offers to an embedded peer.
+    pub fn extensions(&self) -> Extensions {
+        Extensions { features: Features::all(), receive_buffer: Some(self.socket.buffers.receive) }
     }
 
     /// One of these is readable whenever [`poll`](Self::poll) has something to do.
@@ -89,10 +98,18 @@ impl Port {
         }
     }
 
+    /// Polls one of the port's sockets for a thread that has no shard of its own.
+    pub(super) fn poll_in_background(&self, socket: &Socket) {
+        // Most ports have one completion queue, and reading for its shard saves copying its packets.
+        let newest = self.routes().shards.last().cloned();
+        self.poll(socket, newest.as_ref().unwrap_or(&self.cm), PollMode::BeforeSleep);
+        self.for_each_shard(Shard::flush_deferred);
+    }
+
     /// Takes in packets and errors, and acts on the timer.
-    pub(super) fn poll(&self, shard: &Shard, mode: PollMode) -> Polled {
-        let had_errors = self.socket.may_have_errors.load(Relaxed);
-        let read = self.read(shard, mode);
+    pub(super) fn poll(&self, socket: &Socket, shard: &Shard, mode: PollMode) -> Polled {
+        let had_errors = socket.may_have_errors.load(Relaxed);
+        let read = self.read(socket, shard, mode);
         self.serve_backlog(shard);
         let Some(Read { polled, has_forwarded, now }) = read else { return Polled::Nothing };
         if has_forwarded {
@@ -100,7 +117,7 @@ impl Port {
         }
         // Errors wait for the packets before them: a peer disconnects, and then its port closes.
         if had_errors && polled != Polled::Partly {
-            self.take_errors(now);
+            self.take_errors(socket, now);
         }
         if self.timer.take_expired(now) {
             self.for_each_shard(|shard| {
@@ -113,10 +130,10 @@ impl Port {
 
     /// Reads the socket once. Returns `None` if a busy poll found another thread at work.
     #[inline]
-    fn read(&self, shard: &Shard, mode: PollMode) -> Option<Read> {
+    fn read(&self, socket: &Socket, shard: &Shard, mode: PollMode) -> Option<Read> {
         let mut receiver = lock_for(mode, &shard.receiver)?;
         let reading = lock_for(mode, &self.reading)?;
-        let polled = self.socket.receive(&mut receiver.batch, mode);
+        let polled = socket.receive(&mut receiver.batch, mode);
         if receiver.batch.is_empty() {
             drop(reading);
             return Some(Read { polled, has_forwarded: false, now: Instant::now() });
@@ -144,7 +161,7 @@ impl Port {
     }
 
     /// Copies the packets of other shards to their backlogs. A packet for no known queue pair stays
-    /// with `own`, which counts it as dropped.
+    /// with `own`, which counts it as dropped, unless the connection manager may answer it.
     #[inline]
     fn forward(&self, own: &Shard, Receiver { batch, forwarded, .. }: &mut Receiver) {
         forwarded.clear();
@@ -157,6 +174,8 @@ impl Port {
                 drop(backlog.take());
                 last_destination = destination;
                 let shard = destination.and_then(|to| routes.by_destination.get(&to));
+                let shard =
+                    shard.or_else(|| Destination::accepts_reset(packet).then_some(&self.cm));
                 backlog = shard.filter(|shard| !std::ptr::eq(&***shard, own)).map(|shard| {
                     let backlog = lock(&shard.backlog);
                     shard.has_backlog.store(true, Relaxed);
@@ -205,15 +224,11 @@ impl Port {
         shard.receive(receiver.backlog.packets(), now);
         // Handshakes come in bursts, whose memory is given back. Other shards keep theirs, so that
         // their steady state allocates nothing.
-        if self.is_cm(shard) {
+        if shard.is_cm() {
             receiver.backlog = Backlog::default();
         }
         receiver.backlog.clear();
         self.fail_disconnected(shard, now);
-    }
-
-    fn is_cm(&self, shard: &Shard) -> bool {
-        std::ptr::eq(shard, &*self.cm)
     }
 
     /// Waits until a shard has processed all of its packets that have been read so far.
@@ -222,34 +237,51 @@ impl Port {
         self.serve_backlog(shard);
     }
 
-    /// Fails the queue pairs whose peers have disconnected, after the packets that came before.
+    /// Fails the queue pairs whose peers have disconnected or reset, after the packets that came before.
     #[inline]
     fn fail_disconnected(&self, shard: &Shard, now: Instant) {
-        if !self.is_cm(shard) {
+        if !shard.is_cm() {
             return;
         }
-        for number in shard.locked(|state| std::mem::take(&mut state.engine.output.disconnected)) {
+        let (disconnected, resets) = shard.locked(|state| {
+            let output = &mut state.engine.output;
+            (std::mem::take(&mut output.disconnected), std::mem::take(&mut output.resets))
+        });
+        for number in disconnected {
             let shard = self.routes().by_destination.get(&Destination::Connected(number)).cloned();
             let Some(shard) = shard else { continue };
             self.catch_up(&shard, now);
             let fault = Fault::flush(Reason::PeerDisconnected);
             shard.post(|engine| engine.rc.fail(number, fault, &mut engine.output));
         }
+        if resets.is_empty() {
+            return;
+        }
+        self.for_each_shard(|shard| {
+            if !shard.is_cm() {
+                self.catch_up(shard, now);
+                shard.post(|Engine { rc, output, .. }| {
+                    resets.iter().for_each(|&reset| rc.on_reset(reset, output));
+                });
+            }
+        });
     }
 
     #[cold]
-    fn take_errors(&self, now: Instant) {
-        self.socket.may_have_errors.store(false, Relaxed);
-        let errors =
-            Vec::from_iter(std::iter::from_fn(|| self.socket.next_error()).take(MAX_ERRORS));
+    fn take_errors(&self, socket: &Socket, now: Instant) {
+        socket.may_have_errors.store(false, Relaxed);
+        let mut errors =
+            Vec::from_iter(std::iter::from_fn(|| socket.next_error()).take(MAX_ERRORS));
         if errors.len() == MAX_ERRORS {
-            self.socket.may_have_errors.store(true, Relaxed);
+            socket.may_have_errors.store(true, Relaxed);
         }
-        errors.iter().for_each(|(remote, error)| log::trace!(%remote, %error, "undeliverable"));
+        errors.sort_unstable();
+        errors.dedup();
+        errors.iter().for_each(|(remote, errno)| log::trace!(%remote, errno, "undeliverable"));
         self.catch_up(&self.cm, now);
         self.for_each_shard(|shard| {
             self.catch_up(shard, now);
-            errors.iter().for_each(|(remote, error)| shard.undeliverable(*remote, error));
+            errors.iter().for_each(|&(remote, errno)| shard.undeliverable(remote, errno));
             shard.transmit(now);
         });
     }

@@ -1,16 +1,16 @@
 //! One engine on a port, with its lock. The lock covers the engine and nothing else: packets are
 //! checked before it is taken, and are sent, like wake-ups and events, after it is released.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
 use super::backlog::Backlog;
 use super::cm_channel::CmChannels;
+use super::sender;
 use super::socket::{ReceiveBatch, Socket};
 use super::standby::TICK;
 use super::timer::Timer;
@@ -22,8 +22,8 @@ use crate::transport::{Arrival, Counter, Engine, Packet, SendBatch};
 
 /// One call sends at most this many batches, so that a large transfer cannot keep its thread.
 const MAX_BATCHES: usize = 16;
-/// A send fails once for each error that the socket has queued, whichever peer that is about.
-const SEND_TRIES: usize = 4;
+/// While the socket's send buffer has no room, it is checked this often.
+const ROOM_CHECK: Duration = Duration::from_micros(500);
 /// This many packets are checked at a time. They are still in the cache when they are copied.
 const CHUNK: usize = 16;
 
@@ -44,22 +44,36 @@ pub(crate) struct State {
 
 enum Step {
     Send(Box<SendBatch>),
+    /// The engine waits to hear how full the socket's send buffer is.
+    Measure,
     /// There is nothing more to send now. The timer must be moved forward to this deadline, if any.
     Finished(Option<Instant>),
     OtherThreadIsSending,
 }
 
 impl State {
-    /// Takes back the batch that the caller has just sent, if any, and lends it out again if the
-    /// engine fills it.
+    /// Takes back the batch that the caller has just `sent`, if any, and lends it out again if the
+    /// engine fills it. `queued` is what the caller has just measured, if anything.
     #[inline]
-    fn next_step(&mut self, emptied: Option<Box<SendBatch>>, may_send: bool, now: Instant) -> Step {
-        let must_fill = emptied.is_none() || self.may_have_more;
-        let Some(mut batch) = emptied.or_else(|| self.batch.take()) else {
+    fn next_step(
+        &mut self,
+        (sent, queued): (Option<Box<SendBatch>>, Option<usize>),
+        may_send: bool,
+        now: Instant,
+    ) -> Step {
+        let is_returned = sent.is_some();
+        let Some(mut batch) = sent.or_else(|| self.batch.take()) else {
             self.may_have_more = true;
             return Step::OtherThreadIsSending;
         };
-        if must_fill && may_send {
+        queued.inspect(|&queued| self.engine.rc.send_buffer.set_used(queued));
+        // What the socket had no room for goes first, and not before the next call.
+        let is_blocked = is_returned && !batch.is_empty();
+        if !is_returned && !batch.is_empty() {
+            self.may_have_more = true;
+            return Step::Send(batch);
+        }
+        if (!is_returned || self.may_have_more) && may_send && !is_blocked {
             self.engine.transmit(&mut batch, now);
             self.may_have_more = batch.is_full();
             if !batch.is_empty() {
@@ -67,10 +81,20 @@ impl State {
             }
         }
         self.batch = Some(batch);
+        let awaits_room = self.engine.rc.send_buffer.is_awaited();
+        if awaits_room && queued.is_none() && !is_blocked {
+            return Step::Measure;
+        }
         // The next poll normally sends what is deferred. The timer is in case none comes.
         let must_flush = !self.is_watched && self.engine.rc.has_deferred();
         let own = if self.may_have_more { Some(now) } else { must_flush.then(|| now + TICK) };
-        let deadline = own.into_iter().chain(self.engine.deadline()).min();
+        let deadline = match is_blocked {
+            true => Some(now + ROOM_CHECK),
+            false => {
+                let room_check = awaits_room.then(|| now + ROOM_CHECK);
+                own.into_iter().chain(room_check).chain(self.engine.deadline()).min()
+            }
+        };
         let earlier = deadline.filter(|&new| self.timer_set_for.is_none_or(|old| new < old));
         self.timer_set_for = earlier.or(self.timer_set_for);
         Step::Finished(earlier)
@@ -108,7 +132,7 @@ impl Shard {
         ring: Option<Arc<CompletionRing>>,
     ) -> Arc<Self> {
         let state = State {
-            engine: Engine::new(socket.receive_buffer),
+            engine: Engine::new(socket.buffers),
             channels: CmChannels::default(),
             batch: Some(Box::new(SendBatch::new(socket.has_gso))),
             may_have_more: false,
@@ -127,6 +151,12 @@ impl Shard {
             backlog: Mutex::default(),
             has_backlog: false.into(),
         })
+    }
+
+    /// Whether this is the connection manager's shard, which also gets the packets for no queue pair.
+    #[inline]
+    pub(super) fn is_cm(&self) -> bool {
+        self.ring.is_none()
     }
 
     /// Runs `action` under the lock, and delivers the completions and events that it causes.
@@ -226,9 +256,13 @@ impl Shard {
             if packets.is_empty() {
                 break;
             }
-            self.locked(|state| {
+            self.locked(|State { engine, .. }| {
                 for packet in &packets {
-                    if let Err(why) = state.engine.receive(packet, now) {
+                    let received = match self.is_cm() {
+                        true => engine.receive_unclaimed(packet, now),
+                        false => engine.receive(packet, now),
+                    };
+                    if let Err(why) = received {
                         count_drop(packet.arrival, why);
                     }
                 }
@@ -246,50 +280,28 @@ impl Shard {
     /// Sends what the engine has, and sets the timer for its next deadline. Returns false if it
     /// left that to another thread, which is sending now.
     pub fn transmit(&self, now: Instant) -> bool {
-        let (mut emptied, mut sent) = (None, 0);
+        let (mut done, mut batches) = ((None, None), 0);
         loop {
-            match self.locked(|state| state.next_step(emptied.take(), sent < MAX_BATCHES, now)) {
-                Step::Send(batch) => self.send(emptied.insert(batch)),
+            let may_send = batches < MAX_BATCHES;
+            match self.locked(|state| state.next_step(std::mem::take(&mut done), may_send, now)) {
+                Step::Send(mut batch) => {
+                    batch.write_icrcs();
+                    sender::send(&self.socket, &mut batch, |to, errno| {
+                        self.undeliverable(to, errno)
+                    });
+                    (done.0, batches) = (Some(batch), batches + 1);
+                }
+                Step::Measure => done.1 = Some(self.socket.queued_bytes()),
                 Step::Finished(deadline) => {
                     deadline.inspect(|&deadline| self.timer.expire_by(deadline));
                     return true;
                 }
                 Step::OtherThreadIsSending => return false,
             }
-            sent += 1;
         }
     }
 
-    /// Empties the batch. A packet that cannot be sent is lost like any other.
-    fn send(&self, batch: &mut SendBatch) {
-        batch.write_icrcs();
-        let (mut next, mut tries) = (0, 0);
-        while let Some(group) = batch.groups.get(next) {
-            (next, tries) = match self.socket.send(&batch.groups[next..], &batch.bytes) {
-                Ok(count) => (next + count, 0),
-                Err(_) if tries + 1 < SEND_TRIES => (next, tries + 1),
-                Err(error) => {
-                    // Some routes and devices cannot segment.
-                    let is_segmented = group.bytes.len() > group.segment_len;
-                    match error.raw_os_error() {
-                        Some(libc::EIO | libc::EINVAL) if is_segmented => batch.has_gso = false,
-                        // This comes from the error queue, and may be about any peer.
-                        Some(libc::ECONNREFUSED) => {}
-                        _ => self.undeliverable(group.flow.remote, &error),
-                    }
-                    log::trace!(remote = %group.flow.remote, %error, "cannot send");
-                    (next + 1, 0)
-                }
-            };
-            if next < batch.groups.len() {
-                self.socket.may_have_errors.store(true, Relaxed);
-            }
-        }
-        batch.clear();
-    }
-
-    pub(super) fn undeliverable(&self, remote: SocketAddr, error: &io::Error) {
-        let errno = error.raw_os_error().unwrap_or(0);
+    pub(super) fn undeliverable(&self, remote: SocketAddr, errno: i32) {
         self.locked(|state| {
             state.engine.undeliverable(remote, errno);
             state.may_have_more = true;

@@ -7,6 +7,7 @@ use std::mem::zeroed;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrayvec::ArrayVec;
@@ -16,25 +17,39 @@ use libc::{
 use socket2::{Domain, Type};
 
 use crate::host::canonical;
+use crate::log;
 use crate::provider::soft::link::cmsg::{self, Control, append, counted, find};
 use crate::provider::soft::link::{PollMode, Polled};
-use crate::transport::{Arrival, Flow, GsoGroup, SendBatch};
+use crate::sync::lock;
+use crate::transport::{Arrival, Flow, GsoGroup, SendBatch, SocketBuffers};
 
 /// The buffer that is asked for in each direction. The kernel caps it at `net.core.rmem_max` and
 /// `wmem_max`.
 const BUFFER_WANTED: usize = 4 << 20;
+/// Linux's default, for a kernel that does not say what it granted.
+const BUFFER_ASSUMED: usize = 212_992;
 /// Each slot of a batch takes one datagram, or up to 64 KiB of them that the kernel merged (GRO).
 const SLOTS: usize = 16;
 const SLOT_LEN: usize = 64 * 1024;
 
+/// Which other sockets may have the same port.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sharing {
+    Exclusive,
+    /// Those that are [shared](Socket::set_shared) too.
+    Shared,
+}
+
 pub(super) struct Socket {
     socket: socket2::Socket,
     pub address: SocketAddr,
-    /// The size of the receive buffer that the kernel granted.
-    pub receive_buffer: usize,
+    /// The sizes that the kernel granted.
+    pub buffers: SocketBuffers,
     pub has_gso: bool,
     /// A call has failed in a way that suggests entries in the error queue.
     pub may_have_errors: AtomicBool,
+    /// This is held while the socket is set to fragment.
+    fragmenting: Mutex<()>,
 }
 
 /// The buffers that one `recvmmsg` fills.
@@ -92,33 +107,75 @@ impl ReceiveBatch {
 }
 
 impl Socket {
-    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+    pub fn bind(address: SocketAddr, sharing: Sharing) -> io::Result<Self> {
         let socket =
             socket2::Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-        socket.set_recv_buffer_size(BUFFER_WANTED)?;
-        socket.set_send_buffer_size(BUFFER_WANTED)?;
-        let (receive_buffer, may_have_errors) = (socket.recv_buffer_size()?, false.into());
-        let mut this = Self { socket, address, receive_buffer, has_gso: false, may_have_errors };
-        let wildcard = address.ip().is_unspecified().into();
-        // Unconnected and never fragmenting, the socket sends predictable IPv4 identifications.
-        // Unconnected, it hears of a closed port only through the error queue.
-        this.set(IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
-        this.set(IPPROTO_IP, libc::IP_RECVERR, 1)?;
-        if address.is_ipv4() {
-            this.set(IPPROTO_IP, libc::IP_PKTINFO, wildcard)?;
-        } else {
-            this.set(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
-            this.set(IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?;
-            this.set(IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, wildcard)?;
-            // Standard peers send no UDP checksum, which IPv6 otherwise insists on.
-            this.set(IPPROTO_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
+        let _ = socket.set_recv_buffer_size(BUFFER_WANTED);
+        let _ = socket.set_send_buffer_size(BUFFER_WANTED);
+        let buffers = SocketBuffers {
+            send: socket.send_buffer_size().unwrap_or(BUFFER_ASSUMED),
+            receive: socket.recv_buffer_size().unwrap_or(BUFFER_ASSUMED),
+        };
+        let (may_have_errors, fragmenting) = Default::default();
+        let mut this =
+            Self { socket, address, buffers, has_gso: false, may_have_errors, fragmenting };
+        // The ICRC covers the address that a packet was sent to, which must therefore be known.
+        match address.ip() {
+            ip if !ip.is_unspecified() => {}
+            IpAddr::V4(_) => this.set(IPPROTO_IP, libc::IP_PKTINFO, 1)?,
+            IpAddr::V6(_) => this.set(IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?,
         }
-        // Without this, datagrams only arrive one by one.
-        let _ = this.set(IPPROTO_UDP, libc::UDP_GRO, 1);
-        this.has_gso = this.set(IPPROTO_UDP, libc::UDP_SEGMENT, 0).is_ok();
+        // Unconnected and never fragmenting, the socket sends predictable IPv4 identifications.
+        this.set_fragmenting(false);
+        // Unconnected, it hears of a closed port only through the error queue.
+        this.set_if_present(IPPROTO_IP, libc::IP_RECVERR, 1);
+        if address.is_ipv6() {
+            this.set_if_present(IPPROTO_IPV6, libc::IPV6_RECVERR, 1);
+            // Standard peers send no UDP checksum, which IPv6 otherwise insists on.
+            this.set_if_present(IPPROTO_UDP, libc::UDP_NO_CHECK6_RX, 1);
+        }
+        this.set_if_present(IPPROTO_UDP, libc::UDP_GRO, 1);
+        // gVisor accepts options that it does not have, but then cannot read them back.
+        this.has_gso = cmsg::get(&this.socket, IPPROTO_UDP, libc::UDP_SEGMENT).is_ok();
+        if sharing == Sharing::Shared {
+            this.set_shared(true)?;
+        }
         this.socket.bind(&address.into())?;
         this.address = this.socket.local_addr()?.as_socket().unwrap_or(address);
         Ok(this)
+    }
+
+    /// Whether another socket that asks to may bind the same address.
+    pub fn set_shared(&self, is_shared: bool) -> io::Result<()> {
+        self.socket.set_reuse_address(is_shared)
+    }
+
+    /// From now on the socket gets the packets from `remote`, even if others have its address too.
+    pub fn connect(&self, remote: SocketAddr) -> io::Result<()> {
+        self.socket.connect(&remote.into())
+    }
+
+    /// Sets an option that only makes things faster, or tells of failures sooner. Sandboxes lack some.
+    fn set_if_present(&self, level: c_int, name: c_int, value: c_int) {
+        if let Err(error) = self.set(level, name, value) {
+            log::debug!(level, name, %error, "a socket option is missing");
+        }
+    }
+
+    fn set_fragmenting(&self, is_allowed: bool) {
+        let mode = if is_allowed { libc::IP_PMTUDISC_WANT } else { libc::IP_PMTUDISC_DO };
+        self.set_if_present(IPPROTO_IP, libc::IP_MTU_DISCOVER, mode);
+        if self.address.is_ipv6() {
+            self.set_if_present(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, mode);
+        }
+    }
+
+    /// How much of the send buffer holds packets that have not left the host. Zero if unknown.
+    pub fn queued_bytes(&self) -> usize {
+        let mut bytes: c_int = 0;
+        // SAFETY: this request, which is also called SIOCOUTQ, writes one integer.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        bytes.try_into().unwrap_or(0)
     }
 
     fn set(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
@@ -131,6 +188,22 @@ impl Socket {
 
     /// Sends groups, whose bytes are in `bytes`, and returns how many went.
     pub fn send(&self, groups: &[GsoGroup], bytes: &[u8]) -> io::Result<usize> {
+        let may_fragment = groups.first().is_some_and(|group| group.flow.may_fragment);
+        let alike = groups.iter().take_while(|group| group.flow.may_fragment == may_fragment);
+        let groups = &groups[..alike.count()];
+        if !may_fragment {
+            return self.send_as_set(groups, bytes);
+        }
+        // IPv4 has no way to allow fragments for one send. What other threads send meanwhile gets
+        // another identification, which embedded peers accept.
+        let _fragmenting = lock(&self.fragmenting);
+        self.set_fragmenting(true);
+        let sent = self.send_as_set(groups, bytes);
+        self.set_fragmenting(false);
+        sent
+    }
+
+    fn send_as_set(&self, groups: &[GsoGroup], bytes: &[u8]) -> io::Result<usize> {
         let mut parts =
             ArrayVec::<(sockaddr_in6, iovec, Control), { SendBatch::MAX_GROUPS }>::new();
         for group in groups.iter().take(parts.capacity()) {
@@ -241,7 +314,7 @@ impl Socket {
     }
 
     /// The next entry of the error queue: where a packet was going, and why it did not get there.
-    pub fn next_error(&self) -> Option<(SocketAddr, io::Error)> {
+    pub fn next_error(&self) -> Option<(SocketAddr, i32)> {
         let (mut name, mut control) = (self.name_of(self.address), [0; _]);
         let mut data = iovec { iov_base: ptr::null_mut(), iov_len: 0 };
         let mut message = message(&mut name, &mut data, &mut control).msg_hdr;
@@ -254,7 +327,7 @@ impl Socket {
             let report = find::<libc::sock_extended_err>(&message, IPPROTO_IP, libc::IP_RECVERR)
                 .or_else(|| find(&message, IPPROTO_IPV6, libc::IPV6_RECVERR));
             let code = report.map_or(0, |report| report.ee_errno as i32);
-            Some((sender(&message), io::Error::from_raw_os_error(code)))
+            Some((sender(&message), code))
         }
     }
 
@@ -287,19 +360,6 @@ const _: () = assert!(
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
-    }
-}
-
-pub(crate) fn interface_mtu(interface: &str) -> io::Result<usize> {
-    let socket = socket2::Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    // SAFETY: all zeros is a valid request. Its name stays terminated, and after success the
-    // kernel has put the MTU in its union.
-    unsafe {
-        let mut request: libc::ifreq = zeroed();
-        let name = request.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1);
-        name.zip(interface.bytes()).for_each(|(place, byte)| *place = byte as libc::c_char);
-        counted(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &mut request))?;
-        Ok(request.ifr_ifru.ifru_mtu as usize)
     }
 }
 

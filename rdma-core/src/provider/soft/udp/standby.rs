@@ -6,8 +6,6 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::port::Port;
-use super::shard::Shard;
-use crate::provider::soft::link::PollMode;
 
 /// While the application polls, the thread only checks this often that it still does. Each check
 /// can preempt the application, and two must fit in a peer's shortest retransmission timeout.
@@ -32,10 +30,7 @@ pub(super) fn run(port: &Port) {
             }
             port.for_each_shard(|shard| shard.set_watched(false));
         }
-        // Most ports have one completion queue, and reading for its shard saves copying its packets.
-        let newest = port.routes().shards.last().cloned();
-        port.poll(newest.as_ref().unwrap_or(&port.cm), PollMode::BeforeSleep);
-        port.for_each_shard(Shard::flush_deferred);
+        port.poll_in_background(&port.socket);
     }
 }
 

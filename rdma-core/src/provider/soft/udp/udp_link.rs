@@ -62,7 +62,7 @@ impl Link for UdpLink {
     fn poll(&self, mode: PollMode) -> Polled {
         self.shard.was_polled.store(true, Relaxed);
         self.shard.flush_deferred();
-        self.port.poll(&self.shard, mode)
+        self.port.poll(&self.port.socket, &self.shard, mode)
     }
 
     fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2> {

@@ -9,23 +9,24 @@
 //!
 //! A rejection, a timeout or the peer's disconnect leads straight to `Closed`.
 
+mod reset;
+mod service;
+
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use super::packet::Flow;
+use self::reset::Resets;
+use self::service::Service;
+use super::packet::{Flow, Packet};
 use super::send_batch::SendBatch;
 use super::stats::Counter;
 use super::tables::shrink_if_sparse;
 use crate::address::Guid;
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
 use crate::wire::mad::GSI_Q_KEY;
-use crate::wire::roce::{GSI, Header, Operation, ROCE_PORT};
-
-/// The upper half of every embedded device's GUID; locally administered. It tells a listener to
-/// answer the port that a request came from, where a standard peer is answered on 4791.
-pub(crate) const EMBEDDED_GUID_PREFIX: u32 = 0x0252_4153;
+use crate::wire::roce::{GSI, Header, Operation};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
@@ -82,6 +83,8 @@ struct Session {
     local_number: u32,
     remote_number: u32,
     guid: Guid,
+    /// The address that a passive session's peer gave as its own.
+    source: Option<SocketAddr>,
     /// This message is sent again when the timer expires, or when the peer repeats its own.
     last_sent: Option<Message>,
     tries: u32,
@@ -92,16 +95,18 @@ struct Session {
     is_released: bool,
 }
 
-struct Service {
-    backlog: usize,
-    waiting: VecDeque<(u32, Request)>,
-}
-
 #[derive(Default)]
 pub(crate) struct ConnectionManager {
     sessions: HashMap<u32, Session>,
     /// The passive sessions by their peer's address and id, to recognise repeated requests.
     by_peer: HashMap<(IpAddr, u32), u32>,
+    /// The ids of the passive sessions that still have an owner, by their `source`.
+    by_source: BTreeSet<(SocketAddr, u32)>,
+    /// The ids of the sessions by their own queue pair's number.
+    by_number: BTreeSet<(u32, u32)>,
+    /// The ids of the sessions that are repeating a message, by where it goes.
+    repeating: BTreeSet<(SocketAddr, u32)>,
+    resets: Resets,
     services: HashMap<SocketAddr, Service>,
     timers: BTreeSet<(Instant, u32)>,
     outgoing: VecDeque<(Flow, Message)>,
@@ -114,49 +119,11 @@ pub(crate) struct ConnectionManager {
 }
 
 impl ConnectionManager {
-    /// Returns false if something listens on the service already.
-    pub fn listen(&mut self, service: SocketAddr, backlog: usize) -> bool {
-        let vacant = !self.services.contains_key(&service);
-        self.services.entry(service).or_insert(Service { backlog, waiting: VecDeque::new() });
-        vacant
-    }
-
-    pub fn unlisten(&mut self, service: SocketAddr, now: Instant) {
-        for (id, _) in
-            self.services.remove(&service).into_iter().flat_map(|service| service.waiting)
-        {
-            self.reject(id, RejectReason::NO_SUCH_SERVICE, &[]);
-            self.release(id, now);
-        }
-    }
-
-    /// Takes the oldest waiting request. The caller then owns its session, and must
-    /// [release](Self::release) it in the end.
-    pub fn next_request(
-        &mut self,
-        service: SocketAddr,
-        now: Instant,
-    ) -> Option<(u32, Flow, Request)> {
-        loop {
-            let waiting = &mut self.services.get_mut(&service)?.waiting;
-            let (id, request) = waiting.pop_front()?;
-            waiting.shrink_to(2 * waiting.len().next_power_of_two());
-            match self.sessions.get(&id) {
-                Some(session) if session.state == State::RequestReceived => {
-                    return Some((id, session.flow, request));
-                }
-                _ => self.release(id, now),
-            }
-        }
-    }
-
     /// Sends a request, and returns its session's id. The caller owns the session, and must
     /// [release](Self::release) it in the end.
     pub fn connect(&mut self, flow: Flow, request: Request, now: Instant) -> u32 {
         let id = self.open(flow, State::RequestSent);
-        self.update(id, |session| {
-            (session.local_number, session.guid) = (request.offer.number, request.offer.guid);
-        });
+        self.note_offer(id, &request.offer);
         self.send(id, State::RequestSent, Body::Request(request), Some(now));
         id
     }
@@ -165,12 +132,15 @@ impl ConnectionManager {
     pub fn accept(&mut self, id: u32, offer: Offer, now: Instant) -> bool {
         let wanted = self.state(id) == Some(State::RequestReceived);
         if wanted {
-            self.update(id, |session| {
-                (session.local_number, session.guid) = (offer.number, offer.guid)
-            });
+            self.note_offer(id, &offer);
             self.send(id, State::ReplySent, Body::Reply(offer), Some(now));
         }
         wanted
+    }
+
+    fn note_offer(&mut self, id: u32, own: &Offer) {
+        self.update(id, |session| (session.local_number, session.guid) = (own.number, own.guid));
+        self.by_number.insert((own.number, id));
     }
 
     pub fn confirm(&mut self, id: u32) {
@@ -210,6 +180,7 @@ impl ConnectionManager {
         self.disconnect(id, now);
         let Some(session) = self.sessions.get_mut(&id) else { return };
         session.is_released = true;
+        session.source.map(|source| self.by_source.remove(&(source, id)));
         self.released += 1;
         if self.released > MAX_RELEASED {
             self.remove(id);
@@ -288,73 +259,23 @@ impl ConnectionManager {
         Ok(None)
     }
 
-    fn receive_without_session(&mut self, arrival: &Flow, message: Message) -> Result<(), Counter> {
-        let Message { transaction, sender_id, receiver_id, body } = message;
-        let mut flow = *arrival;
-        let embedded = match &body {
-            Body::Request(request) => request.offer.guid.get() >> 32 == EMBEDDED_GUID_PREFIX.into(),
-            _ => flow.local.port() != ROCE_PORT,
-        };
-        if !embedded {
-            flow.remote.set_port(ROCE_PORT);
+    /// Answers a request for a queue pair that does not exist. While its session does, the peer is
+    /// left to learn from the handshake that the connection is new, or was closed on purpose.
+    pub(super) fn reset(&mut self, packet: &Packet<'_>, now: Instant) {
+        let number = packet.header.destination;
+        if self.by_number.range((number, 0)..=(number, u32::MAX)).next().is_none() {
+            self.resets.answer(packet, now);
         }
-        // As in Linux, the handshake's answers travel in the class that the request names.
-        if let Body::Request(request) = &body {
-            flow.traffic_class = request.traffic_class;
-        }
-        let reject =
-            |rejected, reason| Body::Reject { rejected, reason, info: 0, private_data: Vec::new() };
-        let body = match body {
-            Body::Request(request) => match self.admit(flow, transaction, sender_id, request) {
-                Ok(admitted) => return admitted.then_some(()).ok_or(Counter::Shed),
-                Err(reason) => reject(Rejected::Request, reason),
-            },
-            Body::Reply(_) => reject(Rejected::Reply, RejectReason::STALE),
-            Body::Disconnect { .. } => Body::Disconnected,
-            _ => return Ok(()),
-        };
-        let answer = Message { transaction, sender_id: receiver_id, receiver_id: sender_id, body };
-        self.outgoing.push_back((flow, answer));
-        Ok(())
     }
 
-    /// Returns false if the backlog is full. As with TCP, nothing is sent, and the peer tries again.
-    fn admit(
-        &mut self,
-        flow: Flow,
-        transaction: u64,
-        remote_id: u32,
-        request: Request,
-    ) -> Result<bool, RejectReason> {
-        let port = request.destination.port();
-        let service = [flow.local.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
-            .into_iter()
-            .filter(|ip| ip.is_ipv6() || flow.local.is_ipv4())
-            .map(|ip| SocketAddr::new(ip, port))
-            .find(|service| self.services.contains_key(service))
-            .ok_or(RejectReason::NO_SUCH_SERVICE)?;
-        if !request.reliable_connected {
-            return Err(RejectReason::INVALID_TRANSPORT);
-        }
-        if self.services.get(&service).is_some_and(|own| own.waiting.len() >= own.backlog) {
-            return Ok(false);
-        }
-        let id = self.open(flow, State::RequestReceived);
-        self.update(id, |session| {
-            (session.transaction, session.remote_id) = (transaction, remote_id);
-            session.remote_number = request.offer.number;
-        });
-        self.by_peer.insert((flow.remote.ip(), remote_id), id);
-        self.services.entry(service).and_modify(|service| service.waiting.push_back((id, request)));
-        self.events.push(ManagerEvent::Requested(service));
-        Ok(true)
+    /// The flows of the sessions, from which packets may still come.
+    pub fn flows(&self) -> impl Iterator<Item = Flow> {
+        self.sessions.values().map(|session| session.flow)
     }
 
     pub(super) fn undeliverable(&mut self, remote: SocketAddr, code: i32) {
-        let waiting = self.timers.iter().map(|&(_, id)| id);
-        let towards =
-            |id: &u32| self.sessions.get(id).is_some_and(|session| session.flow.remote == remote);
-        for id in waiting.filter(towards).collect::<Vec<_>>() {
+        let towards = self.repeating.range((remote, 0)..=(remote, u32::MAX));
+        for id in towards.map(|&(_, id)| id).collect::<Vec<_>>() {
             match self.state(id) {
                 Some(State::DisconnectSent) => self.give_up(id, SessionEvent::Disconnected),
                 Some(State::RequestSent | State::ReplySent) => {
@@ -378,11 +299,11 @@ impl ConnectionManager {
         while let Some((flow, message)) = self.outgoing.pop_front_if(|_| !batch.is_full()) {
             let operation = Operation::Datagram { q_key: GSI_Q_KEY, source: GSI, immediate: None };
             self.counter = self.counter.wrapping_add(1);
-            let header =
-                Header { destination: GSI, psn: self.counter, ack_request: false, operation };
+            let header = Header::new(GSI, self.counter, operation);
             let mad = message.emit();
             batch.push_with(&flow, &header, mad.len(), |bytes| bytes.extend_from_slice(&mad));
         }
+        self.resets.transmit(batch);
         if self.outgoing.is_empty() && self.outgoing.capacity() > 4 {
             self.outgoing.shrink_to(4);
         }
@@ -428,6 +349,7 @@ impl ConnectionManager {
             local_number: 0,
             remote_number: 0,
             guid: Guid::new(0),
+            source: None,
             last_sent: None,
             tries: 0,
             timer: None,
@@ -478,13 +400,19 @@ impl ConnectionManager {
         let Some(session) = self.sessions.get_mut(&id) else { return };
         if let Some(old) = std::mem::replace(&mut session.timer, timer) {
             self.timers.remove(&(old, id));
+            self.repeating.remove(&(session.flow.remote, id));
+        }
+        if timer.is_some() && session.state != State::Closed {
+            self.repeating.insert((session.flow.remote, id));
         }
         self.timers.extend(timer.map(|timer| (timer, id)));
     }
 
     #[cfg(any(test, fuzzing))]
     pub fn is_empty(&self) -> bool {
-        self.sessions.is_empty() && self.by_peer.is_empty() && self.released == 0
+        let indexed =
+            [self.by_peer.len(), self.by_source.len(), self.by_number.len(), self.repeating.len()];
+        self.sessions.is_empty() && indexed == [0; 4] && self.released == 0
     }
 
     /// Removes a session that has been released.
@@ -492,6 +420,7 @@ impl ConnectionManager {
         self.set_timer(id, None);
         let Some(session) = self.sessions.remove(&id) else { return };
         self.released -= 1;
+        self.by_number.remove(&(session.local_number, id));
         let key = (session.flow.remote.ip(), session.remote_id);
         if self.by_peer.get(&key) == Some(&id) {
             self.by_peer.remove(&key);

@@ -1,0 +1,87 @@
+//! What two embedded ends may agree to use beyond RoCE v2. `docs/transport.md` has the formats.
+//!
+//! A request to connect lists its sender's extensions, and the reply those that both ends have. The
+//! list travels in the MAD's attribute modifier, which is the options field of enhanced connection
+//! establishment (ECE). ECE's vendor id stays zero, so other implementations ignore the field, and
+//! it is read only if the sender's GUID is an embedded device's.
+
+use zerocopy::network_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::roce::MASK_24;
+
+/// The upper half of every embedded device's GUID; locally administered.
+pub const EMBEDDED_GUID_PREFIX: u32 = 0x0252_4153;
+
+const FEATURE_BITS: u32 = 20;
+const BUFFER_UNIT: usize = 32 * 1024;
+
+bitflags::bitflags! {
+    /// Bits that this version does not know are dropped, so a later one can add its own.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Features: u32 {
+        /// The responder reports the packets that it holds beyond a gap, and only those that are
+        /// missing are sent again.
+        const SELECTIVE_ACK = 1;
+        /// Requests say that a process which does not know their queue pair may answer with a reset.
+        const RESET = 1 << 1;
+        /// No socket reserves the connector's port number. If the listener rejects the number as a
+        /// duplicate, the connector tries another.
+        const UNRESERVED_PORT = 1 << 2;
+    }
+}
+
+/// What an end says about itself. The default is what a standard peer says: nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extensions {
+    pub features: Features,
+    /// The size of the sender's socket receive buffer, in bytes.
+    pub receive_buffer: Option<usize>,
+}
+
+impl Extensions {
+    pub fn parse(word: u32) -> Self {
+        let buffer = (word >> FEATURE_BITS) as usize * BUFFER_UNIT;
+        Self {
+            features: Features::from_bits_truncate(word),
+            receive_buffer: (buffer > 0).then_some(buffer),
+        }
+    }
+
+    pub(super) fn word(self) -> u32 {
+        let units = self.receive_buffer.map_or(0, |bytes| (bytes / BUFFER_UNIT).max(1));
+        (units.min((u32::MAX >> FEATURE_BITS) as usize) as u32) << FEATURE_BITS
+            | self.features.bits()
+    }
+}
+
+/// Consecutive packets that have arrived beyond a gap. A selective acknowledgement's payload is a
+/// list of these.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct SackBlock(U32);
+
+impl SackBlock {
+    /// The most blocks in a packet, which then fits the smallest MTU.
+    pub const MAX_PER_PACKET: usize = 64;
+
+    pub fn new(first_psn: u32, count: u8) -> Self {
+        Self((u32::from(count) << 24 | first_psn & MASK_24).into())
+    }
+
+    /// Yields each block's first sequence number and its number of packets.
+    pub fn parse_all(payload: &[u8]) -> impl Iterator<Item = (u32, u8)> {
+        let words = payload.as_chunks().0.iter().take(Self::MAX_PER_PACKET);
+        words.map(|word| (u32::from_be_bytes(*word) & MASK_24, word[0]))
+    }
+}
+
+#[test]
+fn unknown_features_are_dropped_and_the_buffer_rounds_down() {
+    let own = Extensions { features: Features::all(), receive_buffer: Some(425_985) };
+    assert_eq!(own.word(), 13 << 20 | 7);
+    let read = Extensions::parse(own.word() | 1 << 19);
+    assert_eq!(read, Extensions { receive_buffer: Some(425_984), ..own });
+    assert_eq!(Extensions::parse(0), Extensions::default());
+    assert_eq!(Extensions { receive_buffer: Some(usize::MAX), ..own }.word(), 0xfff0_0007);
+}
