@@ -2,6 +2,7 @@
 
 mod support;
 
+use rustix::process::{Pid, Signal, kill_process};
 use support::{Server, example, text_of_success};
 
 /// Runs the example alone, and then three clients at once against one server.
@@ -31,4 +32,15 @@ fn the_page_cache_serves_writers_and_readers() {
 #[test]
 fn the_rails_example_serves_several_peers() {
     serves_several_clients("rails", "16 blocks of 2097152 bytes written");
+}
+
+#[test]
+fn the_key_value_service_stores_values_of_every_size_and_stops_when_interrupted() {
+    assert!(include_str!("../key_value.rs").lines().count() < 100);
+    let mut server = Server::start(example("key_value").arg("serve"));
+    let checked = example("key_value").args(["check", &server.address]).output().unwrap();
+    let sizes = [10, 1024, 102_400, 16_777_216].map(|len| format!("{len} bytes: intact\n"));
+    assert_eq!(text_of_success(checked), sizes.concat() + "absent: NOT_FOUND: no such key\n");
+    kill_process(Pid::from_child(&server.process), Signal::INT).unwrap();
+    assert!(server.process.wait().unwrap().success());
 }

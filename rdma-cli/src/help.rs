@@ -18,6 +18,7 @@ const EXAMPLES: &[&str] = &[
     "bench write 127.0.0.1:7471 --size 64K --depth 16",
     "bench write 127.0.0.1 --size 64..1M --queue-pairs 4 --bidirectional",
     "bench send --loopback --latency",
+    "bench call 127.0.0.1 --size 1M --depth 4",
     "copy --listen 127.0.0.1:7471 --output weights.bin",
     "copy model.bin 127.0.0.1:7471",
     "copy model.bin 10.0.0.2 10.1.0.2",

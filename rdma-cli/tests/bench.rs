@@ -73,6 +73,32 @@ fn a_server_that_sends_too_uses_a_pipeline_if_its_client_does() {
 }
 
 #[test]
+fn calls_of_any_size_are_echoed_and_counted() {
+    let mut server = rdmactl("bench call --listen 127.0.0.1:0 --json")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut remarks = BufReader::new(server.stderr.take().unwrap()).lines();
+    let address = remarks.next().unwrap().unwrap().rsplit(' ').next().unwrap().to_owned();
+    assert!(complaint(&format!("bench send {address}")).contains("it serves call, not send"));
+    for (flags, size, least) in [
+        ("--loopback --latency", 64.0, 1.0),
+        ("--loopback --depth 300 --queue-pairs 2", 64.0, 600.0),
+        (&format!("{address} --size 300K --depth 3"), 307_200.0, 3.0),
+    ] {
+        let report = report(&format!("bench call {flags}"));
+        let figure = |name: &str| report[name].as_f64().unwrap();
+        assert!(report["operation"] == "call" && figure("operations") >= least, "{report}");
+        assert!((figure("bytes_per_s") / figure("ops_per_s") - size).abs() < 1e-3, "{report}");
+        assert_eq!(report.get("p50_us").is_some(), flags.contains("--latency"));
+    }
+    let served = server.wait_with_output().unwrap();
+    assert!(served.status.success(), "{served:?}");
+    assert_eq!(serde_json::from_slice::<Value>(&served.stdout).unwrap()["operation"], "call");
+}
+
+#[test]
 fn mistakes_are_named_on_standard_error() {
     for (line, words) in [
         ("bench write", "--loopback"),
@@ -81,6 +107,7 @@ fn mistakes_are_named_on_standard_error() {
         ("bench write --loopback --pipeline --batch 2", "--batch"),
         ("bench write --loopback --size 0", "--size"),
         ("bench atomic --loopback --size 64", "8 bytes"),
+        ("bench call --loopback --batch 2", "call cannot be used with --batch"),
         ("bench write --loopback --seconds NaN", "0.001"),
         ("bench write --loopback --device mlx9", "soft"),
     ] {

@@ -2,6 +2,7 @@
 //! embedded provider without it.
 
 pub mod allocator;
+pub mod calls;
 mod ends;
 mod fixture;
 mod logs;
@@ -28,6 +29,7 @@ mod manual {
     pages! {
         readme: "../../README.md",
         bulk: "../../docs/bulk.md",
+        calls: "../../docs/calls.md",
         guide: "../../docs/guide.md",
         mad: "../../docs/mad.md",
         memory: "../../docs/memory.md",

@@ -13,6 +13,31 @@ fn the_steady_state_allocates_nothing() {
     messages_reads_writes_and_batches();
     halves_and_pipelines();
     vnic_frames();
+    small_calls();
+}
+
+/// A call allocates its handler's task, and a body at each end unless that is empty.
+fn small_calls() {
+    run(async {
+        let options = options().keep_alive(None);
+        let listener = listener(&options).await;
+        let client_options = rdma_rpc::ClientOptions::new().connection(options);
+        let client = rdma_rpc::Client::with_options(listener.local_addr(), client_options).unwrap();
+        tokio::spawn(rdma_rpc::serve(listener, tower::service_fn(calls::handle)).into_future());
+        let rounds = async |count, body: &'static [u8]| {
+            let before = allocations();
+            for _ in 0..count {
+                let call = || client.call(calls::ECHO, body);
+                let timeout = std::time::Duration::from_secs(3600);
+                tokio::try_join!(call(), call().timeout(timeout)).unwrap();
+            }
+            allocations() - before
+        };
+        let count = scaled(1000);
+        rounds(count, b"").await;
+        assert_eq!(rounds(count, b"").await, 2 * count);
+        assert_eq!(rounds(count, &[7; 64]).await, 3 * 2 * count);
+    });
 }
 
 fn halves_and_pipelines() {

@@ -19,7 +19,7 @@ const LAYERS: &[&[&str]] = &[
     &["fuzzing"],
 ];
 
-const CRATES: [&str; 4] = ["rdma-core", "rdma-async", "rdma-mad", "rdma-cli"];
+const CRATES: [&str; 5] = ["rdma-core", "rdma-async", "rdma-rpc", "rdma-mad", "rdma-cli"];
 
 /// A module's path from its crate's root.
 type Module = Vec<String>;
@@ -160,7 +160,7 @@ fn no_circle_of_imports_crosses_a_folder() {
 
 #[test]
 fn the_libraries_log_only_through_the_macros_that_contain_a_panic() {
-    for name in &CRATES[..3] {
+    for name in &CRATES[..4] {
         for (module, code) in sources(name).iter().filter(|(module, _)| **module != ["log"]) {
             for level in ["trace", "debug", "info", "warn", "error", "event"] {
                 assert!(!code.contains(&format!("tracing::{level}!")), "{name}: {module:?}");

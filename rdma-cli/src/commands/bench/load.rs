@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 use rdma_async::{BufferPool, RemoteRegion, Request, Work};
+use rdma_rpc::Bytes;
 use tokio::task::JoinSet;
 
 use super::control::PAYLOAD_BYTE;
@@ -61,6 +62,15 @@ impl Load {
         Ok(Self { tasks, shared, start: Instant::now() })
     }
 
+    /// Also keeps the plan's calls in flight on `client`.
+    pub fn add_calls(&mut self, client: &rdma_rpc::Client) {
+        let body = Bytes::from(vec![PAYLOAD_BYTE; self.shared.plan.size as usize]);
+        for _ in 0..self.shared.plan.depth {
+            self.tasks.spawn(self.shared.clone().repeat_call(client.clone(), body.clone()));
+        }
+        self.start = Instant::now();
+    }
+
     /// Waits for an operation to fail, which is the only way for a task to end early.
     pub async fn failure(&mut self) -> Error {
         match self.tasks.join_next().await {
@@ -92,6 +102,7 @@ fn work(plan: Plan, pool: &BufferPool, remote: RemoteRegion) -> Result<Work> {
             Operation::Write => Request::write(buffer, remote),
             Operation::Read => Request::read(buffer, remote),
             Operation::Atomic => Request::fetch_add(buffer, remote, 1),
+            Operation::Call => unreachable!("a run of calls has no targets"),
         })
     };
     match plan.batch {
@@ -119,6 +130,22 @@ impl Shared {
             }
         }
         Ok(completed)
+    }
+
+    /// Returns how many calls it made.
+    async fn repeat_call(self: Arc<Self>, client: rdma_rpc::Client, body: Bytes) -> Result<u64> {
+        let mut calls = 0;
+        while calls == 0 || !self.is_over.load(Ordering::Relaxed) {
+            let start = self.plan.latency.then(Instant::now);
+            if client.call(0, body.clone()).await?.len() != body.len() {
+                return Err("the server's reply is not an echo".into());
+            }
+            calls += 1;
+            if let Some(start) = start {
+                self.latencies().saturating_record(start.elapsed().as_nanos() as u64);
+            }
+        }
+        Ok(calls)
     }
 
     /// Returns how many times it executed `work`.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_async::{ExposedMemory, RemoteRegion};
+use rdma_async::{Connection, ExposedMemory, RemoteRegion};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use super::call;
 use super::control::Control;
 use super::load::{Load, Target};
 use super::peer::{GONE, Peer};
@@ -23,7 +24,10 @@ const OFFER_REMARK_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Client {
     plan: Plan,
+    device: String,
     targets: Vec<Target>,
+    /// A run of calls has these instead of targets.
+    callers: Vec<rdma_rpc::Client>,
     /// The memory for the server's operations, in a bidirectional run.
     _exposed: Vec<ExposedMemory>,
 }
@@ -38,7 +42,15 @@ impl Client {
             }
             targets.push(Target { peer: Arc::new(peer), remote });
         }
-        Ok(Self { plan, targets, _exposed: exposed })
+        let device = targets[0].peer.pair().domain().device().name().to_owned();
+        Ok(Self { plan, device, targets, callers: Vec::new(), _exposed: exposed })
+    }
+
+    pub fn of_calls(connections: Vec<Connection>, plan: Plan) -> Result<Self> {
+        let device = connections[0].device().name().to_owned();
+        let callers =
+            connections.into_iter().map(|it| call::client(it, plan)).collect::<Result<_>>()?;
+        Ok(Self { plan, device, targets: Vec::new(), callers, _exposed: Vec::new() })
     }
 
     /// Warms up and then measures. After an interrupt it reports on the time until then.
@@ -72,6 +84,7 @@ impl Client {
             reverse.spawn(receive_until_done(peer.clone()));
         }
         let mut load = Load::start(&self.targets, plan)?;
+        self.callers.iter().for_each(|client| load.add_calls(client));
         if let Some(Ok(error)) = interrupt.unless_arrived(timeout(duration, load.failure())).await {
             return Err(error);
         }
@@ -80,8 +93,7 @@ impl Client {
             peer.send(&Control::Stop.to_bytes()).await?;
         }
         let reverse = reverse.join_all().await.into_iter().collect::<Result<Vec<_>>>()?;
-        let device = self.targets[0].peer.pair().domain().device().name();
-        Ok(Report::new(plan, device, &forward, &reverse))
+        Ok(Report::new(plan, &self.device, &forward, &reverse))
     }
 }
 

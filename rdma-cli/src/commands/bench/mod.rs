@@ -1,5 +1,6 @@
 //! `rdmactl bench`
 
+mod call;
 mod control;
 mod load;
 mod measure;
@@ -13,7 +14,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_async::{ConnectionOptions, Device, Wait};
+use rdma_async::{Connection, ConnectionOptions, Device, Wait};
 
 use self::measure::Client;
 use self::peer::Peer;
@@ -173,7 +174,14 @@ pub async fn run(arguments: &Arguments) -> Outcome {
         return client.close().await;
     }
 
-    let connecting = async { Client::new(connect(arguments, &options, plan).await?, plan).await };
+    let connecting = async {
+        match plan.operation {
+            Operation::Call => {
+                Client::of_calls(connect_for_calls(arguments, &options, plan).await?, plan)
+            }
+            _ => Client::new(connect(arguments, &options, plan).await?, plan).await,
+        }
+    };
     let client = interrupt.unless_arrived(connecting).await.ok_or("interrupted")??;
     sweep(arguments, &interrupt, async |size, time| client.measure(size, time, &interrupt).await)
         .await?;
@@ -230,7 +238,8 @@ async fn connect(
     if let Some(server) = arguments.server.first() {
         let server = arguments.network.server(server)?;
         for _ in 0..plan.queue_pairs {
-            peers.push(Peer::connect(&server, options.clone(), plan).await?);
+            peers
+                .push(Peer::Connected(peer::connect(&server, options.clone(), plan).await?.into()));
         }
         return Ok(peers);
     }
@@ -242,4 +251,23 @@ async fn connect(
         peers.push(near);
     }
     Ok(peers)
+}
+
+async fn connect_for_calls(
+    arguments: &Arguments,
+    options: &ConnectionOptions,
+    plan: Plan,
+) -> Result<Vec<Connection>> {
+    let server = arguments.server.first().map(|it| arguments.network.server(it)).transpose()?;
+    let mut connections = Vec::new();
+    for _ in 0..plan.queue_pairs {
+        connections.push(match &server {
+            Some(server) => peer::connect(server, options.clone(), plan).await?,
+            None => {
+                let device = arguments.network.device()?.map_or_else(Device::preferred, Ok)?;
+                call::loopback(&device, options, plan).await?
+            }
+        });
+    }
+    Ok(connections)
 }

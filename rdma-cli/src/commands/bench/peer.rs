@@ -23,6 +23,10 @@ pub enum Peer {
 }
 
 pub fn sized(options: ConnectionOptions, plan: Plan) -> ConnectionOptions {
+    // Calls are measured with the options that a service has by default.
+    if plan.operation == Operation::Call {
+        return options;
+    }
     options
         .max_message_size(plan.longest_message())
         // The keep-alive needs a slot in the send queue too.
@@ -30,22 +34,22 @@ pub fn sized(options: ConnectionOptions, plan: Plan) -> ConnectionOptions {
         .receive_depth(plan.receives())
 }
 
-impl Peer {
-    pub async fn connect(
-        server: &Endpoint,
-        options: ConnectionOptions,
-        plan: Plan,
-    ) -> Result<Self> {
-        let options = sized(options, plan).private_data(plan.to_bytes());
-        match network::connect(server, &options).await {
-            Err(error) if error.to_string().ends_with(UNKNOWN_FORMAT) => Err(format!(
-                "{server} runs an older rdmactl, without --queue-pairs and --bidirectional"
-            )
-            .into()),
-            connection => Ok(Self::Connected(Arc::new(connection?))),
-        }
+pub async fn connect(
+    server: &Endpoint,
+    options: ConnectionOptions,
+    plan: Plan,
+) -> Result<Connection> {
+    let options = sized(options, plan).private_data(plan.to_bytes());
+    match network::connect(server, &options).await {
+        Err(error) if error.to_string().ends_with(UNKNOWN_FORMAT) => Err(format!(
+            "{server} runs an older rdmactl, without call, --queue-pairs and --bidirectional"
+        )
+        .into()),
+        connection => connection,
     }
+}
 
+impl Peer {
     pub fn loopback(
         device: &Device,
         network: &Network,

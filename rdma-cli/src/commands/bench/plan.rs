@@ -21,15 +21,17 @@ pub enum Operation {
     Read,
     /// Fetch-and-add
     Atomic,
+    /// An echo through rdma-rpc
+    Call,
 }
 
 impl Operation {
-    const ALL: [Self; 4] = [Self::Send, Self::Write, Self::Read, Self::Atomic];
+    const ALL: [Self; 5] = [Self::Send, Self::Write, Self::Read, Self::Atomic, Self::Call];
 }
 
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["send", "write", "read", "atomic"][*self as usize])
+        f.write_str(["send", "write", "read", "atomic", "call"][*self as usize])
     }
 }
 
@@ -60,6 +62,11 @@ impl Plan {
         }
         if self.pipeline && (self.latency || self.batch > 1) {
             return Err("--pipeline cannot be used with --latency or --batch".into());
+        }
+        if self.operation == Operation::Call
+            && (self.batch != 1 || self.pipeline || self.bidirectional)
+        {
+            return Err("call cannot be used with --batch, --pipeline or --bidirectional".into());
         }
         let in_flight: u128 =
             [self.depth, self.batch, self.queue_pairs].map(u128::from).iter().product();

@@ -9,6 +9,7 @@ use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 
+use super::call;
 use super::control::Control;
 use super::load::{Load, Target};
 use super::peer::{self, Peer};
@@ -56,7 +57,10 @@ impl Session for Admitted {
     async fn serve(&mut self, connection: Arc<Connection>) -> Outcome {
         // In a task of its own, a message's wake-up does not also poll the server's wait for Ctrl-C.
         let mut task = JoinSet::new();
-        task.spawn(serve(Arc::new(Peer::Connected(connection)), self.plan));
+        match self.plan.operation {
+            Operation::Call => task.spawn(call::serve(connection, self.plan)),
+            _ => task.spawn(serve(Arc::new(Peer::Connected(connection)), self.plan)),
+        };
         task.join_all().await.into_iter().collect()
     }
 

@@ -1,0 +1,10 @@
+//! rdma-rpc, on the device that `RDMA_DEVICE` names.
+
+mod bad_peers;
+mod bodies;
+mod cancelling;
+mod crowd;
+mod fixture;
+mod limits;
+mod restarts;
+mod services;
