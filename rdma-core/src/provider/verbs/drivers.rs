@@ -42,9 +42,9 @@ impl Device {
         Ok(())
     }
 
-    /// Soft-RoCE checks an access through a window against the bounds of the window's registration,
-    /// and not against the window's own.
-    pub(super) fn ignores_window_bounds(&self) -> bool {
+    /// When Soft-RoCE repeats a request, it also repeats the binding of a window that was posted
+    /// after it, which fails the queue pair. Nor does it keep a peer within a window's bounds.
+    pub(super) fn has_broken_windows(&self) -> bool {
         self.vendor_id() == SOFT_ROCE
     }
 

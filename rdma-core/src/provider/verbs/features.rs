@@ -48,12 +48,13 @@ impl Device {
         let strips = extended.raw_packet_caps & IBV_RAW_PACKET_CAP_CVLAN_STRIPPING != 0;
         let hashes = extended.hashing_pair_types >> IBV_QPT_RAW_PACKET & 1 == 1
             && extended.max_wq_type_rq > 0;
+        // A queue pair cannot be destroyed while a window of type 2A is bound to it.
+        let windows = basic.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0;
         [
             (Capabilities::DATAGRAMS | Capabilities::VNIC, datagrams),
             (Capabilities::SHARED_RECEIVES, basic.max_srq > 0),
             (Capabilities::ATOMICS, basic.atomic_cap != IBV_ATOMIC_NONE),
-            // A queue pair cannot be destroyed while a window of type 2A is bound to it.
-            (Capabilities::WINDOWS, basic.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0),
+            (Capabilities::WINDOWS, windows && !self.has_broken_windows()),
             (Capabilities::RAW_PACKETS, frames),
             (Capabilities::CVLAN_STRIPPING, frames && strips),
             (Capabilities::HASHING, frames && hashes),

@@ -55,8 +55,6 @@ pub(crate) struct Window {
     window: SpareWindow,
     /// Requests carry the address of this, so it must not move.
     binding: Box<Binding>,
-    /// A registration of just the window's range, where only that keeps a peer within the range.
-    bounds: Option<Registration>,
     domain: Arc<Domain>,
 }
 
@@ -68,11 +66,6 @@ impl Window {
         let domain = registration.domain.clone();
         let spare = lock(&domain.spare_windows).pop();
         let mut window = spare.map_or_else(|| SpareWindow::allocate(&domain), Ok)?;
-        let register = || Registration::new(&domain, part, Access::empty());
-        let bounds = match domain.device.ignores_window_bounds().then(register).transpose() {
-            Ok(bounds) => bounds,
-            Err(error) => return window.deallocate(&domain.device).and(Err(error)),
-        };
         // Drivers name the window by the key in this field, and leave updating it to the user.
         // SAFETY: the window is live, and no posted request names it.
         unsafe { window.raw.as_mut() }.rkey = window.key;
@@ -81,12 +74,12 @@ impl Window {
         let binding = Box::new(Binding {
             mw: window.raw.as_ptr(),
             rkey: window.key,
-            mr: bounds.as_ref().unwrap_or(registration).raw.as_ptr(),
+            mr: registration.raw.as_ptr(),
             addr: part.span.address(),
             length: part.span.len() as u64,
             mw_access_flags: remote_flags(access).cast_unsigned(),
         });
-        Ok(Self { window, binding, bounds, domain })
+        Ok(Self { window, binding, domain })
     }
 }
 
@@ -108,6 +101,6 @@ impl api::Window for Window {
             drop(spare);
             self.window.deallocate(&self.domain.device)?;
         }
-        self.bounds.map_or(Ok(()), api::Registration::deregister)
+        Ok(())
     }
 }
