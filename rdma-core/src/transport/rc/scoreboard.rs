@@ -210,6 +210,11 @@ impl Scoreboard {
     /// A packet of a response has arrived, which [`is_awaited`](Self::is_awaited).
     #[inline]
     pub fn on_response(&mut self, number: u64, base: Duration, news: &mut Delivery, now: Instant) {
+        // The request is no longer held, so the rest of its response is on its way, or lost.
+        if self.has_state(number, State::Held) {
+            let held = (number + 1..).take_while(|&next| self.has_state(next, State::Held)).count();
+            self.on_resent(number + 1..number + 1 + held as u64, Attempt::Repeat, now);
+        }
         self.settle(number, State::Delivered, base, news, now);
     }
 
