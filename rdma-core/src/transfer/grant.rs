@@ -20,9 +20,9 @@ use crate::{log, provider};
 /// rest of the memory stays usable, and so does a range that peers can only read.
 ///
 /// With [`Capabilities::WINDOWS`](crate::Capabilities::WINDOWS) the key works on one connection
-/// alone, and a grant registers nothing, except on Soft-RoCE. Without that capability, each grant is
-/// a registration, and its key works from every connection of the domain. So it is on any adapter
-/// for a dma-buf, and for pages that the process cannot write, such as a mapped file's.
+/// alone, and a grant registers nothing. Without that capability, each grant is a registration, and
+/// its key works from every connection of the domain. So it is on any adapter for a dma-buf, and for
+/// pages that the process cannot write, such as a mapped file's.
 ///
 /// A peer that oversteps a grant, or uses one that has ended, changes nothing and fails its
 /// connection with `RemoteAccess`.
