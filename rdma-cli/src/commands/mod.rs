@@ -13,6 +13,7 @@ pub mod managers;
 mod network;
 pub mod ping;
 mod rails;
+mod reason;
 pub mod resolve;
 pub mod sa;
 mod server;

@@ -8,6 +8,7 @@ use rdma_async::{ConnectionOptions, Peer, PeerOptions, RailStatus, RemoteMemory}
 use serde::Serialize;
 use tokio::time::timeout;
 
+use super::reason;
 use crate::failure::Result;
 use crate::output::escape;
 use crate::values::address::Endpoint;
@@ -16,9 +17,6 @@ use crate::values::address::Endpoint;
 const REJOIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a server tries to tell a client why it stops.
 const LAST_WORDS_TIMEOUT: Duration = Duration::from_secs(5);
-/// Starts a message that holds the reason why the server stops.
-const FAILED: u8 = 3;
-const MAX_REASON: usize = 1024;
 
 pub fn options(connection: &ConnectionOptions) -> PeerOptions {
     PeerOptions::new().connection(connection.clone()).rejoin_timeout(REJOIN_TIMEOUT)
@@ -39,11 +37,9 @@ pub async fn connect(
 /// The server's next message, or its reason for stopping as an error.
 pub async fn receive(peer: &Peer) -> Result<Vec<u8>> {
     let message = peer.recv().await?.ok_or("the other end went away")?;
-    match message.split_first() {
-        Some((&FAILED, why)) => {
-            Err(format!("the server says: {}", escape(&String::from_utf8_lossy(why))).into())
-        }
-        _ => Ok(message),
+    match reason::parse(&message) {
+        Some(why) => Err(format!("the server says: {}", escape(&why)).into()),
+        None => Ok(message),
     }
 }
 
@@ -58,8 +54,7 @@ pub async fn close_with(peer: &Peer, message: &[u8]) {
 }
 
 pub async fn close_with_reason(peer: &Peer, why: &str) {
-    close_with(peer, &[&[FAILED], &why.as_bytes()[..why.floor_char_boundary(MAX_REASON)]].concat())
-        .await;
+    close_with(peer, &reason::encode(why)).await;
 }
 
 /// The other end's address on the first rail that has connected.

@@ -3,6 +3,7 @@
 use rdma_async::RemoteRegion;
 
 use super::Result;
+use crate::commands::reason;
 
 /// The magic, and the version.
 const PREAMBLE: &[u8] = b"RDCP\0\0\0\x01";
@@ -11,9 +12,6 @@ pub const CHUNK: usize = 1 << 20;
 /// How many chunks the receiver's window holds. Four fit in the usual `ulimit -l` of 8 MiB.
 pub const SLOTS: u64 = 4;
 pub const WINDOW: usize = SLOTS as usize * CHUNK;
-
-/// The longest reason for a failure that is sent. A longer one is truncated.
-const MAX_REASON: usize = 1024;
 
 /// Where chunk `index` of a file lies in the window, and its length: 0 past the end.
 pub fn chunk(file_len: u64, index: u64) -> (usize, usize) {
@@ -55,9 +53,7 @@ impl Reply {
         match self {
             Self::Freed => vec![1],
             Self::Stored => vec![2],
-            Self::Failed(why) => {
-                [&[3], &why.as_bytes()[..why.floor_char_boundary(MAX_REASON)]].concat()
-            }
+            Self::Failed(why) => reason::encode(why),
         }
     }
 
@@ -65,8 +61,9 @@ impl Reply {
         match bytes {
             [1] => Ok(Self::Freed),
             [2] => Ok(Self::Stored),
-            [3, why @ ..] => Ok(Self::Failed(String::from_utf8_lossy(why).into_owned())),
-            _ => Err("the receiver sent a message that is not part of a copy".into()),
+            _ => reason::parse(bytes)
+                .map(Self::Failed)
+                .ok_or_else(|| "the receiver sent a message that is not part of a copy".into()),
         }
     }
 }
