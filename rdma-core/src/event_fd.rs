@@ -12,9 +12,12 @@ pub(crate) struct EventFd(OwnedFd);
 
 impl EventFd {
     pub fn new() -> Result<Self> {
-        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map(Self)
-            .map_err(|error| Error::os("make an event descriptor", error))
+        Self::open().map_err(|error| Error::os("make an event descriptor", error))
+    }
+
+    /// For a caller that says itself what the descriptor was for.
+    pub fn open() -> std::io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
     pub fn signal(&self) {

@@ -14,11 +14,14 @@ pub(crate) struct Flow {
     pub traffic_class: u8,
     /// The path is too narrow for full packets, which the sender's kernel must therefore fragment.
     pub may_fragment: bool,
+    /// Which of the sockets on the remote port the packets ask for. The receiving kernel looks only at
+    /// the first packet of a segmented send, so packets that differ in this never share one.
+    pub socket_index: u8,
 }
 
 impl Flow {
     pub fn new(local: SocketAddr, remote: SocketAddr) -> Self {
-        Self { local, remote, traffic_class: 0, may_fragment: false }
+        Self { local, remote, traffic_class: 0, may_fragment: false, socket_index: 0 }
     }
 
     /// Whether both ends are on this host.

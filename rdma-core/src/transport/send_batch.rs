@@ -6,7 +6,7 @@ use super::packet::Flow;
 use crate::address::Mtu;
 use crate::buffer::Span;
 use crate::wire::icrc::{self, ICRC_LEN};
-use crate::wire::roce::{Header, MAX_OVERHEAD, padding};
+use crate::wire::roce::{Header, MAX_OVERHEAD, SOCKET_INDEX_OFFSET, padding};
 
 /// The limits of `UDP_SEGMENT` that hold on every kernel that has it.
 const MAX_SEGMENTS: usize = 64;
@@ -97,6 +97,7 @@ impl SendBatch {
         let start = self.bytes.len();
         self.packets += 1;
         header.emit(len, &mut self.bytes);
+        self.bytes[start + SOCKET_INDEX_OFFSET] |= flow.socket_index;
         append_payload(&mut self.bytes);
         // A write of fixed length is cheaper than one of the exact length.
         let end = self.bytes.len() + padding(len) + ICRC_LEN;

@@ -8,12 +8,13 @@
 use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::roce::MASK_24;
+use super::roce::{MASK_24, MAX_SOCKET_INDEX};
 
 /// The upper half of every embedded device's GUID; locally administered.
 pub const EMBEDDED_GUID_PREFIX: u32 = 0x0252_4153;
 
-const FEATURE_BITS: u32 = 20;
+const SOCKET_INDEX_SHIFT: u32 = 14;
+const BUFFER_SHIFT: u32 = 20;
 const BUFFER_UNIT: usize = 32 * 1024;
 
 bitflags::bitflags! {
@@ -28,6 +29,8 @@ bitflags::bitflags! {
         /// No socket reserves the connector's port number. If the listener rejects the number as a
         /// duplicate, the connector tries another.
         const UNRESERVED_PORT = 1 << 2;
+        /// Each packet repeats the [socket index](Extensions::socket_index) that its receiver gave.
+        const STEERING = 1 << 8;
     }
 }
 
@@ -37,20 +40,24 @@ pub struct Extensions {
     pub features: Features,
     /// The size of the sender's socket receive buffer, in bytes.
     pub receive_buffer: Option<usize>,
+    /// Which of the sockets on the sender's UDP port is to get this connection's packets.
+    pub socket_index: u8,
 }
 
 impl Extensions {
     pub fn parse(word: u32) -> Self {
-        let buffer = (word >> FEATURE_BITS) as usize * BUFFER_UNIT;
+        let buffer = (word >> BUFFER_SHIFT) as usize * BUFFER_UNIT;
         Self {
             features: Features::from_bits_truncate(word),
             receive_buffer: (buffer > 0).then_some(buffer),
+            socket_index: (word >> SOCKET_INDEX_SHIFT) as u8 & MAX_SOCKET_INDEX,
         }
     }
 
     pub(super) fn word(self) -> u32 {
         let units = self.receive_buffer.map_or(0, |bytes| (bytes / BUFFER_UNIT).max(1));
-        (units.min((u32::MAX >> FEATURE_BITS) as usize) as u32) << FEATURE_BITS
+        (units.min((u32::MAX >> BUFFER_SHIFT) as usize) as u32) << BUFFER_SHIFT
+            | u32::from(self.socket_index) << SOCKET_INDEX_SHIFT
             | self.features.bits()
     }
 }
@@ -78,10 +85,14 @@ impl SackBlock {
 
 #[test]
 fn unknown_features_are_dropped_and_the_buffer_rounds_down() {
-    let own = Extensions { features: Features::all(), receive_buffer: Some(425_985) };
-    assert_eq!(own.word(), 13 << 20 | 7);
-    let read = Extensions::parse(own.word() | 1 << 19);
+    let own = Extensions {
+        features: Features::from_bits_retain(7),
+        receive_buffer: Some(425_985),
+        socket_index: 33,
+    };
+    assert_eq!(own.word(), 13 << 20 | 33 << 14 | 7);
+    let read = Extensions::parse(own.word() | 1 << 13);
     assert_eq!(read, Extensions { receive_buffer: Some(425_984), ..own });
     assert_eq!(Extensions::parse(0), Extensions::default());
-    assert_eq!(Extensions { receive_buffer: Some(usize::MAX), ..own }.word(), 0xfff0_0007);
+    assert_eq!(Extensions { receive_buffer: Some(usize::MAX), ..own }.word(), 0xfff8_4007);
 }

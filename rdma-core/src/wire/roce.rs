@@ -20,6 +20,10 @@ pub const GSI: u32 = 1;
 pub const BTH_LEN: usize = 12;
 /// The most that headers and the ICRC add to a payload.
 pub const MAX_OVERHEAD: usize = BTH_LEN + size_of::<Reth>() + 4 + ICRC_LEN;
+/// An extension: the lower six bits of the BTH's ninth byte, which are reserved, name one of the
+/// sockets on the receiver's UDP port.
+pub const SOCKET_INDEX_OFFSET: usize = 8;
+pub const MAX_SOCKET_INDEX: u8 = 0x3f;
 
 const DEFAULT_PKEY: u16 = 0xffff;
 const UD_SEND_ONLY: u8 = 0x64;

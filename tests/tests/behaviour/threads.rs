@@ -26,7 +26,7 @@ fn on_own_threads(
     });
 }
 
-/// On the embedded provider, each server's thread also reads the others' packets from their socket.
+/// On the embedded provider, a disconnect arrives on another socket than the messages before it.
 #[test]
 fn messages_stay_in_order_and_outlive_the_disconnect() {
     const BATCH: usize = 8;
@@ -51,7 +51,7 @@ fn messages_stay_in_order_and_outlive_the_disconnect() {
     }
 }
 
-/// The thread that spins takes the blocked one's packets from the socket, and so must serve them.
+/// A thread that spins on a port must not keep the blocked one's packets from being served.
 #[test]
 fn a_blocked_thread_is_written_to_while_another_spins_on_its_port() {
     let written = Barrier::new(2);

@@ -71,6 +71,47 @@ fn each_generation_takes_the_port_while_the_earlier_ones_go_on_serving() {
     }
 }
 
+/// How many of this host's UDP sockets have `port`, and no peer.
+fn sockets_on(port: u16) -> usize {
+    let tables = ["udp", "udp6"].map(|it| std::fs::read_to_string(format!("/proc/net/{it}")));
+    let is_match = |line: &&str| {
+        let fields = Vec::from_iter(line.split_whitespace());
+        fields[1].ends_with(&format!(":{port:04X}")) && fields[2].ends_with(":0000")
+    };
+    tables.iter().flatten().flat_map(|table| table.lines()).filter(is_match).count()
+}
+
+/// Each server has too many connections for one completion queue, and so more than one socket.
+#[test]
+fn a_port_with_several_sockets_is_exclusive_and_is_handed_over() {
+    const COUNT: usize = 40;
+    for ip in ["127.0.0.1", "[::]"] {
+        let [mut old, mut new] = [(); 2].map(|()| peer(NEVER, NEVER));
+        let bound: SocketAddr = old.ask(&format!("listen {ip}:0")).parse().unwrap();
+        let address = SocketAddr::from(([127, 0, 0, 1], bound.port()));
+        run(async {
+            let mut clients = Vec::new();
+            let mut connect_many = async |sockets| {
+                for _ in 0..COUNT {
+                    clients.push(connect(address).await);
+                }
+                // The kernel's table can skip a line if other sockets close while it is read.
+                assert!((0..100).any(|_| sockets_on(bound.port()) >= sockets));
+                assert_in_use(bound).await;
+            };
+            connect_many(2).await;
+            old.ask("unlisten");
+            new.ask(&format!("listen {bound}"));
+            connect_many(4).await;
+            for client in &clients {
+                round_trip(client, 0).await;
+                client.close().await.unwrap();
+            }
+        });
+        assert_eq!([&mut old, &mut new].map(receives), [COUNT as u64; 2]);
+    }
+}
+
 #[test]
 fn a_process_can_listen_again_on_a_port_that_it_gave_up() {
     let mut server = peer(NEVER, NEVER);

@@ -27,7 +27,7 @@ pub(crate) struct CompletionQueue {
     links: Mutex<Vec<(Arc<dyn Link>, usize)>>,
     /// Whether the links' descriptors are in the channel. It changes only while `links` is locked.
     is_watching: AtomicBool,
-    /// The queue has one link for each UDP port that it uses.
+    /// The queue has a link for each UDP port that it uses, or two if only some peers there can steer.
     udp_links: Mutex<Vec<Weak<UdpLink>>>,
     /// The queue's outgoing connections share one UDP port for each source address.
     outgoing_ports: Mutex<Vec<(SocketAddr, Weak<UdpPort>)>>,
@@ -102,12 +102,14 @@ impl CompletionQueue {
     }
 
     /// [Attaches](Self::attach) this queue's link through `port`, which is made if need be.
-    pub(super) fn attach_port(&self, port: &Arc<UdpPort>) -> Result<Arc<UdpLink>> {
+    /// `may_steer` says whether the peer can name one of the port's sockets in its packets.
+    pub(super) fn attach_port(&self, port: &Arc<UdpPort>, may_steer: bool) -> Result<Arc<UdpLink>> {
         let mut links = lock(&self.udp_links);
         links.retain(|link| link.strong_count() > 0);
-        let known = links.iter().filter_map(Weak::upgrade).find(|link| link.uses(port));
+        let known =
+            links.iter().filter_map(Weak::upgrade).find(|link| link.serves(port, may_steer));
         let link = known.unwrap_or_else(|| {
-            let link = Arc::new(UdpLink::new(port, &self.ring));
+            let link = Arc::new(UdpLink::new(port, &self.ring, may_steer));
             links.push(Arc::downgrade(&link));
             link
         });

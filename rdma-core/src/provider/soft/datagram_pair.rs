@@ -50,7 +50,7 @@ impl DatagramPair {
         local.set_port(port.address().port());
         let first = options.number.unwrap_or(host::random()? as u32 % (MASK_24 / 2) + 2);
         let mut candidates = first..if options.number.is_some() { first + 1 } else { MASK_24 };
-        let link = queue.attach_port(&port)?;
+        let link = queue.attach_port(&port, false)?;
         let Some(number) = candidates.find(|&n| link.add_route(Destination::Datagram(n))) else {
             queue.detach(&link);
             let message =

@@ -185,7 +185,7 @@ impl api::ConnectRequest for ConnectRequest {
             reads_served: theirs.reads_issued.min(pair.read_depth()),
             reads_issued: theirs.reads_served.min(pair.read_depth()),
             private_data: private_data.to_vec(),
-            extensions,
+            extensions: Extensions { socket_index: pair.socket_index(), ..extensions },
         };
         let is_wanted = session.port.cm.run(|shard, now| {
             shard.channels.sessions.insert(session.id, channel.clone());

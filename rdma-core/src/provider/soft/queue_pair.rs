@@ -26,7 +26,7 @@ use crate::transport::{
     Engine, Fault, Flow, KeyTable, PairSettings, Retries, SendRequest, SharedReceiveQueue,
     TransportStats,
 };
-use crate::wire::extensions::Extensions;
+use crate::wire::extensions::{Extensions, Features};
 use crate::wire::roce::{Destination, MASK_24};
 use crate::work::{Posted, RawCompletion, Reason, Request, Status, WorkId};
 
@@ -109,10 +109,11 @@ impl QueuePair {
             let message = "the queue pair cannot connect any more";
             return Err(Error::new(ErrorKind::QueuePairFailed, message));
         }
-        let (link, options) = (self.queue.attach_port(port)?, &self.options);
+        let may_steer = agreement.peer.features.contains(Features::STEERING);
+        let (link, options) = (self.queue.attach_port(port, may_steer)?, &self.options);
         let settings = PairSettings {
             number: self.number,
-            flow: agreement.flow,
+            flow: Flow { socket_index: agreement.peer.socket_index, ..agreement.flow },
             remote_number: agreement.remote_number,
             send_psn: agreement.send_psn,
             receive_psn: agreement.receive_psn,
@@ -142,6 +143,11 @@ impl QueuePair {
         link.add_route(Destination::Connected(self.number));
         let _ = self.link.set(link);
         Ok(())
+    }
+
+    /// The socket of its port at which the queue pair wants its packets, once it is active.
+    pub(super) fn socket_index(&self) -> u8 {
+        self.link.get().map_or(0, |link| link.socket_index())
     }
 
     /// Returns the link, or else the lock that keeps the queue pair from connecting meanwhile.

@@ -70,7 +70,7 @@ pub fn connect_with(
             read_depth,
             peer_timeout: PEER_TIMEOUT,
             retries: Retries { rnr_timer: 10, ..Retries::default() },
-            peer: Extensions { features: network.features, receive_buffer: None },
+            peer: Extensions { features: network.features, ..Extensions::default() },
             send_depth: DEPTH,
             receive_depth: DEPTH,
             max_segments: 2,

@@ -117,7 +117,7 @@ impl Server {
                     socket
                         .may_have_errors
                         .fetch_or(flags.contains(epoll::EventFlags::ERR), Relaxed);
-                    self.port.poll_in_background(socket);
+                    self.port.poll_in_background(&self.port.first, socket);
                 } else if let Err(error) = self.answer(&on_handed_over) {
                     log::warn!(address = %self.port.address(), %error, "cannot hand the port over");
                     // The request may still be waiting, as when descriptors have run out.
@@ -147,13 +147,13 @@ impl Server {
         });
         let Some(peers) = peers else { return Ok(()) };
         let mut connect_all = || {
-            self.port.socket.set_shared(true)?;
+            self.port.set_shared(true)?;
             peers.iter().try_for_each(|&ends| self.connect(ends))
         };
         if let Err(error) = connect_all() {
             self.peers.clear();
             self.port.cm.locked(|state| state.channels.is_handed_over = false);
-            return self.port.socket.set_shared(false).and(Err(error));
+            return self.port.set_shared(false).and(Err(error));
         }
         on_handed_over();
         log::debug!(address = %self.port.address(), peers = self.peers.len(), "port handed over");

@@ -1,17 +1,16 @@
-//! Reads a UDP socket, and gets each packet to the shard that has its queue pair.
+//! Reads a port's sockets, and gets each packet to the shard that has its queue pair.
 //!
-//! A thread reads the socket on behalf of the shard that it is polling. It copies the packets of
+//! A thread reads a socket on behalf of the shard that it is polling. It copies the packets of
 //! other shards to their backlogs, lets the next thread read, and then processes its own packets
 //! where they lie. Afterwards it processes any backlog that no other thread has taken on, so a
 //! packet never waits for a shard's owner to poll.
 //!
-//! Each queue pair gets its packets in the order in which they were read, because backlogs are
-//! filled, and the reader's own is taken, only while `reading` is held.
+//! Each queue pair gets its packets in the order in which they were read from a socket, because
+//! backlogs are filled, and the reader's own is taken, only while the socket's `reading` is held.
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering, Ordering::Relaxed, fence};
+use std::sync::atomic::{Ordering, Ordering::Relaxed, fence};
 use std::sync::{
     Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
 };
@@ -20,9 +19,10 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::backlog::Backlog;
+use super::port_socket::PortSocket;
 use super::shard::{Receiver, Shard};
 use super::socket::{Sharing, Socket};
-use super::timer::Timer;
+use super::steering::SocketGroup;
 use crate::log;
 use crate::provider::soft::link::{DEVICE_STATS, PollMode, Polled};
 use crate::sync::lock;
@@ -35,6 +35,8 @@ use crate::work::Reason;
 const MAX_ERRORS: usize = 256;
 /// A backlog that other threads keep refilling is left to the timer after this many rounds.
 const MAX_BACKLOG_ROUNDS: usize = 4;
+/// This many reads empty the largest receive buffer, however short its packets are.
+const MAX_DRAIN_READS: usize = 1024;
 
 pub(super) struct Routes {
     /// The connection manager's shard is the first.
@@ -43,41 +45,39 @@ pub(super) struct Routes {
 }
 
 pub(crate) struct Port {
-    pub(super) socket: Arc<Socket>,
-    pub(super) timer: Arc<Timer>,
-    /// The shard of the connection manager.
+    /// The socket that the port was opened with.
+    pub(super) first: Arc<PortSocket>,
+    pub(super) group: Mutex<SocketGroup>,
+    /// The shard of the connection manager, which is on that socket.
     pub cm: Arc<Shard>,
     routes: RwLock<Routes>,
-    /// The right to read the socket. It guards no state, and only orders the reads.
-    reading: Mutex<()>,
-    pub(super) is_closing: AtomicBool,
 }
 
 impl Port {
     pub(super) fn bind(address: SocketAddr, sharing: Sharing) -> io::Result<Self> {
-        let (socket, timer) = (Arc::new(Socket::bind(address, sharing)?), Arc::new(Timer::new()?));
+        let first = PortSocket::new(Socket::bind(address, sharing)?, 0)?;
         if sharing == Sharing::Shared {
-            socket.set_shared(false)?;
+            first.socket.set_shared(false)?;
         }
-        let cm = Shard::new(&socket, &timer, None);
+        let cm = Shard::new(&first, None);
         let by_destination = FxHashMap::from_iter([(Destination::Datagram(GSI), cm.clone())]);
         let routes = RwLock::new(Routes { shards: vec![cm.clone()], by_destination });
-        let (reading, is_closing) = Default::default();
-        Ok(Self { socket, timer, cm, routes, reading, is_closing })
+        Ok(Self { first, group: Mutex::default(), cm, routes })
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.socket.address
+        self.first.socket.address
+    }
+
+    /// Whether a socket that asks to may bind the port's address too.
+    pub(super) fn set_shared(&self, is_shared: bool) -> io::Result<()> {
+        lock(&self.group).set_shared(&self.first, is_shared)
     }
 
     /// What this end offers to an embedded peer.
     pub fn extensions(&self) -> Extensions {
-        Extensions { features: Features::all(), receive_buffer: Some(self.socket.buffers.receive) }
-    }
-
-    /// One of these is readable whenever [`poll`](Self::poll) has something to do.
-    pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.socket.as_fd(), self.timer.as_fd()]
+        let receive_buffer = Some(self.first.socket.buffers.receive);
+        Extensions { features: Features::all(), receive_buffer, socket_index: 0 }
     }
 
     pub(super) fn routes(&self) -> RwLockReadGuard<'_, Routes> {
@@ -98,29 +98,40 @@ impl Port {
         }
     }
 
-    /// Polls one of the port's sockets for a thread that has no shard of its own.
-    pub(super) fn poll_in_background(&self, socket: &Socket) {
-        // Most ports have one completion queue, and reading for its shard saves copying its packets.
-        let newest = self.routes().shards.last().cloned();
-        self.poll(socket, newest.as_ref().unwrap_or(&self.cm), PollMode::BeforeSleep);
+    pub(super) fn for_each_shard_on(&self, socket: &PortSocket, mut visit: impl FnMut(&Shard)) {
+        self.for_each_shard(|shard| {
+            if shard.is_on(socket) {
+                visit(shard);
+            }
+        });
+    }
+
+    /// Polls `socket`, and the timer of `home`, for a thread that has no shard of its own.
+    pub(super) fn poll_in_background(&self, home: &PortSocket, socket: &Socket) {
+        // Most sockets have one completion queue, and reading for its shard saves copying its packets.
+        let newest = self.routes().shards.iter().rfind(|shard| shard.is_on(home)).cloned();
+        self.poll(home, socket, newest.as_ref().unwrap_or(&self.cm), PollMode::BeforeSleep);
         self.for_each_shard(Shard::flush_deferred);
     }
 
-    /// Takes in packets and errors, and acts on the timer.
-    pub(super) fn poll(&self, socket: &Socket, shard: &Shard, mode: PollMode) -> Polled {
+    /// Takes in the packets and errors of `socket`, and acts on the timer of `home`.
+    pub(super) fn poll(
+        &self,
+        home: &PortSocket,
+        socket: &Socket,
+        shard: &Shard,
+        mode: PollMode,
+    ) -> Polled {
         let had_errors = socket.may_have_errors.load(Relaxed);
-        let read = self.read(socket, shard, mode);
-        self.serve_backlog(shard);
-        let Some(Read { polled, has_forwarded, now }) = read else { return Polled::Nothing };
-        if has_forwarded {
-            self.for_each_shard(|shard| self.serve_backlog(shard));
-        }
+        let Some(Read { polled, now, .. }) = self.read_and_serve(socket, shard, mode) else {
+            return Polled::Nothing;
+        };
         // Errors wait for the packets before them: a peer disconnects, and then its port closes.
         if had_errors && polled != Polled::Partly {
             self.take_errors(socket, now);
         }
-        if self.timer.take_expired(now) {
-            self.for_each_shard(|shard| {
+        if home.timer.take_expired(now) {
+            self.for_each_shard_on(home, |shard| {
                 self.serve_backlog(shard);
                 shard.on_timer(now);
             });
@@ -128,11 +139,30 @@ impl Port {
         polled
     }
 
+    /// Reads the socket once, and serves the backlogs that this may have left.
+    #[inline]
+    fn read_and_serve(&self, socket: &Socket, shard: &Shard, mode: PollMode) -> Option<Read> {
+        let read = self.read(socket, shard, mode);
+        self.serve_backlog(shard);
+        if read.as_ref().is_some_and(|read| read.has_forwarded) {
+            self.for_each_shard(|shard| self.serve_backlog(shard));
+        }
+        read
+    }
+
+    /// Reads all that a shard's socket holds. What arrived on another socket may have overtaken it.
+    #[cold]
+    fn drain(&self, shard: &Shard) {
+        let read = || self.read_and_serve(&shard.home.socket, shard, PollMode::BeforeSleep);
+        let mut reads = std::iter::from_fn(read).take(MAX_DRAIN_READS);
+        reads.find(|read| read.polled != Polled::Partly);
+    }
+
     /// Reads the socket once. Returns `None` if a busy poll found another thread at work.
     #[inline]
     fn read(&self, socket: &Socket, shard: &Shard, mode: PollMode) -> Option<Read> {
         let mut receiver = lock_for(mode, &shard.receiver)?;
-        let reading = lock_for(mode, &self.reading)?;
+        let reading = lock_for(mode, &socket.reading)?;
         let polled = socket.receive(&mut receiver.batch, mode);
         if receiver.batch.is_empty() {
             drop(reading);
@@ -204,7 +234,7 @@ impl Port {
             let Some(receiver) = lock_for(PollMode::Busy, &shard.receiver) else { return };
             self.serve_backlog_once(shard, receiver, Instant::now());
         }
-        self.timer.expire_by(Instant::now());
+        shard.home.timer.expire_by(Instant::now());
     }
 
     fn serve_backlog_once(
@@ -247,6 +277,15 @@ impl Port {
             let output = &mut state.engine.output;
             (std::mem::take(&mut output.disconnected), std::mem::take(&mut output.resets))
         });
+        if disconnected.is_empty() && resets.is_empty() {
+            return;
+        }
+        // The connection manager's packets all reach the first socket, whatever their connection's.
+        self.for_each_shard(|shard| {
+            if shard.home.index != 0 {
+                self.drain(shard);
+            }
+        });
         for number in disconnected {
             let shard = self.routes().by_destination.get(&Destination::Connected(number)).cloned();
             let Some(shard) = shard else { continue };
@@ -278,6 +317,12 @@ impl Port {
         errors.sort_unstable();
         errors.dedup();
         errors.iter().for_each(|(remote, errno)| log::trace!(%remote, errno, "undeliverable"));
+        // The kernel reports an error to any socket of the port, not to the one that the peer uses.
+        self.for_each_shard(|shard| {
+            if !std::ptr::eq(&shard.home.socket, socket) {
+                self.drain(shard);
+            }
+        });
         self.catch_up(&self.cm, now);
         self.for_each_shard(|shard| {
             self.catch_up(shard, now);

@@ -3,15 +3,12 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
-use std::sync::atomic::{Ordering, fence};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
-use std::thread::JoinHandle;
-use std::time::Instant;
 
 use super::handover::{self, Handover};
 use super::port::Port;
 use super::socket::Sharing;
-use super::standby;
+use super::standby::Standby;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::sync::lock;
@@ -24,9 +21,9 @@ static CLOSED: Condvar = Condvar::new();
 
 /// A bound UDP port that speaks RoCE. Dropping the last handle closes it.
 pub(crate) struct UdpPort {
-    port: Arc<Port>,
-    standby: Option<JoinHandle<()>>,
     handover: Mutex<Option<Handover>>,
+    pub(super) standby: Standby,
+    port: Arc<Port>,
     /// This field is the last, so that it is dropped after the socket.
     _registered: Registered,
 }
@@ -125,15 +122,11 @@ impl UdpPort {
             true => Port::bind(address, sharing)?,
             false => bind_around(address, &within)?,
         });
-        let standby = std::thread::Builder::new().name("rdma-standby".into()).spawn({
-            let port = port.clone();
-            move || standby::run(&port)
-        })?;
         let address = port.address();
         let handle = Arc::new(Self {
-            port,
-            standby: Some(standby),
             handover: Mutex::default(),
+            standby: Standby::start(&port)?,
+            port,
             _registered: Registered(address),
         });
         open.push((address, Arc::downgrade(&handle)));
@@ -151,9 +144,9 @@ fn covers(wider: IpAddr, ip: IpAddr) -> bool {
 /// Binds the standard port on a wildcard address although `own`, this process's, are within it. The
 /// kernel gives each packet to the most specific socket.
 fn bind_around(address: SocketAddr, own: &[Arc<UdpPort>]) -> io::Result<Port> {
-    let shared = own.iter().try_for_each(|port| port.socket.set_shared(true));
+    let shared = own.iter().try_for_each(|port| port.set_shared(true));
     let port = shared.and_then(|()| Port::bind(address, Sharing::Shared));
-    own.iter().try_for_each(|port| port.socket.set_shared(false)).and(port)
+    own.iter().try_for_each(|port| port.set_shared(false)).and(port)
 }
 
 impl Deref for UdpPort {
@@ -162,20 +155,6 @@ impl Deref for UdpPort {
     #[inline]
     fn deref(&self) -> &Port {
         &self.port
-    }
-}
-
-impl Drop for UdpPort {
-    fn drop(&mut self) {
-        drop(lock(&self.handover).take());
-        let Some(standby) = self.standby.take() else { return };
-        self.port.is_closing.store(true, Ordering::Release);
-        // If the timer seems to have expired already, the thread that stops it must see the flag.
-        fence(Ordering::SeqCst);
-        // This ends the thread's wait on its descriptors, and `unpark` ends its other wait.
-        self.port.timer.expire_by(Instant::now());
-        standby.thread().unpark();
-        let _ = standby.join();
     }
 }
 

@@ -10,16 +10,18 @@ use arrayvec::ArrayVec;
 
 use super::backlog::Backlog;
 use super::cm_channel::CmChannels;
+use super::port_socket::PortSocket;
 use super::sender;
-use super::socket::{ReceiveBatch, Socket};
-use super::standby::TICK;
-use super::timer::Timer;
+use super::socket::ReceiveBatch;
 use crate::description::DeviceEvent;
 use crate::log;
 use crate::provider::soft::link::{CompletionRing, DEVICE_EVENTS, DEVICE_STATS};
 use crate::sync::lock;
 use crate::transport::{Arrival, Counter, Engine, Packet, SendBatch};
 
+/// While the application polls, the standby thread only checks this often that it still does. Each
+/// check can preempt the application, and two must fit in a peer's shortest retransmission timeout.
+pub(super) const TICK: Duration = Duration::from_millis(2);
 /// One call sends at most this many batches, so that a large transfer cannot keep its thread.
 const MAX_BATCHES: usize = 16;
 /// While the socket's send buffer has no room, it is checked this often.
@@ -35,7 +37,7 @@ pub(crate) struct State {
     batch: Option<Box<SendBatch>>,
     /// The batch was too small, or the engine may have changed while the batch was being sent.
     may_have_more: bool,
-    /// The port's timer expires by this time.
+    /// The socket's timer expires by this time.
     timer_set_for: Option<Instant>,
     /// The standby thread checks the shard every tick, so what is deferred needs no timer. Setting
     /// one that often would cost a busy application several percent.
@@ -111,8 +113,8 @@ pub(super) struct Receiver {
 }
 
 pub(crate) struct Shard {
-    socket: Arc<Socket>,
-    timer: Arc<Timer>,
+    /// The socket that the shard sends from, and that is read when it is polled.
+    pub(super) home: Arc<PortSocket>,
     /// Where completions go. The connection manager's shard has none.
     ring: Option<Arc<CompletionRing>>,
     state: Mutex<State>,
@@ -126,11 +128,8 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    pub(super) fn new(
-        socket: &Arc<Socket>,
-        timer: &Arc<Timer>,
-        ring: Option<Arc<CompletionRing>>,
-    ) -> Arc<Self> {
+    pub(super) fn new(home: &Arc<PortSocket>, ring: Option<Arc<CompletionRing>>) -> Arc<Self> {
+        let socket = &home.socket;
         let state = State {
             engine: Engine::new(socket.buffers),
             channels: CmChannels::default(),
@@ -141,8 +140,7 @@ impl Shard {
         };
         let (forwarded, backlog) = Default::default();
         Arc::new(Self {
-            socket: socket.clone(),
-            timer: timer.clone(),
+            home: home.clone(),
             ring,
             state: Mutex::new(state),
             has_deferred: false.into(),
@@ -157,6 +155,11 @@ impl Shard {
     #[inline]
     pub(super) fn is_cm(&self) -> bool {
         self.ring.is_none()
+    }
+
+    #[inline]
+    pub(super) fn is_on(&self, socket: &PortSocket) -> bool {
+        std::ptr::eq(&*self.home, socket)
     }
 
     /// Runs `action` under the lock, and delivers the completions and events that it causes.
@@ -216,7 +219,7 @@ impl Shard {
         }
     }
 
-    /// Acts on the expiry of the port's timer, and sets it again.
+    /// Acts on the expiry of the socket's timer, and sets it again.
     pub(super) fn on_timer(&self, now: Instant) {
         self.locked(|state| {
             state.timer_set_for = None;
@@ -286,14 +289,14 @@ impl Shard {
             match self.locked(|state| state.next_step(std::mem::take(&mut done), may_send, now)) {
                 Step::Send(mut batch) => {
                     batch.write_icrcs();
-                    sender::send(&self.socket, &mut batch, |to, errno| {
+                    sender::send(&self.home.socket, &mut batch, |to, errno| {
                         self.undeliverable(to, errno)
                     });
                     (done.0, batches) = (Some(batch), batches + 1);
                 }
-                Step::Measure => done.1 = Some(self.socket.queued_bytes()),
+                Step::Measure => done.1 = Some(self.home.socket.queued_bytes()),
                 Step::Finished(deadline) => {
-                    deadline.inspect(|&deadline| self.timer.expire_by(deadline));
+                    deadline.inspect(|&deadline| self.home.timer.expire_by(deadline));
                     return true;
                 }
                 Step::OtherThreadIsSending => return false,

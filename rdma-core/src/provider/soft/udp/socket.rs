@@ -38,6 +38,8 @@ pub(super) enum Sharing {
     Exclusive,
     /// Those that are [shared](Socket::set_shared) too.
     Shared,
+    /// This user's that are [grouped](Socket::set_grouped) too, and older ones that are shared.
+    Grouped,
 }
 
 pub(super) struct Socket {
@@ -50,6 +52,8 @@ pub(super) struct Socket {
     pub may_have_errors: AtomicBool,
     /// This is held while the socket is set to fragment.
     fragmenting: Mutex<()>,
+    /// The right to read the socket. It guards no state, and only orders the reads.
+    pub reading: Mutex<()>,
 }
 
 /// The buffers that one `recvmmsg` fills.
@@ -116,9 +120,9 @@ impl Socket {
             send: socket.send_buffer_size().unwrap_or(BUFFER_ASSUMED),
             receive: socket.recv_buffer_size().unwrap_or(BUFFER_ASSUMED),
         };
-        let (may_have_errors, fragmenting) = Default::default();
+        let (has_gso, may_have_errors, fragmenting, reading) = Default::default();
         let mut this =
-            Self { socket, address, buffers, has_gso: false, may_have_errors, fragmenting };
+            Self { socket, address, buffers, has_gso, may_have_errors, fragmenting, reading };
         // The ICRC covers the address that a packet was sent to, which must therefore be known.
         match address.ip() {
             ip if !ip.is_unspecified() => {}
@@ -137,10 +141,16 @@ impl Socket {
         this.set_if_present(IPPROTO_UDP, libc::UDP_GRO, 1);
         // gVisor accepts options that it does not have, but then cannot read them back.
         this.has_gso = cmsg::get(&this.socket, IPPROTO_UDP, libc::UDP_SEGMENT).is_ok();
-        if sharing == Sharing::Shared {
+        if sharing != Sharing::Exclusive {
             this.set_shared(true)?;
         }
+        if sharing == Sharing::Grouped {
+            this.set_grouped(true)?;
+        }
         this.socket.bind(&address.into())?;
+        if sharing == Sharing::Grouped {
+            this.set_shared(false)?;
+        }
         this.address = this.socket.local_addr()?.as_socket().unwrap_or(address);
         Ok(this)
     }
@@ -148,6 +158,31 @@ impl Socket {
     /// Whether another socket that asks to may bind the same address.
     pub fn set_shared(&self, is_shared: bool) -> io::Result<()> {
         self.socket.set_reuse_address(is_shared)
+    }
+
+    /// Whether the socket shares out its packets among others that ask for the same.
+    pub fn set_grouped(&self, is_grouped: bool) -> io::Result<()> {
+        self.socket.set_reuse_port(is_grouped)
+    }
+
+    /// Has each packet for this socket's group go to the member whose index is the byte at `offset`
+    /// in its payload, masked with `mask`. Members count from 0 in the order in which they were bound.
+    pub fn steer_by(&self, offset: usize, mask: u8) -> io::Result<()> {
+        use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_K, BPF_LD, BPF_RET};
+        let mut instructions = [
+            (BPF_LD | BPF_B | BPF_ABS, offset as u32),
+            (BPF_ALU | BPF_AND | BPF_K, mask.into()),
+            (BPF_RET | BPF_A, 0),
+        ]
+        .map(|(code, k)| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k });
+        let program =
+            libc::sock_fprog { len: instructions.len() as u16, filter: instructions.as_mut_ptr() };
+        let (socket, len) = (self.socket.as_raw_fd(), size_of_val(&program) as libc::socklen_t);
+        let (level, name) = (libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF);
+        // SAFETY: the program and its instructions are as long as they are said to be, and the kernel
+        // copies them during the call.
+        counted(unsafe { libc::setsockopt(socket, level, name, (&raw const program).cast(), len) })
+            .map(drop)
     }
 
     /// From now on the socket gets the packets from `remote`, even if others have its address too.

@@ -1,4 +1,4 @@
-//! One timer descriptor for the deadlines of all of a port's shards.
+//! One timer descriptor for the deadlines of all the shards on a socket.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
