@@ -13,7 +13,8 @@ use rdma_async::{
     Access, Buffer, ByteStream, Connection, ConnectionOptions, Device, Listener, LocalMemory,
     Mapping, Page, RemoteRegion, Transfer,
 };
-use rdma_benches::{median, quartiles};
+use rdma_benches::table::{Sample, Unit, heading, print_rows};
+use rdma_benches::{median, rounds};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
 
@@ -42,14 +43,14 @@ impl Contender {
     fn name(self) -> String {
         match self {
             Self::Bare(index) => {
-                format!("bare WRITEs, {} x {} KiB", BARE[index].1, BARE[index].0 >> 10)
+                format!("Bare WRITEs, {} of {} KiB", BARE[index].1, BARE[index].0 >> 10)
             }
-            Self::Write => "transfer, write".into(),
-            Self::WriteVector => "transfer, write from a Vec".into(),
-            Self::Read => "transfer, read".into(),
-            Self::Scattered => "transfer, scattered 4 KiB pages".into(),
-            Self::ScatteredDeep => format!("the same, send_depth {DEEP}"),
-            Self::Stream => "byte stream".into(),
+            Self::Write => "Transfer, write from a `Mapping`".into(),
+            Self::WriteVector => "Transfer, write from a `Vec`".into(),
+            Self::Read => "Transfer, read".into(),
+            Self::Scattered => "Transfer, write of scattered 4 KiB pages".into(),
+            Self::ScatteredDeep => format!("The same, with a `send_depth` of {DEEP}"),
+            Self::Stream => "Byte stream, default options".into(),
         }
     }
 }
@@ -163,7 +164,7 @@ async fn serve(address: oneshot::Sender<SocketAddr>, len: usize) -> Result {
 async fn main() -> Result {
     let mut numbers = std::env::args().skip(1).filter(|argument| argument != "--bench");
     let mut number = |default| numbers.next().map_or(Ok(default), |text| text.parse::<usize>());
-    let (mebibytes, rounds) = (number(64)?, number(15)?);
+    let (mebibytes, rounds) = (number(64)?, number(rounds(15))?);
     if mebibytes % 4 != 0 || !(4..=4096).contains(&mebibytes) || rounds == 0 {
         return Err("give a multiple of 4 MiB, up to 4096, and at least one round".into());
     }
@@ -174,22 +175,21 @@ async fn main() -> Result {
 
     use Contender::{Bare, Read, Scattered, ScatteredDeep, Stream, Write, WriteVector};
     let contenders =
-        [Bare(0), Bare(1), Bare(2), Write, Stream, WriteVector, Read, Scattered, ScatteredDeep];
-    let mut rates = contenders.map(|_| Vec::new());
+        [Bare(0), Bare(1), Bare(2), Stream, Write, WriteVector, Read, Scattered, ScatteredDeep];
+    let mut samples = contenders.map(|_| Vec::new());
     for round in 0..=rounds {
-        for (&contender, rates) in contenders.iter().zip(&mut rates) {
+        for (&contender, samples) in contenders.iter().zip(&mut samples) {
             let start = Instant::now();
             client.run(contender).await?;
-            rates.extend((round > 0).then(|| len as f64 / start.elapsed().as_secs_f64() / 1e6));
+            samples.extend((round > 0).then(|| Sample::of(1.0, start.elapsed(), None)));
         }
     }
-    let bare = rates[..BARE.len()].iter().max_by(|a, b| median(a).total_cmp(&median(b)));
-    let bare = bare.expect("there is a baseline");
-    println!("{mebibytes} MiB on {}, {rounds} rounds", client.connection.device().name());
-    for (contender, rates) in contenders.iter().zip(&rates) {
-        let [low, ratio, high] = quartiles(rates.iter().zip(bare).map(|(rate, bare)| rate / bare));
-        let (name, rate) = (contender.name(), median(rates));
-        println!("{name:32} {rate:7.1} MB/s  {ratio:.2} x  (quartiles {low:.2} to {high:.2})");
+    let time = |index: usize| median(&Vec::from_iter(samples[index].iter().map(|it| it.time)));
+    let fastest = (0..BARE.len()).min_by(|&a, &b| time(a).total_cmp(&time(b))).expect("a baseline");
+    let (name, bare) = (contenders[fastest].name(), &samples[fastest][..]);
+    heading();
+    for (contender, samples) in contenders.iter().zip(&samples).skip(BARE.len()) {
+        print_rows(&contender.name(), Unit::Bytes(len), samples, [(&*name, bare)]);
     }
     Ok(())
 }

@@ -1,16 +1,19 @@
 //! The completion path: 64-byte WRITEs as futures, in batches and in a pipeline, beside a bare
-//! post-and-poll loop on the same device. `RDMA_DEVICE` chooses the device.
+//! post-and-poll loop on the same device, and receives with and without their optional fields.
+//! `RDMA_DEVICE` chooses the device, and `RDMA_SHARED_MEMORY` the embedded provider's link.
 
+use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use rdma_async::{
-    Access, BufferPool, CompletionQueueOptions, Device, ExposedMemory, ProtectionDomain, QueuePair,
-    QueuePairOptions, Request, Result, Wait, Work,
+    Access, BufferPool, CompletionQueue, CompletionQueueOptions, Device, ExposedMemory, Fields,
+    ProtectionDomain, QueuePair, QueuePairOptions, Request, Result, Wait, Work,
 };
 
 const SIZE: usize = 64;
 const MAX_DEPTH: usize = 64;
+const BURST: usize = 16;
 
 struct Target {
     domain: ProtectionDomain,
@@ -93,6 +96,32 @@ impl Target {
     }
 }
 
+/// The time that awaiting `rounds` bursts of receives takes, with those of `fields` that the device
+/// has. Sending them is not timed.
+#[tokio::main(flavor = "current_thread")]
+async fn receives(domain: &ProtectionDomain, fields: Fields, rounds: u64) -> Result<Duration> {
+    let queue = CompletionQueue::new(domain.device(), &CompletionQueueOptions::new().want(fields))?;
+    let options = QueuePairOptions::new().receive_depth(BURST);
+    let sender = QueuePair::new(domain, &options)?;
+    let receiver = QueuePair::with_queue(domain, &queue, &options)?;
+    join(&sender, &receiver)?;
+    let buffers = || (0..BURST).map(|_| domain.allocate(SIZE)).collect::<Result<Vec<_>>>();
+    receiver.post_recv_all(buffers()?)?;
+    let mut burst = Work::from(Vec::from_iter(buffers()?.into_iter().map(Request::send)));
+    let mut elapsed = Duration::ZERO;
+    for _ in 0..rounds {
+        burst = sender.execute(burst).await?.into_work();
+        let start = Instant::now();
+        for _ in 0..BURST {
+            let completion = receiver.recv().await?;
+            black_box((completion.cvlan(), completion.timestamp(), completion.wall_clock()));
+            receiver.post_recv(completion.into_buffer().expect("a receive has a buffer"))?;
+        }
+        elapsed += start.elapsed();
+    }
+    Ok(elapsed)
+}
+
 async fn repeat(pair: QueuePair, mut work: Work, rounds: u64) -> Result<()> {
     for _ in 0..rounds {
         work = pair.execute(work).await?.into_work();
@@ -109,7 +138,11 @@ fn main() -> Result<()> {
     let target = Target::new()?;
     let writes = |count| (0..count).map(|_| target.write().unwrap());
     let mut criterion = Criterion::default().configure_from_args();
-    let mut group = criterion.benchmark_group("write");
+    let place = match target.domain.device().name() {
+        Device::SOFT => rdma_benches::local_link(),
+        adapter => adapter,
+    };
+    let mut group = criterion.benchmark_group(format!("write, {place}"));
     for depth in [1, MAX_DEPTH] {
         group.throughput(Throughput::Elements(depth as u64));
         group.bench_function(BenchmarkId::new("bare", depth), |bencher| {
@@ -127,6 +160,18 @@ fn main() -> Result<()> {
     group.bench_function(BenchmarkId::new("pipeline", MAX_DEPTH), |bencher| {
         bencher.iter_custom(|rounds| target.pipelined(MAX_DEPTH, rounds).unwrap());
     });
+    group.finish();
+    let mut group = criterion.benchmark_group(format!("receive, {place}"));
+    group.throughput(Throughput::Elements(BURST as u64));
+    for (name, fields) in [
+        ("no fields", Fields::empty()),
+        ("cvlan and timestamp", Fields::CVLAN | Fields::TIMESTAMP),
+        ("every field", Fields::all()),
+    ] {
+        group.bench_function(name, |bencher| {
+            bencher.iter_custom(|rounds| receives(&target.domain, fields, rounds).unwrap());
+        });
+    }
     group.finish();
     criterion.final_summary();
     Ok(())

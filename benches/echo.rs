@@ -1,12 +1,15 @@
 //! Echo on loopback, over the embedded provider and over tokio's TCP: the round trip of 64 bytes,
 //! and the throughput of 64 KiB messages. Client and server share a thread, or have one each.
+//! Ours is measured with messages and with calls. `RDMA_SHARED_MEMORY` chooses its link.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use futures::stream::{self, StreamExt};
 use rdma_async::{Connection, ConnectionOptions, Listener};
+use rdma_rpc::{Bytes, Client, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
@@ -19,8 +22,6 @@ const LOOPBACK: &str = "127.0.0.1:0";
 /// What is compared. Both transports keep their default settings, but for the message size and
 /// `TCP_NODELAY`.
 trait Transport: Sized {
-    const NAME: &str;
-
     /// An address, and the future that echoes for one client there.
     async fn listen() -> (SocketAddr, impl Future<Output = ()> + Send + 'static);
     async fn connect(address: SocketAddr) -> Self;
@@ -33,8 +34,6 @@ fn options() -> ConnectionOptions {
 }
 
 impl Transport for Connection {
-    const NAME: &str = "rdma";
-
     async fn listen() -> (SocketAddr, impl Future<Output = ()> + Send + 'static) {
         let listener = Listener::bind_with(LOOPBACK, &options()).await.unwrap();
         (listener.local_addr(), async move {
@@ -69,9 +68,34 @@ impl Transport for Connection {
     }
 }
 
-impl Transport for TcpStream {
-    const NAME: &str = "tcp";
+impl Transport for Client {
+    async fn listen() -> (SocketAddr, impl Future<Output = ()> + Send + 'static) {
+        let listener = Listener::bind(LOOPBACK).await.unwrap();
+        (listener.local_addr(), async move {
+            let echo = async |call: Request| Ok::<_, Infallible>(call.into_body());
+            let connection = listener.accept().await.unwrap();
+            rdma_rpc::serve_connection(connection, tower::service_fn(echo)).await.unwrap();
+        })
+    }
 
+    async fn connect(address: SocketAddr) -> Self {
+        Client::new(address.to_string())
+    }
+
+    async fn round_trips(&mut self, count: u64) {
+        for _ in 0..count {
+            assert_eq!(self.call(0, Bytes::from_static(&[7; SMALL])).await.unwrap().len(), SMALL);
+        }
+    }
+
+    async fn stream(&mut self, count: u64) {
+        let body = Bytes::from(vec![7; LARGE]);
+        let call = async |_| assert_eq!(self.call(0, body.clone()).await.unwrap().len(), LARGE);
+        stream::iter(0..count).for_each_concurrent(IN_FLIGHT, call).await;
+    }
+}
+
+impl Transport for TcpStream {
     async fn listen() -> (SocketAddr, impl Future<Output = ()> + Send + 'static) {
         let listener = TcpListener::bind(LOOPBACK).await.unwrap();
         (listener.local_addr().unwrap(), async move {
@@ -147,16 +171,21 @@ fn measure<T: Transport>(threads: usize, size: usize, count: u64) -> Duration {
 
 fn main() {
     let mut criterion = Criterion::default().sample_size(20).configure_from_args();
+    let link = rdma_benches::local_link();
+    let contenders: [(_, fn(_, _, _) -> _); _] = [
+        ("tcp".to_owned(), measure::<TcpStream>),
+        (format!("messages over {link}"), measure::<Connection>),
+        (format!("calls over {link}"), measure::<Client>),
+    ];
     for (name, size) in [("round trip, 64 B", SMALL), ("throughput, 64 KiB", LARGE)] {
         let mut group = criterion.benchmark_group(name);
         group.throughput(Throughput::BytesDecimal(size as u64));
         for (threads, layout) in [(1, "one thread"), (2, "two threads")] {
-            group.bench_function(BenchmarkId::new(TcpStream::NAME, layout), |bencher| {
-                bencher.iter_custom(|count| measure::<TcpStream>(threads, size, count));
-            });
-            group.bench_function(BenchmarkId::new(Connection::NAME, layout), |bencher| {
-                bencher.iter_custom(|count| measure::<Connection>(threads, size, count));
-            });
+            for (contender, measure) in &contenders {
+                group.bench_function(BenchmarkId::new(contender, layout), |bencher| {
+                    bencher.iter_custom(|count| measure(threads, size, count));
+                });
+            }
         }
         group.finish();
     }

@@ -8,7 +8,8 @@ use rdma_async::{
     Access, Connection, Listener, LocalMemory, Mapping, Page, Peer, PeerListener, RemoteMemory,
     RemoteRegion, Transfer,
 };
-use rdma_benches::{median, quartiles};
+use rdma_benches::table::{Sample, Unit, heading, print_rows};
+use rdma_benches::{median, rounds};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -16,6 +17,7 @@ const RAILS: [&str; 2] = ["10.0.0.2:7471", "10.1.0.2:7471"];
 const PLAIN: [&str; 2] = ["10.0.0.2:7472", "10.1.0.2:7472"];
 const LEN: usize = 8 << 20;
 const ROUNDS: usize = 7;
+const REPEATS: usize = 1000;
 
 async fn serve() -> Result {
     let (peers, plain) = (PeerListener::bind(RAILS).await?, Listener::bind("0.0.0.0:7472").await?);
@@ -60,40 +62,32 @@ impl Client {
 
     async fn compare_rates(&self, megabits: [u32; 2]) -> Result {
         limit(megabits)?;
-        let mut rounds = Vec::new();
-        for _ in 0..ROUNDS {
-            rounds.push([
-                rate(LEN, self.write_plain(0, LEN)).await?,
-                rate(LEN / 2, self.write_plain(1, LEN / 2)).await?,
-                rate(LEN, async { Ok(self.one_rail.transfer(self.write(LEN)).await?) }).await?,
-                rate(LEN, async { Ok(self.two_rails.transfer(self.write(LEN)).await?) }).await?,
-            ]);
+        let [mut first, mut sum, mut one, mut two] = [const { Vec::new() }; 4];
+        let write_over = async |peer: &Peer| Ok(peer.transfer(self.write(LEN)).await?);
+        for _ in 0..rounds(ROUNDS) {
+            let alone = first.push_mut(time(LEN, self.write_plain(0, LEN)).await?).time;
+            let other = time(LEN / 2, self.write_plain(1, LEN / 2)).await?.time;
+            sum.push(Sample::from(1.0 / (1.0 / alone + 1.0 / other)));
+            one.push(time(LEN, write_over(&self.one_rail)).await?);
+            two.push(time(LEN, write_over(&self.two_rails)).await?);
         }
-        let medians =
-            [0, 1, 2, 3].map(|at| median(&Vec::from_iter(rounds.iter().map(|it| it[at]))));
-        println!(
-            "links of {megabits:?} Mbit/s; MB/s of each link alone, one rail and two: {medians:.1?}"
-        );
-        print_ratio("one rail, of a plain transfer", rounds.iter().map(|it| it[2] / it[0]));
-        print_ratio("two rails, of one", rounds.iter().map(|it| it[3] / it[2]));
-        print_ratio(
-            "two rails, of the links' sum",
-            rounds.iter().map(|it| it[3] / (it[0] + it[1])),
-        );
+        let ([near, far], unit) = (megabits, Unit::Bytes(1));
+        let baselines = [("One rail", &one[..]), ("The two links' sum", &sum[..])];
+        print_rows(&format!("Rails of {near} and {far} Mbit/s"), unit, &two, baselines);
+        let plain = ("A plain `Transfer`", &first[..]);
+        print_rows(&format!("One rail of {near} Mbit/s"), unit, &one, [plain]);
         Ok(())
     }
 
     async fn compare_small_transfers(&self) -> Result {
-        let mut ratios = Vec::new();
-        for _ in 0..15 {
-            let plain = rate(1, repeat(async || self.write_plain(0, 64).await)).await?;
-            let rails = repeat(async || Ok(self.two_rails.transfer(self.write(64)).await?));
-            ratios.push(plain / rate(1, rails).await?);
+        let (mut plain, mut rails) = (Vec::new(), Vec::new());
+        for _ in 0..rounds(15) {
+            plain.push(time(REPEATS, repeat(async || self.write_plain(0, 64).await)).await?);
+            let writes = repeat(async || Ok(self.two_rails.transfer(self.write(64)).await?));
+            rails.push(time(REPEATS, writes).await?);
         }
-        print_ratio(
-            "the time of a 64-byte transfer on two rails, of a plain one",
-            ratios.into_iter(),
-        );
+        let plain = ("A plain `Transfer`", &plain[..]);
+        print_rows("A 64-byte transfer on two rails, unlimited", Unit::Time, &rails, [plain]);
         Ok(())
     }
 
@@ -110,7 +104,7 @@ impl Client {
             }
             Ok(longest.as_secs_f64() * 1e3)
         };
-        for _ in 0..ROUNDS {
+        for _ in 0..rounds(ROUNDS) {
             let (start, failures) = (Instant::now(), peer.rails()[1].failures());
             let cutting = std::thread::spawn(move || {
                 std::thread::sleep(Duration::from_millis(200));
@@ -126,34 +120,25 @@ impl Client {
         }
         let worst = |all: &[f64]| all.iter().copied().fold(0.0, f64::max);
         let (pause, back) = (median(&longest), median(&returns));
+        let (longest, latest) = (worst(&longest), worst(&returns));
         println!(
-            "{name}: the longest transfer took {pause:.0} ms (at worst {:.0})",
-            worst(&longest)
-        );
-        println!(
-            "  and the link carried data {back:.2} s after it was mended (at worst {:.2})",
-            worst(&returns)
+            "| {name} | {pause:.0} ms, and at worst {longest:.0} | {back:.2} s, and at worst {latest:.2} |"
         );
         Ok(())
     }
 }
 
 async fn repeat(operation: impl AsyncFn() -> Result) -> Result {
-    for _ in 0..1000 {
+    for _ in 0..REPEATS {
         operation().await?;
     }
     Ok(())
 }
 
-/// In MB/s.
-async fn rate(len: usize, transfer: impl Future<Output = Result>) -> Result<f64> {
+/// The time for each of `count` bytes or operations.
+async fn time(count: usize, work: impl Future<Output = Result>) -> Result<Sample> {
     let start = Instant::now();
-    transfer.await.map(|()| len as f64 / start.elapsed().as_secs_f64() / 1e6)
-}
-
-fn print_ratio(name: &str, ratios: impl Iterator<Item = f64>) {
-    let [low, ratio, high] = quartiles(ratios);
-    println!("  {name}: {ratio:.2} ({low:.2} to {high:.2})");
+    work.await.map(|()| Sample::of(count as f64, start.elapsed(), None))
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -169,13 +154,14 @@ async fn main() -> Result {
     let (one_rail, two_rails) = (Peer::connect([RAILS[0]]).await?, Peer::connect(RAILS).await?);
     let client = Client { memory, remote, plain, one_rail, two_rails };
 
+    heading();
     client.compare_small_transfers().await?;
     client.compare_rates([800, 200]).await?;
     client.compare_rates([400, 400]).await?;
-    client.fail_over("a link goes down", "ip link set link1 down", "ip link set link1 up").await?;
+    println!("\n| The link | The longest transfer took | The mended link carried data after |");
+    println!("|---|---|---|");
+    client.fail_over("Goes down", "ip link set link1 down", "ip link set link1 up").await?;
     let drop_all = "ip netns exec far nft 'add table netdev cut;
         add chain netdev cut in { type filter hook ingress device link1 priority 0; policy drop; }'";
-    client
-        .fail_over("a link drops everything", drop_all, "ip netns exec far nft flush ruleset")
-        .await
+    client.fail_over("Drops everything", drop_all, "ip netns exec far nft flush ruleset").await
 }

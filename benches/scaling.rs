@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rdma_async::{Access, Connection, Listener, Page, Result, Transfer};
-use rdma_benches::{median, quartiles};
+use rdma_benches::rounds;
+use rdma_benches::table::{Sample, Unit, heading, print_rows};
 use tokio::task::JoinSet;
 
 const FEW: usize = 100;
 const MANY: usize = 32_000;
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 9;
 const PAGE: usize = 64;
 
 /// The seconds for each of `MANY` transfers of a page each, of which `count` share one memory at a
@@ -57,15 +58,12 @@ async fn waiters(near: &Arc<Connection>, far: &Connection, count: usize) -> Resu
 
 async fn compare(name: &str, cost: impl AsyncFn(usize) -> Result<f64>) -> Result<()> {
     let (mut few, mut many) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
-        few.push(cost(FEW).await? * 1e6);
-        many.push(cost(MANY).await? * 1e6);
+    for _ in 0..rounds(ROUNDS) {
+        few.push(Sample::from(cost(FEW).await? * 1e9));
+        many.push(Sample::from(cost(MANY).await? * 1e9));
     }
-    let [low, ratio, high] = quartiles(many.iter().zip(&few).map(|(many, few)| many / few));
-    let (few, many) = (median(&few), median(&many));
-    println!(
-        "{name}: {few:.1} µs among {FEW}, {many:.1} µs among {MANY}; ratio {ratio:.2} ({low:.2} to {high:.2})"
-    );
+    let (case, baseline) = (format!("{name}, among {MANY}"), format!("Among {FEW}"));
+    print_rows(&case, Unit::Time, &many, [(&*baseline, &few[..])]);
     Ok(())
 }
 
@@ -74,6 +72,10 @@ async fn main() -> Result<()> {
     let listener = Listener::bind("127.0.0.1:0").await?;
     let near = Arc::new(Connection::connect(listener.local_addr()).await?);
     let far = listener.accept().await?;
-    compare("a transfer", async |count| transfers(&near, &far, count).await).await?;
-    compare("a message to waiting tasks", async |count| waiters(&near, &far, count).await).await
+    heading();
+    compare("A transfer on one memory", async |count| transfers(&near, &far, count).await).await?;
+    compare("A message to tasks that wait on one `recv`", async |count| {
+        waiters(&near, &far, count).await
+    })
+    .await
 }

@@ -1,19 +1,22 @@
-//! The rates of libraries that flush a byte stream after every message: `Framed`, hyper and tonic.
-//!
-//! It prints one line for each case and runtime: the name, a tab, and operations a second.
-//! `benches/streams-against` builds this same file on an earlier revision and compares the two.
+//! Libraries that flush after every message, `Framed`, hyper and tonic, on a byte stream and on
+//! tokio's TCP with `TCP_NODELAY`. Each end has a thread of its own, unless a case says otherwise.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
-use futures::{SinkExt, StreamExt};
+use futures::{FutureExt, SinkExt, StreamExt, TryFutureExt};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rdma_async::{ByteStream, StreamListener};
+use rdma_benches::cpu_time;
+use rdma_benches::table::{Probe, Sample, Unit, compare, heading};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 use tonic_prost::ProstCodec;
@@ -24,7 +27,7 @@ const MESSAGE: &[u8] = &[7; 64];
 const WARM_UP: Duration = Duration::from_millis(30);
 const MEASURED: Duration = Duration::from_millis(200);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 enum Case {
     /// `Framed::send` in a loop, to a peer that only reads.
     Framed,
@@ -34,35 +37,82 @@ enum Case {
     Tonic(usize),
 }
 
-fn main() -> Result<(), Error> {
-    for case in [Case::Framed, Case::Hyper, Case::Tonic(1), Case::Tonic(16)] {
-        let separate = [current_thread()?, current_thread()?];
-        println!("{case:?}, a thread for each end\t{:.0}", run(case, &separate[0], &separate[1])?);
-        let shared = Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        println!("{case:?}, one multi-thread runtime\t{:.0}", run(case, &shared, &shared)?);
+trait Transport: AsyncRead + AsyncWrite + Send + Unpin + Sized + 'static {
+    /// An address, and the future of the first stream that connects to it.
+    async fn listen() -> Result<(SocketAddr, impl Opening<Self>), Error>;
+    fn connect(address: SocketAddr) -> impl Opening<Self>;
+}
+
+trait Opening<T>: Future<Output = Result<T, Error>> + Send + 'static {}
+
+impl<T, F: Future<Output = Result<T, Error>> + Send + 'static> Opening<T> for F {}
+
+impl Transport for ByteStream {
+    async fn listen() -> Result<(SocketAddr, impl Opening<Self>), Error> {
+        let listener = StreamListener::bind("127.0.0.1:0").await?;
+        Ok((listener.local_addr(), async move { Ok(listener.accept().await?) }))
     }
-    Ok(())
+
+    fn connect(address: SocketAddr) -> impl Opening<Self> {
+        ByteStream::connect(address).err_into()
+    }
 }
 
-fn current_thread() -> std::io::Result<Runtime> {
-    Builder::new_current_thread().enable_all().build()
+impl Transport for TcpStream {
+    async fn listen() -> Result<(SocketAddr, impl Opening<Self>), Error> {
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        Ok((listener.local_addr()?, async move { without_delay(listener.accept().await?.0) }))
+    }
+
+    fn connect(address: SocketAddr) -> impl Opening<Self> {
+        TcpStream::connect(address).map(|stream| without_delay(stream?))
+    }
 }
 
-fn run(case: Case, server: &Runtime, client: &Runtime) -> Result<f64, Error> {
-    let listener = server.block_on(StreamListener::bind("127.0.0.1:0"))?;
-    let address = listener.local_addr();
+fn without_delay(stream: TcpStream) -> Result<TcpStream, Error> {
+    Ok(stream.set_nodelay(true).map(|()| stream)?)
+}
+
+fn main() {
+    heading();
+    for (name, case, unit, shares_runtime) in [
+        ("tonic, one call at a time", Case::Tonic(1), Unit::Time, false),
+        ("tonic, 16 calls in flight", Case::Tonic(16), Unit::Rate, false),
+        ("The same, on one multi-thread runtime", Case::Tonic(16), Unit::Rate, true),
+        ("hyper, one HTTP/1.1 request at a time", Case::Hyper, Unit::Time, false),
+        ("`Framed::send` of 64 bytes", Case::Framed, Unit::Rate, false),
+    ] {
+        let tcp = ("TCP", probe::<TcpStream>(case, shares_runtime));
+        compare(name, unit, probe::<ByteStream>(case, shares_runtime), &[tcp]);
+    }
+}
+
+fn probe<T: Transport>(case: Case, shares_runtime: bool) -> Probe<'static> {
+    let current_thread = || Builder::new_current_thread().enable_all().build();
+    let measure = move || {
+        if shares_runtime {
+            let shared = Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+            return run::<T>(case, &shared, &shared);
+        }
+        run::<T>(case, &current_thread()?, &current_thread()?)
+    };
+    Box::new(move || measure().expect("the case runs"))
+}
+
+fn run<T: Transport>(case: Case, server: &Runtime, client: &Runtime) -> Result<Sample, Error> {
+    let (address, accepted) = server.block_on(T::listen())?;
     let (finished, until_finished) = tokio::sync::oneshot::channel::<()>();
-    server.spawn(async move { serve(case, listener.accept().await?).await });
+    server.spawn(async move { serve(case, accepted.await?).await });
     std::thread::scope(|scope| {
         scope.spawn(|| server.block_on(until_finished));
-        let measuring = async move { drive(case, ByteStream::connect(address).await?).await };
-        let rate = client.block_on(client.spawn(measuring));
+        let measuring = async move { drive(case, T::connect(address).await?).await };
+        let sample = client.block_on(client.spawn(measuring));
         drop(finished);
-        rate?
+        sample?
     })
 }
 
-async fn serve(case: Case, stream: ByteStream) -> Result<(), Error> {
+async fn serve(case: Case, stream: impl Transport) -> Result<(), Error> {
     match case {
         Case::Framed => {
             let mut frames = Framed::new(stream, LengthDelimitedCodec::new());
@@ -89,35 +139,36 @@ async fn serve(case: Case, stream: ByteStream) -> Result<(), Error> {
     Ok(())
 }
 
-/// Repeats an operation, which is a block of code, and evaluates to its rate.
-macro_rules! rate {
+/// Repeats an operation, which is a block of code, and evaluates to its [`Sample`].
+macro_rules! measure {
     ($operation:block) => {{
-        let mut rate = 0.0;
+        let mut sample = Sample::from(0.0);
         for period in [WARM_UP, MEASURED] {
-            let (start, mut count) = (Instant::now(), 0_u32);
+            let (start, cpu, mut count) = (Instant::now(), cpu_time(std::process::id()), 0_u32);
             // Reading the clock for every operation would cost as much as a `Framed::send`.
             while count % 16 != 0 || start.elapsed() < period {
                 $operation
                 count += 1;
             }
-            rate = f64::from(count) / start.elapsed().as_secs_f64();
+            let cpu = cpu_time(std::process::id()) - cpu;
+            sample = Sample::of(count.into(), start.elapsed(), Some(cpu));
         }
-        rate
+        sample
     }};
 }
 
-async fn drive(case: Case, stream: ByteStream) -> Result<f64, Error> {
+async fn drive(case: Case, stream: impl Transport) -> Result<Sample, Error> {
     let message = Bytes::from_static(MESSAGE);
     match case {
         Case::Framed => {
             let mut frames = Framed::new(stream, LengthDelimitedCodec::new());
-            Ok(rate!({ frames.send(message.clone()).await? }))
+            Ok(measure!({ frames.send(message.clone()).await? }))
         }
         Case::Hyper => {
             let (mut sender, connection) =
                 hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
             tokio::spawn(connection);
-            Ok(rate!({
+            Ok(measure!({
                 let request = hyper::Request::post("/").body(Full::new(message.clone()))?;
                 sender.ready().await?;
                 let reply = sender.send_request(request).await?.collect().await?;
@@ -131,15 +182,16 @@ async fn drive(case: Case, stream: ByteStream) -> Result<f64, Error> {
             });
             let endpoint = tonic::transport::Endpoint::from_static("http://localhost");
             let channel = endpoint.connect_with_connector(connector).await?;
-            let rates = try_join_all((0..callers).map(|_| call(channel.clone()))).await?;
-            Ok(rates.iter().sum())
+            let each = try_join_all((0..callers).map(|_| call(channel.clone()))).await?;
+            let together = 1.0 / each.iter().map(|sample| 1.0 / sample.time).sum::<f64>();
+            Ok(if callers == 1 { each[0] } else { together.into() })
         }
     }
 }
 
-async fn call(channel: tonic::transport::Channel) -> Result<f64, Error> {
+async fn call(channel: tonic::transport::Channel) -> Result<Sample, Error> {
     let mut grpc = tonic::client::Grpc::new(channel);
-    Ok(rate!({
+    Ok(measure!({
         grpc.ready().await?;
         let (request, codec) = (tonic::Request::new(MESSAGE.to_vec()), ProstCodec::default());
         let path = hyper::http::uri::PathAndQuery::from_static("/bench.Echo/Echo");

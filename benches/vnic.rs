@@ -1,4 +1,4 @@
-//! What encapsulating a 1,500-byte TCP frame costs, beside copying it twice, and what it allocates.
+//! What encapsulating a 1,500-byte TCP frame costs, beside copying it twice. It must not allocate.
 //!
 //! The cases take turns, so that a change in the machine's speed affects all alike. Both work in
 //! the first-level cache, which favours the copies.
@@ -6,6 +6,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
+use rdma_benches::table::{Sample, Unit, heading, print_rows};
 use rdma_core::vnic::{ExtendedLid, MacEntry, MacTable, PortConfig, Switchboard};
 use rdma_core::wire::vnic::HEADER_LEN;
 use rdma_core::{Mac, Result};
@@ -59,8 +60,8 @@ fn main() -> Result<()> {
         black_box(&mut target.0)[..len].copy_from_slice(&black_box(&source.0)[..len]);
     };
     let mut rounds = Vec::with_capacity(ROUNDS);
-    let before = allocations();
-    for _ in 0..ROUNDS {
+    let (count, before) = (rdma_benches::rounds(ROUNDS), allocations());
+    for _ in 0..count {
         rounds.push([
             time(|| (0..2).for_each(|_| copy())),
             time(|| encapsulate(&mut known)),
@@ -71,21 +72,16 @@ fn main() -> Result<()> {
             }),
         ]);
     }
-    let allocated = allocations() - before;
+    assert_eq!(allocations(), before, "encapsulating allocates");
 
-    let mut median = |case: usize| {
-        rounds.sort_by(|left, right| left[case].total_cmp(&right[case]));
-        rounds[ROUNDS / 2][case]
-    };
-    let names = [
-        "two copies",
-        "encapsulate, in the table",
-        "encapsulate, not in it",
-        "with a port's checks and counters",
-    ];
-    for (case, name) in names.into_iter().enumerate() {
-        println!("{name:36}{:6.1} ns  {:.2}", median(case), median(case) / median(0));
+    let samples = |case: usize| Vec::from_iter(rounds.iter().map(|it| Sample::from(it[case])));
+    heading();
+    for (case, name) in [
+        (1, "Encapsulating, for a destination in the table"),
+        (2, "The same, for one that is not"),
+        (3, "The first, with a port's checks and counters"),
+    ] {
+        print_rows(name, Unit::Time, &samples(case), [("Two copies", &samples(0)[..])]);
     }
-    println!("{:36}{allocated:6}", "allocations");
     Ok(())
 }

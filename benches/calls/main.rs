@@ -4,8 +4,9 @@
 //! taken within each round.
 
 mod rdma;
-#[path = "../statistics.rs"]
-mod statistics;
+#[allow(dead_code, reason = "the other benchmarks use the rest")]
+#[path = "../lib.rs"]
+mod support;
 #[cfg(feature = "baselines")]
 mod tcp;
 
@@ -15,7 +16,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use statistics::{median, quartiles};
+use support::table::{Sample, Unit, heading, print_rows};
 use tokio::task::JoinSet;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -29,26 +30,31 @@ trait Echo: Clone + Send + 'static {
     fn echo(&mut self, body: &Bytes) -> impl Future<Output = Result<()>> + Send;
 }
 
-/// A system's name, and what measures its echoes a second for a body and a number in flight.
-struct System(&'static str, Box<dyn Fn(Bytes, usize) -> LocalFuture<f64>>);
+/// A system's name, and what makes echoes of a body, with so many in flight, for a time. That gives
+/// their number.
+struct System(&'static str, Box<dyn Fn(Bytes, usize, Duration) -> LocalFuture<u32>>);
 
 impl System {
     fn new(name: &'static str, client: impl Echo) -> Self {
-        let measure = move |body: Bytes, depth| -> LocalFuture<f64> {
-            let client = client.clone();
-            Box::pin(async move {
-                rate(&client, &body, depth, WARM_UP).await?;
-                rate(&client, &body, depth, MEASURED).await
-            })
+        let run = move |body, depth, period| -> LocalFuture<u32> {
+            Box::pin(repeat(client.clone(), body, depth, period))
         };
-        Self(name, Box::new(measure))
+        Self(name, Box::new(run))
+    }
+
+    async fn measure(&self, body: &Bytes, depth: usize, server: u32) -> Result<Sample> {
+        let cpu_time = || support::cpu_time(std::process::id()) + support::cpu_time(server);
+        self.1(body.clone(), depth, WARM_UP).await?;
+        let (start, cpu) = (Instant::now(), cpu_time());
+        let count = self.1(body.clone(), depth, MEASURED).await?;
+        Ok(Sample::of(count.into(), start.elapsed(), Some(cpu_time() - cpu)))
     }
 }
 
-async fn rate(client: &impl Echo, body: &Bytes, depth: usize, period: Duration) -> Result<f64> {
+async fn repeat(client: impl Echo, body: Bytes, depth: usize, period: Duration) -> Result<u32> {
     let start = Instant::now();
     let mut callers = JoinSet::new();
-    for (mut client, body) in std::iter::repeat_n((client.clone(), body.clone()), depth) {
+    for (mut client, body) in std::iter::repeat_n((client, body), depth) {
         callers.spawn(async move {
             let mut count = 0;
             while start.elapsed() < period {
@@ -58,8 +64,7 @@ async fn rate(client: &impl Echo, body: &Bytes, depth: usize, period: Duration) 
             Ok(count)
         });
     }
-    let count: u32 = callers.join_all().await.into_iter().sum::<Result<u32>>()?;
-    Ok(f64::from(count) / start.elapsed().as_secs_f64())
+    callers.join_all().await.into_iter().sum()
 }
 
 /// Starts every server, prints their addresses on one line, and serves until the input ends.
@@ -77,7 +82,7 @@ async fn serve() -> Result<()> {
     Ok(())
 }
 
-async fn compare(addresses: Vec<String>, rounds: usize) -> Result<()> {
+async fn compare(addresses: Vec<String>, server: u32, rounds: usize) -> Result<()> {
     let client = rdma_rpc::Client::new(&addresses[0]);
     // tarpc always has a deadline, of 10 s by default. A bare message and a transfer have none.
     let timed = System::new("rdma-rpc", rdma::Calls(client.clone(), Some(Duration::from_secs(10))));
@@ -98,22 +103,18 @@ async fn compare(addresses: Vec<String>, rounds: usize) -> Result<()> {
         ("1 MiB, one at a time", 1 << 20, 1, &timed, &over_tcp),
         ("16 MiB, one at a time", rdma::TRANSFER_LEN, 1, &untimed, &transfers),
     ];
-    println!("| Case | Calls a second | Baseline | Ratio (middle half) |\n|---|---|---|---|");
+    heading();
     for (case, len, depth, ours, baselines) in cases {
         let systems = Vec::from_iter([ours].into_iter().chain(baselines));
-        let (body, mut rates) = (Bytes::from(vec![7; len]), vec![Vec::new(); systems.len()]);
+        let (body, mut samples) = (Bytes::from(vec![7; len]), vec![Vec::new(); systems.len()]);
         for round in 0..rounds {
             // Each round starts with another system, so that none always follows the same one.
             for index in (0..systems.len()).map(|turn| (turn + round) % systems.len()) {
-                rates[index].push(systems[index].1(body.clone(), depth).await?);
+                samples[index].push(systems[index].measure(&body, depth, server).await?);
             }
         }
-        let mut ours = format!("{case} | {:.0}", median(&rates[0]));
-        for (System(name, _), theirs) in systems.iter().zip(&rates).skip(1) {
-            let [low, ratio, high] = quartiles(rates[0].iter().zip(theirs).map(|(a, b)| a / b));
-            let (ours, theirs) = (std::mem::replace(&mut ours, "|".into()), median(theirs));
-            println!("| {ours} | {name}, {theirs:.0} | {ratio:.2} ({low:.2}–{high:.2}) |");
-        }
+        let named = baselines.iter().zip(&samples[1..]).map(|(it, samples)| (it.0, &samples[..]));
+        print_rows(case, if depth == 1 { Unit::Time } else { Unit::Rate }, &samples[0], named);
     }
     Ok(())
 }
@@ -123,14 +124,14 @@ async fn main() -> Result<()> {
     let rounds = match std::env::args().nth(1).as_deref() {
         Some("--serve") => return serve().await,
         Some(rounds) => rounds.parse::<std::num::NonZero<usize>>()?.get(),
-        None => 15,
+        None => support::rounds(9),
     };
     let mut command = Command::new(std::env::current_exe()?);
     let mut server = command.arg("--serve").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut line = String::new();
     BufReader::new(server.stdout.take().ok_or("no pipe")?).read_line(&mut line)?;
     let addresses = line.split_whitespace().map(String::from).collect();
-    let compared = compare(addresses, rounds).await;
+    let compared = compare(addresses, server.id(), rounds).await;
     server.wait()?;
     compared
 }

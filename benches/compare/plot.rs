@@ -5,29 +5,28 @@ use std::error::Error;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use rdma_benches::median;
+use rdma_benches::table::{Probe, alternate};
 
 use crate::cases::{KIB, baseline, depth_for, ours, ucx};
-use crate::table::{Probe, alternate};
 
-const SIZES: [usize; 8] = [64, 256, KIB, 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB, KIB * KIB];
-const LINES: [(&str, RGBColor); 4] = [
-    ("embedded provider", RGBColor(0, 114, 178)),
+const SIZES: [usize; 6] = [64, 512, 4 * KIB, 32 * KIB, 256 * KIB, KIB * KIB];
+const SECONDS: f64 = 0.1;
+const LINES: [(&str, RGBColor); 3] = [
+    ("Ours over UDP", RGBColor(0, 114, 178)),
     ("tokio TCP", RGBColor(213, 94, 0)),
     ("UCX over TCP", RGBColor(0, 158, 115)),
-    ("UCX over shared memory", RGBColor(120, 120, 120)),
 ];
 
 pub fn draw(path: &str) -> Result<(), Box<dyn Error>> {
-    let count = |size: usize| (100 * KIB * KIB / size).min(10_000);
+    let count = |size: usize| (50 * KIB * KIB / size).min(5000);
     let round_trips = measure(
         "Round trip, µs",
         |_, time| time / 1e3,
         |size| {
             [
-                ours(&format!("send --latency --size {size} --seconds 0.3")),
-                baseline(&format!("tcp --echo --size {size} --seconds 0.3")),
+                ours(&format!("send --latency --size {size}"), SECONDS),
+                baseline(&format!("tcp --echo --size {size}"), SECONDS),
                 ucx("tcp", "tag_lat", size, count(size)),
-                ucx("shm", "tag_lat", size, count(size)),
             ]
         },
     );
@@ -35,12 +34,11 @@ pub fn draw(path: &str) -> Result<(), Box<dyn Error>> {
         "Messages in one direction, GB/s",
         |size, time| size as f64 / time,
         |size| {
-            let flags = format!("--size {size} --depth {} --seconds 0.3", depth_for(size));
+            let flags = format!("--size {size} --depth {}", depth_for(size));
             [
-                ours(&format!("send {flags}")),
-                baseline(&format!("tcp {flags}")),
+                ours(&format!("send {flags}"), SECONDS),
+                baseline(&format!("tcp {flags}"), SECONDS),
                 ucx("tcp", "tag_bw", size, 3 * count(size)),
-                ucx("shm", "tag_bw", size, 3 * count(size)),
             ]
         },
     );
@@ -65,13 +63,14 @@ type Panel = (&'static str, Vec<Vec<f64>>);
 fn measure(
     title: &'static str,
     value: impl Fn(usize, f64) -> f64,
-    probes: impl Fn(usize) -> [Probe; 4],
+    probes: impl Fn(usize) -> [Probe<'static>; 3],
 ) -> Panel {
-    println!("\n| {title} | {} |\n|---|---|---|---|---|", LINES.map(|line| line.0).join(" | "));
+    println!("\n| {title} | {} |\n|---|---|---|---|", LINES.map(|line| line.0).join(" | "));
     let row = |size| {
-        let times = alternate(&probes(size).each_ref());
-        let values: Vec<_> = times.iter().map(|times| value(size, median(times))).collect();
-        let cells: Vec<_> = values.iter().map(|value| format!("{value:.3}")).collect();
+        let times = alternate(&probes(size).each_ref()).into_iter();
+        let times = times.map(|samples| Vec::from_iter(samples.iter().map(|sample| sample.time)));
+        let values = Vec::from_iter(times.map(|times| value(size, median(&times))));
+        let cells: Vec<_> = values.iter().map(|value| format!("{value:.2}")).collect();
         println!("| {} | {} |", name(size), cells.join(" | "));
         values
     };
@@ -119,7 +118,7 @@ fn panel(
 #[test]
 fn the_plot_names_every_line_and_size() {
     let rows =
-        SIZES.map(|size| [1.0, 5.0, 0.8, 0.03].map(|scale| scale * (size as f64).sqrt()).to_vec());
+        SIZES.map(|size| [1.0, 5.0, 0.03].map(|scale| scale * (size as f64).sqrt()).to_vec());
     let picture = render(&("Left", rows.to_vec()), &("Right", rows.to_vec())).unwrap();
     for label in LINES.map(|line| line.0.to_owned()).into_iter().chain(SIZES.map(name)) {
         assert_eq!(picture.lines().filter(|line| *line == label).count(), 2, "{label}");

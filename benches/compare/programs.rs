@@ -6,6 +6,8 @@ use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use rdma_benches::table::Sample;
+
 fn start(line: &str) -> Child {
     let mut command = Command::new("env");
     command.args(line.split_whitespace()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -44,6 +46,26 @@ pub fn number_before(output: &str, unit: &str) -> f64 {
 
 pub fn alone(line: &str) -> f64 {
     field(&output_of(line), "ns_per_op")
+}
+
+/// Adds the CPU time of the programs that `run` starts. They warm up for a tenth of `seconds`, and
+/// then measure for `seconds`.
+pub fn with_cpu(seconds: f64, run: impl FnOnce() -> f64) -> Sample {
+    let before = cpu_of_children();
+    let time = run();
+    Sample { time, cpu: Some(time * (cpu_of_children() - before) / (1.1 * seconds)) }
+}
+
+/// In seconds, of all that have ended.
+#[allow(unsafe_code)]
+fn cpu_of_children() -> f64 {
+    let mut usage = libc::rusage::default();
+    // SAFETY: the call only writes to the struct.
+    assert_eq!(unsafe { libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage) }, 0);
+    [usage.ru_utime, usage.ru_stime]
+        .map(|it| it.tv_sec as f64 + it.tv_usec as f64 / 1e6)
+        .iter()
+        .sum()
 }
 
 /// Two processes, of which the server takes `--listen` and says where it does.
