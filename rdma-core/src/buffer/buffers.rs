@@ -40,6 +40,15 @@ impl Buffers {
         if let List::One(buffer) = &self.0 { Some(buffer) } else { None }
     }
 
+    /// Spreads a length of `len` over the buffers, filling each before the next.
+    #[inline(always)]
+    pub(crate) fn set_filled_len(&mut self, mut len: u32) {
+        match &mut self.0 {
+            List::One(buffer) => buffer.fill_from(&mut len),
+            List::Many(buffers) => buffers.iter_mut().for_each(|it| it.fill_from(&mut len)),
+        }
+    }
+
     #[inline]
     pub(crate) fn total_len(&self) -> usize {
         self.iter().map(|buffer| buffer.len()).sum()

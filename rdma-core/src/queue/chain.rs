@@ -10,6 +10,9 @@ use crate::work::{Failure, Request, Work, WorkKind};
 /// Longer chains save little more, and delay their first request.
 pub(super) const MAX_CHAIN: usize = 32;
 
+/// It is boxed, so that success costs no more than a register.
+pub(super) type Refused = Box<Failure<Work>>;
+
 /// Checked requests, in order.
 pub(super) struct Chain {
     requests: Vec<Request>,
@@ -32,22 +35,27 @@ impl Chain {
         self.requests.is_empty()
     }
 
-    /// Appends the usual request quickly, and gives any other back.
+    /// Appends `request`, unless `queues` could not post it. It is checked where it lies in the chain,
+    /// so that the usual one is moved just once.
     #[inline(always)]
-    pub fn push_usual(&mut self, queues: &WorkQueues, request: Request) -> Option<Request> {
-        let kind = match queues.rules.check_usual_request(&request) {
-            Some(kind) if kind != WorkKind::Receive && queues.is_working() => kind,
-            _ => return Some(request),
-        };
-        if self.requests.len() == self.requests.capacity() {
-            return Some(request);
+    pub fn push_one(&mut self, queues: &WorkQueues, request: Request) -> Result<(), Refused> {
+        let request = self.requests.push_mut(request);
+        match queues.rules.check_usual_request(request) {
+            Some(kind) if kind != WorkKind::Receive && queues.is_working() => {
+                if self.kind != WorkKind::Message {
+                    self.kind = kind;
+                }
+                self.bytes += request.buffers.single().map_or(0, |buffer| buffer.len() as u64);
+                Ok(())
+            }
+            _ => self.push_last_again(queues),
         }
-        if self.kind != WorkKind::Message {
-            self.kind = kind;
-        }
-        self.bytes += request.buffers.single().map_or(0, |buffer| buffer.len() as u64);
-        self.requests.push(request);
-        None
+    }
+
+    #[cold]
+    fn push_last_again(&mut self, queues: &WorkQueues) -> Result<(), Refused> {
+        let last = self.requests.pop().expect("a request was pushed just now");
+        self.push(queues, last.into()).map_err(Box::new)
     }
 
     /// Appends `work`, unless `queues` could not post it.

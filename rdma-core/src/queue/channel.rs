@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use super::busy_poll::BusyPollPolicy;
 use super::drain::{Command, CompletionQueueState, Drained};
 use super::wait::{Spinner, Wait};
 use crate::error::{Error, ErrorKind, Result};
@@ -34,6 +35,7 @@ pub enum Turn {
 pub struct CompletionChannel {
     queue: Arc<CompletionQueueState>,
     spinner: Spinner,
+    busy_poll: BusyPollPolicy,
     /// The queue's progress and its waiters, as they were last seen.
     progress: u64,
     waiters: WaiterCounts,
@@ -41,7 +43,8 @@ pub struct CompletionChannel {
 
 impl CompletionChannel {
     pub(super) fn new(queue: Arc<CompletionQueueState>, wait: Wait) -> Self {
-        Self { queue, spinner: Spinner::new(wait), progress: 0, waiters: WaiterCounts::default() }
+        let (spinner, busy_poll) = (Spinner::new(wait), BusyPollPolicy::new());
+        Self { queue, spinner, busy_poll, progress: 0, waiters: WaiterCounts::default() }
     }
 
     /// Delivers what has completed, and arms the channel if the waiting policy says to sleep.
@@ -126,6 +129,7 @@ impl CompletionChannel {
         let progress = delivered.wrapping_add(self.queue.provider.arrivals());
         let has_progressed = std::mem::replace(&mut self.progress, progress) != progress;
         if has_progressed {
+            self.busy_poll.on_progress(&self.queue.busy_poll, self.spinner.is_quick());
             self.spinner.on_progress();
         }
         has_progressed

@@ -15,6 +15,7 @@ const ETHERNET_HEADER_LEN: usize = 14;
 pub(super) struct Rules {
     pub domain: ProtectionDomain,
     pub send_depth: usize,
+    domain_id: u32,
     pair_type: QueuePairType,
     max_segments: usize,
     request_len: usize,
@@ -28,23 +29,33 @@ impl Rules {
     ) -> Self {
         let QueuePairOptions { send_depth, max_segments, .. } = *options;
         let request_len = domain.device().limits().request_len();
-        Self { domain: domain.clone(), send_depth, pair_type, max_segments, request_len }
+        let (domain, domain_id) = (domain.clone(), domain.id());
+        Self { domain, send_depth, domain_id, pair_type, max_segments, request_len }
     }
 
     /// Passes the usual work quickly: a connection's requests of one buffer each. `None` means
     /// only that the work needs the full [`check`](Self::check).
     #[inline(always)]
     pub fn check_usual(&self, work: &Work) -> Option<Summary> {
+        if self.pair_type != QueuePairType::Connected || self.send_depth == 0 {
+            return None;
+        }
+        let Some(request) = work.single() else { return self.check_usual_batch(work) };
+        let (kind, bytes) = (self.check_usual_request(request)?, request.buffers.single()?.len());
+        Some(Summary { kind, requests: 1, bytes: bytes as u64 })
+    }
+
+    #[inline(never)]
+    fn check_usual_batch(&self, work: &Work) -> Option<Summary> {
         let requests = work.requests();
-        let fits = (1..=self.send_depth).contains(&requests.len());
-        if !(fits && self.pair_type == QueuePairType::Connected) {
+        if !(1..=self.send_depth).contains(&requests.len()) {
             return None;
         }
         let mut summary = Summary { kind: WorkKind::OneSided, requests: requests.len(), bytes: 0 };
         for request in requests {
             match self.check_usual_request(request)? {
                 WorkKind::OneSided => {}
-                WorkKind::Receive if !work.is_receive() => return None,
+                WorkKind::Receive => return None,
                 kind => summary.kind = kind,
             }
             summary.bytes += request.buffers.single()?.len() as u64;
@@ -63,7 +74,7 @@ impl Rules {
             RequestKind::Receive => WorkKind::Receive,
             _ => return None,
         };
-        let is_ours = buffer.domain_id() == self.domain.id() && request.destination.is_none();
+        let is_ours = buffer.domain_id() == self.domain_id && request.destination.is_none();
         (is_ours && buffer.len() <= self.request_len.min(request.remote_len as usize))
             .then_some(kind)
     }
@@ -72,7 +83,7 @@ impl Rules {
     #[inline(always)]
     pub fn check_usual_receive(&self, buffers: &Buffers) -> Option<Summary> {
         let summary = Summary { kind: WorkKind::Receive, requests: 1, bytes: 0 };
-        (buffers.single()?.domain_id() == self.domain.id()).then_some(summary)
+        (buffers.single()?.domain_id() == self.domain_id).then_some(summary)
     }
 
     pub fn check(&self, work: &Work) -> Result<Summary> {

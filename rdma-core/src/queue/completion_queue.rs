@@ -94,7 +94,7 @@ impl CompletionQueue {
         provider: impl Into<RawCompletionQueue>,
         &CompletionQueueOptions { capacity, wait, .. }: &CompletionQueueOptions,
     ) -> Result<(Self, CompletionChannel)> {
-        let state = Arc::new(CompletionQueueState::new(provider.into(), capacity));
+        let state = Arc::new(CompletionQueueState::new(provider.into(), capacity, wait));
         let weak = Arc::downgrade(&state);
         state.provider.on_fatal_error(Arc::new(move |cause| {
             weak.upgrade().inspect(|state| state.command(Command::Halt(cause)));

@@ -11,14 +11,17 @@ use std::task::Waker;
 use arrayvec::ArrayVec;
 
 use super::RawCompletionQueue;
+use super::busy_poll::BusyPoll;
+use super::caller::{Bystander, Caller, DrainingFuture, DrainingReceiver, TaggedConsumer};
 use super::members::Members;
-use super::slot::{Claim, Recipient};
+use super::slot::{Claim, PostedSlot, Recipient};
 use super::state::{QueuePairState, Tagged};
+use super::wait::Wait;
 use crate::error::{Error, ErrorKind};
 use crate::log;
 use crate::provider::POLL_BATCH;
 use crate::sync::primitive::{ArrayQueue, AtomicBool, AtomicU64, OnceLock, Ordering, SegQueue};
-use crate::sync::{DrainLock, DriverState, Notify, Permit, lock, wake};
+use crate::sync::{DrainLock, DriverState, Notify, lock, wake};
 use crate::work::{RawCompletion, Report, Status, WorkId};
 
 /// How many times one call polls the device before the caller's own task gets to run.
@@ -28,6 +31,7 @@ const ROUNDS: usize = if cfg!(rdma_loom) { 2 } else { 8 };
 pub(super) struct CompletionQueueState {
     pub provider: RawCompletionQueue,
     pub driver: DriverState,
+    pub busy_poll: BusyPoll,
     pub members: Mutex<Members>,
     /// Counts completions, so that the driver sees progress that other tasks have made.
     pub progress: AtomicU64,
@@ -79,8 +83,18 @@ struct Deferred {
     has_work: bool,
     wakes: ArrayVec<Wake, { 2 * POLL_BATCH }>,
     has_tagged: bool,
+    /// Whether a receive has finished on the [caller's queue pair](Caller::pair).
+    has_own_receive: bool,
     commands: Vec<Command>,
     device_error: Option<Error>,
+}
+
+impl Deferred {
+    #[inline(always)]
+    fn push(&mut self, wake: Wake) {
+        self.wakes.push(wake);
+        self.has_work = true;
+    }
 }
 
 enum Wake {
@@ -92,68 +106,12 @@ enum Wake {
     Cancelled(Arc<QueuePairState>, u16),
 }
 
-/// Who drains.
-trait Caller {
-    /// Whether the caller goes on to take tagged results, so that no event loop need be woken.
-    const TAKES_TAGGED: bool = false;
-
-    /// Returns whether the caller has kept `completion` for itself.
-    #[inline(always)]
-    fn keep(&mut self, _queue: &CompletionQueueState, _completion: &RawCompletion) -> bool {
-        false
-    }
-}
-
-struct Bystander;
-
-impl Caller for Bystander {}
-
-struct TaggedConsumer;
-
-impl Caller for TaggedConsumer {
-    const TAKES_TAGGED: bool = true;
-}
-
-/// A future that drains. If it finds its own success, that skips the slot's hand-off.
-struct DrainingFuture<'a> {
-    id: WorkId,
-    pair: &'a QueuePairState,
-    /// This is taken when the operation has succeeded.
-    claim: &'a mut Option<Claim>,
-    /// This starts as a plain success, and is overwritten only by one with optional fields.
-    report: &'a mut Report,
-    /// The slot and the number of requests. Releasing them can wake other tasks, so that waits
-    /// until the drain lock is free.
-    freed: Option<(Permit, usize)>,
-}
-
-impl Caller for DrainingFuture<'_> {
-    #[inline(always)]
-    fn keep(&mut self, queue: &CompletionQueueState, completion: &RawCompletion) -> bool {
-        if completion.id != self.id || completion.report.status() != Status::SUCCESS {
-            return false;
-        }
-        // A driver may repeat a completion that another thread has just delivered.
-        let Some(slot) = self.pair.slots.in_flight(self.id.key()) else { return false };
-        let Some(claim) = self.claim.take_if(|_| is_from(self.pair, completion)) else {
-            return false;
-        };
-        let summary = slot.summary();
-        queue.count_wake_up(self.pair);
-        self.pair.count(summary, &completion.report);
-        if completion.report.has_fields() {
-            *self.report = completion.report;
-        }
-        self.freed = Some((self.pair.slots.free(claim), summary.requests));
-        true
-    }
-}
-
 impl CompletionQueueState {
-    pub fn new(provider: RawCompletionQueue, capacity: usize) -> Self {
+    pub fn new(provider: RawCompletionQueue, capacity: usize, wait: Wait) -> Self {
         Self {
             provider,
             driver: DriverState::default(),
+            busy_poll: BusyPoll::new(wait.longest_spin()),
             members: Mutex::default(),
             progress: AtomicU64::new(0),
             is_armed: AtomicBool::new(false),
@@ -194,6 +152,15 @@ impl CompletionQueueState {
             }
         }
         if has_more {
+            self.drain_or_kick();
+        }
+    }
+
+    /// [`drain_or_kick`](Self::drain_or_kick) for a receiver of `pair`. It wakes none of that queue
+    /// pair's receivers, so the caller must take a message, and then pass on any that are left.
+    #[inline(never)]
+    pub fn drain_for_receiver(&self, pair: &QueuePairState) {
+        if self.round(&mut DrainingReceiver(pair)) {
             self.drain_or_kick();
         }
     }
@@ -249,6 +216,9 @@ impl CompletionQueueState {
         if deferred.has_work {
             self.finish(&mut deferred, !C::TAKES_TAGGED);
         }
+        if deferred.has_own_receive {
+            caller.on_own_receive(self);
+        }
         polled.is_some_and(|(has_more, was_asked_again)| has_more | was_asked_again)
     }
 
@@ -267,7 +237,7 @@ impl CompletionQueueState {
             #[inline(always)]
             |completion| {
                 if !caller.keep(self, &completion) {
-                    self.dispatch(drainer, &completion, deferred);
+                    self.dispatch(drainer, &completion, caller.pair(), deferred);
                 }
             },
         );
@@ -310,7 +280,7 @@ impl CompletionQueueState {
     }
 
     #[inline(always)]
-    fn count_wake_up(&self, pair: &QueuePairState) {
+    pub fn count_wake_up(&self, pair: &QueuePairState) {
         if self.is_armed.load(Ordering::Relaxed) {
             self.is_armed.store(false, Ordering::Relaxed);
             pair.stats.wake_ups.add(1);
@@ -318,14 +288,21 @@ impl CompletionQueueState {
     }
 
     #[inline(never)]
-    fn dispatch(&self, drainer: &mut Drainer, completion: &RawCompletion, deferred: &mut Deferred) {
+    fn dispatch(
+        &self,
+        drainer: &mut Drainer,
+        completion: &RawCompletion,
+        own: Option<&QueuePairState>,
+        deferred: &mut Deferred,
+    ) {
         let index = completion.id.pair_index();
         if !matches!(drainer.pairs.get(index), Some(Some(_))) {
             self.look_up(drainer, index);
         }
         // Some drivers repeat old completions, so one that matches no request is ignored.
         let Some(Some(pair)) = drainer.pairs.get(index) else { return };
-        if self.deliver(pair, completion, deferred) {
+        let is_own = own.is_some_and(|own| std::ptr::eq(own, &**pair));
+        if self.deliver(pair, completion, is_own, deferred) {
             let progress = self.progress.load(Ordering::Relaxed);
             drainer.commands.push_back((progress, Command::Stop(pair.clone())));
         }
@@ -345,60 +322,61 @@ impl CompletionQueueState {
         &self,
         pair: &Arc<QueuePairState>,
         completion: &RawCompletion,
+        is_own: bool,
         deferred: &mut Deferred,
     ) -> bool {
         let key = completion.id.key();
-        let Some(slot) = pair.slots.in_flight(key).filter(|_| is_from(pair, completion)) else {
+        let Some(slot) = pair.slots.in_flight(key).filter(|_| pair.may_have(completion)) else {
             return false;
         };
         self.count_wake_up(pair);
-        let (mut report, summary, mut must_stop) = (completion.report, slot.summary(), false);
-        let has_failed = report.status() != Status::SUCCESS;
-        let is_last = completion.id.followers() == 0;
-        if has_failed {
-            must_stop = pair.note_failure(report.status(), completion.reason, summary.kind);
-            report.set_followers(completion.id.followers());
-            if slot.is_send() {
-                pair.has_failed_send.store(true, Ordering::Relaxed);
-            }
+        let mut must_stop = false;
+        if completion.report.status() != Status::SUCCESS {
+            must_stop = record_failure(pair, &slot, completion);
+        } else if completion.id.followers() == 0 {
+            slot.record(&completion.report);
         }
-        if has_failed || is_last {
-            slot.record(report);
-        }
-        if !is_last {
+        if completion.id.followers() > 0 {
             return must_stop;
         }
-        pair.count(summary, &report);
+        pair.count(slot.summary(), &completion.report);
         let handoff = slot.complete();
-        deferred.has_work = true;
         match handoff.recipient {
-            Some(Recipient::Future) => deferred.wakes.extend(handoff.waker.map(Wake::Task)),
+            Some(Recipient::Future) => {
+                if let Some(waker) = handoff.waker {
+                    deferred.push(Wake::Task(waker));
+                }
+            }
             Some(Recipient::Recv) => {
                 pair.received.push(key.index);
-                if !matches!(deferred.wakes.last(), Some(Wake::Receiver(it)) if Arc::ptr_eq(it, pair))
+                if is_own {
+                    deferred.has_own_receive = true;
+                } else if !matches!(deferred.wakes.last(), Some(Wake::Receiver(it)) if Arc::ptr_eq(it, pair))
                 {
-                    deferred.wakes.push(Wake::Receiver(pair.clone()));
+                    deferred.push(Wake::Receiver(pair.clone()));
                 }
             }
             Some(Recipient::Tagged) => {
                 let _ = self.tagged.push((pair.clone(), key.index));
-                deferred.has_tagged = true;
+                (deferred.has_tagged, deferred.has_work) = (true, true);
             }
-            None => deferred.wakes.push(Wake::Cancelled(pair.clone(), key.index)),
+            None => deferred.push(Wake::Cancelled(pair.clone(), key.index)),
         }
         if handoff.is_watched {
-            deferred.wakes.push(Wake::Flushes(pair.clone()));
+            deferred.push(Wake::Flushes(pair.clone()));
         }
         must_stop
     }
 
     #[inline(never)]
     fn finish(&self, deferred: &mut Deferred, announces_tagged: bool) {
-        deferred.wakes.reverse();
-        while let Some(next) = deferred.wakes.pop() {
+        for next in deferred.wakes.drain(..) {
             match next {
-                Wake::Task(waker) => wake(waker),
-                Wake::Receiver(pair) => pair.receivers.notify_one(|| true),
+                Wake::Task(waker) => {
+                    self.busy_poll.on_wake();
+                    wake(waker);
+                }
+                Wake::Receiver(pair) => self.wake_receiver(&pair),
                 Wake::Flushes(pair) => pair.changed.notify_all(),
                 Wake::Cancelled(pair, index) => {
                     pair.discard_result(index);
@@ -407,6 +385,7 @@ impl CompletionQueueState {
             }
         }
         if deferred.has_tagged {
+            self.busy_poll.on_wake();
             self.tagged_changed.notify_all();
             if announces_tagged && self.driver.announce_results() {
                 self.provider.wake();
@@ -414,6 +393,13 @@ impl CompletionQueueState {
         }
         if !deferred.commands.is_empty() || deferred.device_error.is_some() {
             self.run_commands(deferred);
+        }
+    }
+
+    #[inline(never)]
+    pub fn wake_receiver(&self, pair: &QueuePairState) {
+        if pair.receivers.notify_one(|| true) {
+            self.busy_poll.on_wake();
         }
     }
 
@@ -442,18 +428,24 @@ impl CompletionQueueState {
             let id = WorkId::new(pair.index, key);
             let mut deferred = Deferred::default();
             for id in [id.followed_by(u16::MAX.into()), id] {
-                self.deliver(pair, &RawCompletion::of(id, Status::FLUSHED), &mut deferred);
+                self.deliver(pair, &RawCompletion::of(id, Status::FLUSHED), false, &mut deferred);
             }
             self.finish(&mut deferred, true);
         }
     }
 }
 
-/// Whether `completion` can be from `pair`, as far as both know a queue pair number.
-#[inline(always)]
-fn is_from(pair: &QueuePairState, completion: &RawCompletion) -> bool {
-    let number = pair.number.load(Ordering::Relaxed);
-    completion.number == number || completion.number == 0 || number == 0
+/// Returns whether this is the first sign that the whole queue pair has failed.
+#[cold]
+fn record_failure(pair: &QueuePairState, slot: &PostedSlot<'_>, failed: &RawCompletion) -> bool {
+    let mut report = failed.report;
+    let must_stop = pair.note_failure(report.status(), failed.reason, slot.summary().kind);
+    report.set_followers(failed.id.followers());
+    if slot.is_send() {
+        pair.has_failed_send.store(true, Ordering::Relaxed);
+    }
+    slot.record(&report);
+    must_stop
 }
 
 /// Dropped only by a panic under the drain lock, which then stays held for good. It delivers what

@@ -46,18 +46,22 @@ struct Host {
 impl Host {
     /// A connected queue pair with `depth` slots for sends and one for a receive.
     fn new(depth: usize, defers: bool) -> (Self, CompletionChannel) {
+        Self::with_receives(depth, 1, defers)
+    }
+
+    fn with_receives(depth: usize, receives: usize, defers: bool) -> (Self, CompletionChannel) {
         static DOMAIN: LazyLock<ProtectionDomain> = LazyLock::new(|| {
             ProtectionDomain::new(&crate::device::Device::open("soft").unwrap()).unwrap()
         });
         let device = Device::new(defers);
-        let options = CompletionQueueOptions::new().capacity(depth + 1).wait(Wait::Sleep);
+        let options = CompletionQueueOptions::new().capacity(depth + receives).wait(Wait::Sleep);
         let (queue, channel) = CompletionQueue::on(
             DOMAIN.device(),
             loom_device::CompletionQueue::on(&device),
             &options,
         )
         .unwrap();
-        let options = QueuePairOptions::new().send_depth(depth).receive_depth(1);
+        let options = QueuePairOptions::new().send_depth(depth).receive_depth(receives);
         let create = || Ok::<loom_device::WorkQueue, _>(Model::on(&device));
         let queues =
             WorkQueues::new(&DOMAIN, &queue, (QueuePairType::Connected, &options), None, create);
@@ -336,5 +340,39 @@ fn dropping_the_channel_answers_a_future_whose_completion_never_comes() {
         let sender = host.spawn(|host| block_on(host.pair.execute(send(1))).unwrap_err().kind());
         drop(channel);
         assert_eq!(sender.join().unwrap(), ErrorKind::Shutdown);
+    });
+}
+
+#[test]
+fn a_future_that_changes_its_waker_is_woken_through_the_new_one() {
+    check(2, || {
+        let (host, mut channel) = Host::new(1, true);
+        let mut sending = pin!(host.send(1));
+        assert!((&mut sending).now_or_never().is_none());
+        host.device.complete_one();
+        let drainer = host.spawn(Host::drain);
+        host.run(&mut channel, sending);
+        // This one can get the slot while the drainer is still taking the first one's waker.
+        let mut sending = pin!(host.send(2));
+        assert!((&mut sending).now_or_never().is_none());
+        host.device.complete_one();
+        host.run(&mut channel, sending);
+        drainer.join().unwrap();
+    });
+}
+
+#[test]
+fn a_receiver_that_drains_wakes_another_for_the_message_that_it_leaves() {
+    check(3, || {
+        let (host, _channel) = Host::with_receives(1, 2, true);
+        (0..2).for_each(|_| host.pair.post_recv(Buffers::default()).unwrap());
+        let receive =
+            |host: &Host| assert_eq!(block_on(host.pair.recv()).unwrap().immediate(), Some(7));
+        let other = host.spawn(receive);
+        (0..2).for_each(|_| host.device.complete_one());
+        receive(&host);
+        // This stands in for the driver, in case the second message is still with the device.
+        host.drain();
+        other.join().unwrap();
     });
 }

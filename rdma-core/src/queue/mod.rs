@@ -15,9 +15,12 @@
 //! | `operation`, `recv` | The futures of a send, a write or a read, and of a receive |
 //! | `work_queues` | Admits work after `check` has passed it, posts it, and destroys the queues |
 //! | `completion_queue`, `channel` | The public completion queue, and its driver |
-//! | `drain` | Polls the device, and hands each completion to its slot |
+//! | `wait`, `busy_poll` | Whether the driver spins, and whether a future may |
+//! | `drain`, `caller` | Polls the device, and hands each completion to its slot |
 //! | `state`, `slot` | What a queue pair has in flight |
 
+mod busy_poll;
+mod caller;
 mod chain;
 mod channel;
 mod check;

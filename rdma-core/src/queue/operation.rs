@@ -5,6 +5,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker, ready};
 
 use super::slot::{Claim, Summary};
@@ -22,11 +23,13 @@ use crate::work::{Completion, Failure, Posted, Report, Status, Work};
 /// Dropped early, the work either was never posted or runs to its end, and the queue pair drops
 /// its buffers then.
 #[must_use = "an operation is posted only when polled"]
+// The work comes first, so that moving the future copies it in the same pieces as any other move.
+#[repr(C)]
 pub struct Operation<'a> {
-    queues: &'a WorkQueues,
     /// While there is a claim, the device may use these buffers. The work then stays here, out of
     /// every user's reach, or moves into the slot.
     work: Option<Work>,
+    queues: &'a WorkQueues,
     /// This is set from the post until a completion, a whole refusal, or a cancellation.
     claim: Option<Claim>,
     /// The place among those who wait, while the send queue is full.
@@ -67,24 +70,62 @@ impl<'a> Operation<'a> {
 
     /// Does all of a poll except moving the work out. That is left to inlined code, where the work
     /// can move straight to where the caller wants it. Ready with `None` means completed.
-    #[inline(never)]
+    #[inline(always)]
     fn advance(&mut self, waker: &Waker, report: &mut Report) -> Poll<Option<Error>> {
-        if self.claim.is_none() {
-            let work = self.work.as_ref().expect("an operation was polled after it finished");
-            if work.is_receive() {
-                return Poll::Ready(Some(refuse_receive()));
-            }
-            let admitted = ready!(self.queues.poll_admit(work, &mut self.acquire, waker));
-            match admitted.and_then(|(summary, permit)| self.post(summary, permit)) {
-                Ok(Posted::Now) => self.drain(report),
-                // Draining now would send this alone. The driver sends it with what others post.
-                Ok(Posted::AtNextPoll) => self.queues.completions().kick(),
-                Err(error) => return Poll::Ready(Some(error)),
-            }
-        } else if !self.try_finish(report) {
-            self.drain(report);
+        if self.claim.is_none() { self.begin(waker, report) } else { self.resume(waker, report) }
+    }
+
+    #[inline(never)]
+    fn begin(&mut self, waker: &Waker, report: &mut Report) -> Poll<Option<Error>> {
+        let work = self.work.as_ref().expect("an operation was polled after it finished");
+        if work.is_receive() {
+            return Poll::Ready(Some(refuse_receive()));
         }
-        if self.claim.is_none() { Poll::Ready(None) } else { self.sleep(waker, report) }
+        let admitted = ready!(self.queues.poll_admit(work, &mut self.acquire, waker));
+        match admitted.and_then(|(summary, permit)| self.post(summary, permit)) {
+            // Sends complete in order, so this one cannot have while an earlier one has not.
+            Ok(Posted::Now) if self.queues.state.has_sleeping_send.load(Relaxed) => {}
+            Ok(Posted::Now) => {
+                self.drain(report);
+                if self.claim.is_none() || self.busy_poll(report) {
+                    return Poll::Ready(None);
+                }
+            }
+            // Draining now would send this alone. The driver sends it with what others post.
+            Ok(Posted::AtNextPoll) => self.queues.completions().kick(),
+            Err(error) => return Poll::Ready(Some(error)),
+        }
+        // A pipeline's chains never come here. Their task usually waits for something else too.
+        self.queues.completions().busy_poll.on_sleep();
+        self.sleep(waker.clone(), report)
+    }
+
+    #[inline(never)]
+    fn resume(&mut self, waker: &Waker, report: &mut Report) -> Poll<Option<Error>> {
+        if self.try_finish(report) {
+            return Poll::Ready(None);
+        }
+        let earlier = self.claim.as_ref().and_then(|it| self.queues.state.slots.withdraw(it));
+        self.drain(report);
+        if self.claim.is_none() {
+            return Poll::Ready(None);
+        }
+        let waker = earlier.filter(|it| it.will_wake(waker)).unwrap_or_else(|| waker.clone());
+        self.sleep(waker, report)
+    }
+
+    /// Returns whether the claim has ended.
+    #[inline(always)]
+    fn busy_poll(&mut self, report: &mut Report) -> bool {
+        #[inline(never)]
+        fn run(this: &mut Operation<'_>, report: &mut Report) -> bool {
+            this.queues.completions().busy_poll.run(|| {
+                this.drain(report);
+                this.try_finish(report)
+            });
+            this.claim.is_none()
+        }
+        self.queues.completions().busy_poll.is_allowed() && run(self, report)
     }
 
     #[inline(always)]
@@ -122,15 +163,17 @@ impl<'a> Operation<'a> {
         self.claim.is_none()
     }
 
-    fn sleep(&mut self, waker: &Waker, report: &mut Report) -> Poll<Option<Error>> {
+    fn sleep(&mut self, waker: Waker, report: &mut Report) -> Poll<Option<Error>> {
         let state = &*self.queues.state;
-        self.claim.as_ref().inspect(|claim| state.slots.register(claim, waker));
+        let Some(claim) = &mut self.claim else { unreachable!("only posted work sleeps") };
+        state.slots.register(claim, waker);
         // This is read first, because a result from before the abandonment still counts.
         let abandoned = state.abandoned.get();
         if self.try_finish(report) {
             return Poll::Ready(None);
         }
         let Some(cause) = abandoned else {
+            state.has_sleeping_send.store(true, Relaxed);
             self.waiter.start_waiting();
             return Poll::Pending;
         };

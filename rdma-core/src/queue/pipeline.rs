@@ -39,8 +39,10 @@ const MIN_CHAIN: usize = 8;
 #[must_use = "a pipeline posts its last requests only when polled"]
 pub struct Pipeline<'a> {
     queues: &'a WorkQueues,
-    /// How many requests are in `unposted`, `posted` and `finished` together.
-    len: usize,
+    /// The send depth, less the requests in `unposted`, `posted` and `finished`.
+    room: usize,
+    /// A push does not consider posting while `unposted` is shorter than this.
+    chain_len: usize,
     unposted: Chain,
     /// The place among those who wait, while other tasks fill the send queue.
     acquire: Option<Acquire<'a>>,
@@ -69,7 +71,8 @@ impl<'a> Pipeline<'a> {
     pub(super) fn new(queues: &'a WorkQueues) -> Self {
         Self {
             queues,
-            len: 0,
+            room: queues.rules.send_depth,
+            chain_len: MIN_CHAIN,
             unposted: Chain::new(),
             acquire: None,
             posted: VecDeque::new(),
@@ -84,20 +87,27 @@ impl<'a> Pipeline<'a> {
     /// How many requests have been pushed whose results have not been taken.
     #[inline]
     pub fn len(&self) -> usize {
-        self.len
+        self.queues.rules.send_depth - self.room
     }
 
     /// Whether every result has been taken.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.len() == 0
     }
 
     /// How many more requests can be pushed now. A pipeline holds the queue pair's
     /// [`send_depth`](crate::QueuePairOptions::send_depth).
     #[inline]
     pub fn room(&self) -> usize {
-        self.queues.rules.send_depth - self.len
+        self.room
+    }
+
+    /// How many of the requests have not been posted. After [`post`](Self::post) there are some only
+    /// if other tasks fill the send queue, and polling the pipeline then posts them.
+    #[inline]
+    pub fn unposted(&self) -> usize {
+        self.unposted.len()
     }
 
     /// Appends a request, or each request of a batch. It is posted when its chain is full, when the
@@ -110,31 +120,34 @@ impl<'a> Pipeline<'a> {
     /// and the [`Failure`] hands the work back.
     #[inline(always)]
     pub fn push(&mut self, work: impl Into<Work>) -> Result<(), Failure<Work>> {
-        let unusual = match work.into().into_single() {
-            Ok(request) if self.room() > 0 => {
-                self.unposted.push_usual(self.queues, request).map(Work::from)
+        match work.into().into_single() {
+            Ok(request) if self.room > 0 => {
+                self.unposted.push_one(self.queues, request).map_err(|refused| *refused)?;
+                self.room -= 1;
             }
-            Ok(request) => Some(request.into()),
-            Err(batch) => Some(batch.into()),
-        };
-        match unusual {
-            None => self.len += 1,
-            Some(work) => self.push_any(work)?,
+            Ok(request) => self.push_any(request.into())?,
+            Err(batch) => self.push_any(batch.into())?,
         }
-        // Half of the requests make a chain, so that the device has one while the next is built.
-        if self.acquire.is_some()
-            || self.unposted.len() >= (self.len / 2).clamp(MIN_CHAIN, MAX_CHAIN)
-        {
-            self.post();
+        if self.unposted.len() >= self.chain_len {
+            self.post_if_due();
         }
         Ok(())
+    }
+
+    /// Half of the requests make a chain, so that the device has one while the next is built.
+    #[inline(never)]
+    fn post_if_due(&mut self) {
+        self.chain_len = self.len().div_ceil(2).clamp(MIN_CHAIN, MAX_CHAIN);
+        if self.acquire.is_some() || self.unposted.len() >= self.chain_len {
+            self.post();
+        }
     }
 
     #[cold]
     fn push_any(&mut self, work: Work) -> Result<(), Failure<Work>> {
         let count = work.requests().len();
         if count <= self.room() {
-            return self.unposted.push(self.queues, work).map(|()| self.len += count);
+            return self.unposted.push(self.queues, work).map(|()| self.room -= count);
         }
         let error = self.queues.check_fully(&work).err().unwrap_or_else(|| {
             let message = "the pipeline holds `send_depth` requests; take some results first";
@@ -148,7 +161,7 @@ impl<'a> Pipeline<'a> {
     #[inline(never)]
     pub fn post(&mut self) {
         // Any wait for room was for a shorter chain.
-        self.acquire = None;
+        (self.acquire, self.chain_len) = (None, MIN_CHAIN);
         let (state, count) = (&*self.queues.state, self.unposted.len());
         if count == 0 {
             return;
@@ -176,6 +189,8 @@ impl<'a> Pipeline<'a> {
         if self.unposted.is_empty() {
             return Poll::Ready(());
         }
+        // The wait is for this many requests, so the next push has to end it.
+        self.chain_len = 0;
         let acquire = self.acquire.get_or_insert_with(|| state.send_slots.semaphore.acquire(count));
         if acquire.poll(waker).is_ready() {
             self.acquire = None;
@@ -209,7 +224,7 @@ impl<'a> Pipeline<'a> {
                 return Poll::Ready((count, result));
             }
             let unposted = self.unposted.len();
-            if unposted >= MIN_CHAIN || self.len - unposted < MIN_CHAIN {
+            if unposted >= MIN_CHAIN || self.len() - unposted < MIN_CHAIN {
                 self.post();
             }
             return Poll::Pending;
@@ -244,7 +259,7 @@ impl<'a> Pipeline<'a> {
     #[cold]
     fn take_failure(&mut self) -> Option<Failure<Work>> {
         let Failures { error, count, status } = self.failures.take()?;
-        self.len -= 1;
+        self.room += 1;
         if count > 1 {
             let status = status.map(|_| Status::FLUSHED);
             self.failures = Some(Failures { error: error.clone(), count: count - 1, status });
@@ -272,7 +287,7 @@ impl Stream for Pipeline<'_> {
                 return Poll::Ready(this.take_failure().map(Err));
             }
         }
-        (this.successes, this.len) = (this.successes - 1, this.len - 1);
+        (this.successes, this.room) = (this.successes - 1, this.room + 1);
         let report =
             if this.successes == 0 { this.last_report } else { Report::new(Status::SUCCESS) };
         let request = this.finished.pop_front().expect("a success has its request");
@@ -280,13 +295,13 @@ impl Stream for Pipeline<'_> {
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        (self.len, Some(self.len))
+        (self.len(), Some(self.len()))
     }
 }
 
 impl fmt::Debug for Pipeline<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let unposted = self.unposted.len();
-        f.debug_struct("Pipeline").field("len", &self.len).field("unposted", &unposted).finish()
+        f.debug_struct("Pipeline").field("len", &self.len()).field("unposted", &unposted).finish()
     }
 }

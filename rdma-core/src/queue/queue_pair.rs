@@ -186,7 +186,9 @@ impl QueuePair {
     pub async fn submit(&self, tag: u64, work: impl Into<Work>) -> Result<(), Failure<Work>> {
         let (work, mut acquire) = (work.into(), None);
         match poll_fn(|cx| self.0.poll_admit(&work, &mut acquire, cx.waker())).await {
-            Ok(admitted) => self.0.post_detached(Entry { work, tag }, admitted, Recipient::Tagged),
+            Ok(admitted) => {
+                self.0.post_detached(|| Entry { work, tag }, admitted, Recipient::Tagged)
+            }
             Err(error) => Err(Failure::new(error, work)),
         }
     }

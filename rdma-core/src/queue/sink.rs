@@ -113,15 +113,14 @@ impl Sink<Request> for RequestSink {
         if self.is_full() { self.poll_post(cx.waker()) } else { Poll::Ready(Ok(())) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_send(self: Pin<&mut Self>, request: Request) -> Result<()> {
         let this = self.get_mut();
         if this.is_full() {
             let message = "the sink is full; wait for `poll_ready` before each `start_send`";
             return Err(Error::new(ErrorKind::WouldBlock, message));
         }
-        let Some(request) = this.unposted.push_usual(&this.queues, request) else { return Ok(()) };
-        Ok(this.unposted.push(&this.queues, request.into())?)
+        this.unposted.push_one(&this.queues, request).map_err(|refused| Error::from(*refused))
     }
 
     #[inline]

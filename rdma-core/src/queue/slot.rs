@@ -10,14 +10,17 @@
 //!
 //! While a slot is only POSTED, its future may add WAITING or CANCELLED, and `flush` may add
 //! WATCHED. Each flag is set by one read-modify-write, as DONE is, so exactly one side sees the
-//! other.
+//! other. WAITING means that the slot has a waker, which belongs to whoever then clears that flag
+//! or sets DONE. Nothing is added to an untagged receive, so a plain store completes it.
 
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
 use std::task::Waker;
 
-use crate::sync::primitive::{AtomicU32, AtomicU64, AtomicWaker, Ordering, UnsafeCell, overwrite};
+use crate::sync::primitive::{
+    AtomicBool, AtomicU32, AtomicU64, Ordering, UnsafeCell, overwrite, spin_loop,
+};
 use crate::sync::{Permit, wake};
 use crate::work::{Report, SlotKey, Work, WorkKind};
 
@@ -83,7 +86,9 @@ struct Slot {
     size: AtomicU64,
     /// A packed [`Report`]. Its first word is zero until a failure has been recorded.
     report: [AtomicU64; 4],
-    waker: AtomicWaker,
+    waker: UnsafeCell<Option<Waker>>,
+    /// Set until the waker has been taken, which can be after the slot has passed to another future.
+    has_waker: AtomicBool,
     entry: UnsafeCell<Option<Entry>>,
 }
 
@@ -91,6 +96,18 @@ impl Slot {
     #[inline(always)]
     fn report(&self) -> Report {
         Report::unpack(self.report.each_ref().map(|word| word.load(Ordering::Relaxed)))
+    }
+
+    /// # Safety
+    ///
+    /// The caller must have ended the slot's wait: by clearing WAITING, by setting DONE beside it,
+    /// or by setting it after DONE.
+    #[inline(always)]
+    unsafe fn take_waker(&self) -> Option<Waker> {
+        // SAFETY: one thread ends each wait, and `has_waker` keeps the next wait out until then.
+        let waker = self.waker.with_mut(|cell| unsafe { (*cell).take() });
+        self.has_waker.store(false, Ordering::Release);
+        waker
     }
 }
 
@@ -100,11 +117,15 @@ pub(super) struct SlotTable {
 
 // SAFETY: an entry is `Send`. It is written by the one thread that has the slot's permit or claim,
 // and moved out by the one thread that wins the exchange in `take`. The state's release and acquire
-// order the two.
+// order the two. A waker is `Send` too, and passes between threads as `take_waker` says.
 unsafe impl Sync for SlotTable {}
 
 fn is_in_flight(state: u32) -> bool {
     state & (POSTED | DONE) == POSTED
+}
+
+fn is_waiting(state: u32) -> bool {
+    state & (POSTED | DONE | WAITING) == POSTED | WAITING
 }
 
 fn is_send(state: u32) -> bool {
@@ -126,7 +147,8 @@ impl SlotTable {
             state: AtomicU32::new(free_state(generation)),
             size: AtomicU64::new(0),
             report: std::array::from_fn(|_| AtomicU64::new(0)),
-            waker: AtomicWaker::default(),
+            waker: UnsafeCell::new(None),
+            has_waker: AtomicBool::new(false),
             entry: UnsafeCell::new(None),
         };
         Self { slots: generations.iter().map(slot).collect() }
@@ -143,19 +165,23 @@ impl SlotTable {
         Claim(self.open(permit.into_index(), 0, summary))
     }
 
-    /// Moves `entry` into a free slot. The pointer is valid until the slot is taken.
+    /// Builds an entry right in a free slot. The pointer is valid until the slot is taken.
     #[inline(always)]
     pub fn occupy(
         &self,
         permit: Permit,
-        entry: Entry,
+        entry: impl FnOnce() -> Entry,
         recipient: Recipient,
         summary: Summary,
     ) -> (SlotKey, NonNull<Entry>) {
         let index = permit.into_index();
         let cell = &self.slots[usize::from(index)].entry;
-        // SAFETY: the permit gave this thread the slot. It is not DONE, so `take` fails.
-        let entry = cell.with_mut(|cell| NonNull::from(unsafe { &mut *cell }.insert(entry)));
+        // SAFETY: the permit gave this thread the slot. It is not DONE, so `take` fails. A free
+        // slot has no entry to drop.
+        let entry = cell.with_mut(|cell| unsafe {
+            cell.write(Some(entry()));
+            NonNull::from((*cell).as_mut().expect("the entry was written just now"))
+        });
         let recipient = if recipient == Recipient::Recv { TO_RECV } else { TAGGED };
         (self.open(index, recipient, summary), entry)
     }
@@ -188,7 +214,8 @@ impl SlotTable {
     }
 
     /// Frees a future's slot that the device does not have, without a hand-off by the drainer.
-    /// This ignores WATCHED, so the caller has to wake any `flush`.
+    /// This ignores WATCHED, so the caller has to wake any `flush`. Any waker must have been
+    /// [withdrawn](Self::withdraw).
     #[inline]
     pub fn free(&self, Claim(key): Claim) -> Permit {
         // A `flush` that finds the slot free must also see that its operation failed.
@@ -233,29 +260,65 @@ impl SlotTable {
         Some((entry, slot.report(), Permit::for_freed(index)))
     }
 
-    /// Asks for a wake-up on completion. Try `release` afterwards.
-    #[inline]
-    pub fn register(&self, claim: &Claim, waker: &Waker) {
+    /// [`take`](Self::take) for an untagged receive.
+    ///
+    /// # Safety
+    ///
+    /// The caller must have the sole right to the receive's result, and have seen it completed.
+    #[inline(always)]
+    pub unsafe fn take_receive(&self, index: u16) -> Option<(Work, Report, Permit)> {
+        let slot = &self.slots[usize::from(index)];
+        let state = slot.state.load(Ordering::Relaxed);
+        overwrite(&slot.state, free_state(generation(state)), Ordering::Relaxed);
+        // SAFETY: the caller's promise. Nobody has a permit for the slot yet, so no `occupy` runs.
+        let entry = slot.entry.with_mut(|cell| unsafe { (*cell).take() })?;
+        Some((entry.work, slot.report(), Permit::for_freed(index)))
+    }
+
+    /// Asks for a wake-up on completion. Any earlier waker must have been
+    /// [withdrawn](Self::withdraw). Try `release` afterwards.
+    #[inline(always)]
+    pub fn register(&self, claim: &mut Claim, waker: Waker) {
         let slot = &self.slots[usize::from(claim.0.index)];
-        slot.waker.register(waker);
-        slot.state.fetch_or(WAITING, Ordering::AcqRel);
+        if slot.has_waker.load(Ordering::Acquire) {
+            // Another thread is just taking the last waker, so the future has to try again.
+            spin_loop();
+            return waker.wake();
+        }
+        // SAFETY: the last waker has been taken, and nobody takes this one before WAITING is set.
+        slot.waker.with_mut(|cell| unsafe { cell.write(Some(waker)) });
+        slot.has_waker.store(true, Ordering::Relaxed);
+        if slot.state.fetch_or(WAITING, Ordering::AcqRel) & DONE != 0 {
+            // SAFETY: this thread has set WAITING after DONE.
+            drop(unsafe { slot.take_waker() });
+        }
+    }
+
+    /// Takes the future's waker back, unless it is being woken.
+    #[inline]
+    pub fn withdraw(&self, claim: &Claim) -> Option<Waker> {
+        let slot = &self.slots[usize::from(claim.0.index)];
+        let end_wait = |state| is_waiting(state).then_some(state & !WAITING);
+        slot.state.fetch_update(Ordering::Acquire, Ordering::Acquire, end_wait).ok()?;
+        // SAFETY: this thread has cleared WAITING.
+        unsafe { slot.take_waker() }
     }
 
     /// Moves a cancelled future's work into its slot, and leaves the slot to the drainer. Returns
     /// false if it has completed already, in which case the caller must take it.
-    pub fn cancel(&self, Claim(key): Claim, work: Work) -> bool {
-        let slot = &self.slots[usize::from(key.index)];
+    pub fn cancel(&self, claim: Claim, work: Work) -> bool {
+        let slot = &self.slots[usize::from(claim.0.index)];
         // SAFETY: the claim was the only one, and `take` fails until CANCELLED is set below.
         slot.entry.with_mut(|cell| unsafe { *cell = Some(Entry { work, tag: 0 }) });
-        let _waker = slot.waker.take();
+        let _waker = self.withdraw(&claim);
         slot.state.fetch_or(CANCELLED, Ordering::AcqRel) & DONE == 0
     }
 
-    /// Leaves an [occupied](Self::occupy) slot to the drainer. Returns false if it has completed
-    /// already: its result has then gone to its recipient, and the slot may be in use again.
+    /// Leaves a tagged operation's slot to the drainer. Returns false if it has completed already:
+    /// its result has then gone to its recipient, and the slot may be in use again.
     pub fn cancel_occupied(&self, key: SlotKey) -> bool {
         let cancel = |state| {
-            (is_in_flight(state) && generation(state) == key.generation)
+            (is_in_flight(state) && state & TAGGED != 0 && generation(state) == key.generation)
                 .then_some(state | CANCELLED)
         };
         let state = &self.slots[usize::from(key.index)].state;
@@ -274,8 +337,15 @@ impl SlotTable {
     /// visible to a future that registers afterwards.
     pub fn wake_all(&self) {
         for slot in &self.slots {
-            slot.state.fetch_or(0, Ordering::AcqRel);
-            wake(slot.waker.take());
+            let end_wait = |state| Some(if is_waiting(state) { state & !WAITING } else { state });
+            if slot
+                .state
+                .fetch_update(Ordering::AcqRel, Ordering::Relaxed, end_wait)
+                .is_ok_and(is_waiting)
+            {
+                // SAFETY: this thread has cleared WAITING.
+                wake(unsafe { slot.take_waker() });
+            }
         }
     }
 }
@@ -305,8 +375,8 @@ impl PostedSlot<'_> {
 
     /// Keeps `report` unless a failure has been recorded, because the requests of a batch that are
     /// flushed complete after the one that failed.
-    #[inline]
-    pub fn record(&self, report: Report) {
+    #[inline(always)]
+    pub fn record(&self, report: &Report) {
         if self.slot.report[0].load(Ordering::Relaxed) == 0 {
             for (word, value) in self.slot.report.iter().zip(report.pack()) {
                 word.store(value, Ordering::Relaxed);
@@ -316,15 +386,18 @@ impl PostedSlot<'_> {
 
     #[inline]
     pub fn complete(self) -> Handoff {
+        if self.state & TO_RECV != 0 {
+            overwrite(&self.slot.state, self.state | DONE, Ordering::Release);
+            return Handoff { recipient: Some(Recipient::Recv), waker: None, is_watched: false };
+        }
         let before = self.slot.state.fetch_or(DONE, Ordering::AcqRel);
         let recipient = match before & HOLDS_WORK {
             0 => Some(Recipient::Future),
-            TO_RECV => Some(Recipient::Recv),
             TAGGED => Some(Recipient::Tagged),
             _ => None,
         };
-        // The slot may be in use again by now. Its next future then wakes once too often.
-        let waker = if before & WAITING != 0 { self.slot.waker.take() } else { None };
+        // SAFETY: this thread has set DONE beside WAITING.
+        let waker = if is_waiting(before) { unsafe { self.slot.take_waker() } } else { None };
         Handoff { recipient, waker, is_watched: before & WATCHED != 0 }
     }
 }
@@ -339,7 +412,7 @@ mod tests {
         let table = SlotTable::new(&[0]);
         let summary = Summary { kind: WorkKind::Message, requests: 1, bytes: 0 };
         let occupy = |tag| {
-            let entry = Entry { work: Request::probe().into(), tag };
+            let entry = || Entry { work: Request::probe().into(), tag };
             table.occupy(Permit::for_freed(0), entry, Recipient::Tagged, summary).0
         };
         let recipient_of = |key| table.in_flight(key).unwrap().complete().recipient;

@@ -13,8 +13,10 @@ use crate::error::{Error, ErrorKind};
 use crate::log;
 use crate::options::QueuePairOptions;
 use crate::sync::primitive::{AtomicBool, AtomicU32, Ordering};
-use crate::sync::{IndexQueue, Latch, Notify, Semaphore, SlotPool};
-use crate::work::{Completion, Failure, Reason, Report, Request, Status, Work, WorkKind};
+use crate::sync::{Latch, Notify, Semaphore, SlotPool, SpmcQueue};
+use crate::work::{
+    Completion, Failure, RawCompletion, Reason, Report, Request, Status, Work, WorkKind,
+};
 
 /// The tag that an operation was submitted with, and how it ended.
 pub type Tagged = (u64, Result<Completion, Failure<Work>>);
@@ -29,8 +31,9 @@ pub(super) struct QueuePairState {
     /// Each request holds one permit until its result is taken, so no queue can overflow.
     pub send_slots: SlotPool,
     pub receive_slots: SlotPool,
-    /// The slots of finished untagged receives, in order of arrival.
-    pub received: IndexQueue,
+    /// The slots of finished untagged receives, in order of arrival. Only the drainer pushes, and
+    /// popping an index gives the sole right to its result.
+    pub received: SpmcQueue,
     /// The callers of `recv` that wait. A message wakes one of them, and stopping wakes all.
     pub receivers: Notify,
     /// Notified when a watched send finishes, or the queue pair stops.
@@ -41,6 +44,8 @@ pub(super) struct QueuePairState {
     pub flushes: AtomicU32,
     /// Why the queue pair failed. The first cause stands.
     pub cause: std::sync::OnceLock<Error>,
+    /// A hint that a send's future has gone to sleep since a send last completed.
+    pub has_sleeping_send: std::sync::atomic::AtomicBool,
     /// Whether any send, write or read has failed.
     pub has_failed_send: AtomicBool,
     /// Whether the drainer has undertaken to [stop](Self::stop) the queue pair.
@@ -76,11 +81,12 @@ impl QueuePairState {
             slots: SlotTable::new(generations),
             send_slots: SlotPool::new(0..sends),
             receive_slots: SlotPool::new(sends..all),
-            received: IndexQueue::new(options.receive_depth),
+            received: SpmcQueue::new(options.receive_depth),
             receivers: Notify::default(),
             changed: Notify::default(),
             flushes: AtomicU32::new(0),
             cause: std::sync::OnceLock::new(),
+            has_sleeping_send: false.into(),
             has_failed_send: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
             abandoned: Arc::new(Latch::new()),
@@ -107,10 +113,20 @@ impl QueuePairState {
         self.receive_slots.semaphore.available() == self.receive_depth
     }
 
+    /// Whether `completion` can be from this queue pair, as far as both know a queue pair number.
+    #[inline(always)]
+    pub fn may_have(&self, completion: &RawCompletion) -> bool {
+        let number = self.number.load(Ordering::Relaxed);
+        completion.number == number || completion.number == 0 || number == 0
+    }
+
     /// Counts work whose last completion is `report`. Only the drainer calls this.
     #[inline(always)]
     pub fn count(&self, Summary { kind, requests, bytes }: Summary, report: &Report) {
         let stats = &*self.stats;
+        if kind != WorkKind::Receive {
+            self.has_sleeping_send.store(false, std::sync::atomic::Ordering::Relaxed);
+        }
         match (kind, report.status() == Status::SUCCESS) {
             (WorkKind::Receive, true) => {
                 stats.receives.add(1);
@@ -132,11 +148,7 @@ impl QueuePairState {
     pub fn take_result(&self, index: u16) -> Option<Tagged> {
         let (Entry { mut work, tag }, report, permit) = self.slots.take(index)?;
         if work.is_receive() {
-            let filled = report.status() == Status::SUCCESS && !report.is_remote_write();
-            let mut remaining = if filled { report.len } else { 0 };
-            for buffer in work.requests_mut()[0].buffers_mut() {
-                buffer.fill_from(&mut remaining);
-            }
+            work.set_received_len(&report);
         }
         let slots = if work.is_receive() { &self.receive_slots } else { &self.send_slots };
         slots.release(permit, work.requests().len());

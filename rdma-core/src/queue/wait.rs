@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-/// How a completion channel waits. Spinning always yields to the runtime's other tasks, and stops
-/// when no task is waiting.
+/// How a completion channel waits. Spinning yields to the runtime's other tasks at least every
+/// 70 µs, and stops when no task is waiting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Wait {
@@ -19,6 +19,16 @@ pub enum Wait {
 impl Default for Wait {
     fn default() -> Self {
         Self::Adaptive(Duration::from_micros(100))
+    }
+}
+
+impl Wait {
+    pub(super) fn longest_spin(self) -> Duration {
+        match self {
+            Self::Sleep => Duration::ZERO,
+            Self::Adaptive(limit) => limit,
+            Self::Spin => Duration::MAX,
+        }
     }
 }
 
@@ -69,6 +79,11 @@ impl Spinner {
     /// Whether a new wait would start by spinning.
     pub fn would_spin(&self) -> bool {
         self.wait != Wait::Sleep && self.skips_left == 0
+    }
+
+    /// Whether waits start by spinning, and this one has not gone on to sleep.
+    pub fn is_quick(&self) -> bool {
+        self.would_spin() && !matches!(self.phase, Phase::Finished)
     }
 
     /// How long to go on polling before the next yield.

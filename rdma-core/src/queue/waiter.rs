@@ -31,8 +31,17 @@ impl<'a> Waiter<'a> {
         if let Some(value) = check() {
             return Poll::Ready(value);
         }
-        self.start_waiting();
+        self.sleep();
         Poll::Pending
+    }
+
+    /// [Starts waiting](Self::start_waiting), and tells the driver that a task is held up by it.
+    #[inline]
+    pub fn sleep(&mut self) {
+        if !self.is_counted {
+            self.queue.busy_poll.on_sleep();
+        }
+        self.start_waiting();
     }
 
     #[inline]

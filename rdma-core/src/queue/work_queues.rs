@@ -154,7 +154,7 @@ impl WorkQueues {
             Ok((summary, permit.ok_or_else(|| self.why_full(&entry.work))?))
         });
         match admitted {
-            Ok(admitted) => self.post_detached(entry, admitted, recipient),
+            Ok(admitted) => self.post_detached(|| entry, admitted, recipient),
             Err(error) => Err(Failure::new(error, entry.work)),
         }
     }
@@ -177,7 +177,7 @@ impl WorkQueues {
             && let Some(summary) = self.rules.check_usual_receive(&buffers)
             && let Some(permit) = self.state.receive_slots.try_acquire(1)
         {
-            return self.post_detached(entry(buffers), (summary, permit), Recipient::Recv);
+            return self.post_detached(|| entry(buffers), (summary, permit), Recipient::Recv);
         }
         self.try_post(entry(buffers), Recipient::Recv)
     }
@@ -209,7 +209,7 @@ impl WorkQueues {
         let (state, mut chain) = (&*self.state, ArrayVec::<_, RECEIVE_CHAIN>::new());
         let summary = Summary { kind: WorkKind::Receive, requests: 1, bytes: 0 };
         for buffer in buffers {
-            let entry = Entry { work: Request::receive(buffer.into()).into(), tag: 0 };
+            let entry = || Entry { work: Request::receive(buffer.into()).into(), tag: 0 };
             let permit = state.receive_slots.take_slot();
             let (key, entry) = state.slots.occupy(permit, entry, Recipient::Recv, summary);
             // SAFETY: the slot cannot be taken before it has been posted.
@@ -230,7 +230,7 @@ impl WorkQueues {
     #[inline(always)]
     pub fn post_detached(
         &self,
-        entry: Entry,
+        entry: impl FnOnce() -> Entry,
         (summary, permit): (Summary, Permit),
         recipient: Recipient,
     ) -> Result<(), Failure<Work>> {

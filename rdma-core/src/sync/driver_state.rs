@@ -79,7 +79,12 @@ impl DriverState {
 
     /// Says that the task is awake, and will answer any kick made so far.
     pub fn begin_task_turn(&self) -> WaiterCounts {
-        WaiterCounts(self.state.fetch_and(!(WAKE_FOR_WAITER | KICKED | BLOCKED), Ordering::AcqRel))
+        let flags = WAKE_FOR_WAITER | KICKED | BLOCKED;
+        // A kick that this load misses stays set, and `poll_needed` finds it.
+        WaiterCounts(match self.state.load(Ordering::Acquire) {
+            state if state & flags == 0 => state,
+            _ => self.state.fetch_and(!flags, Ordering::AcqRel),
+        })
     }
 
     /// Pending if the task may sleep. A kick wakes it, and with `for_waiter` so does a future that

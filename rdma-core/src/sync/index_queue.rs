@@ -21,14 +21,4 @@ impl IndexQueue {
     pub fn pop(&self) -> Option<u16> {
         self.0.as_ref()?.pop()
     }
-
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.0.as_ref().map_or(0, |queue| queue.len())
-    }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.as_ref().is_none_or(|queue| queue.is_empty())
-    }
 }

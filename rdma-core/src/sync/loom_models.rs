@@ -228,3 +228,21 @@ fn a_waiter_that_leaves_does_not_displace_the_waker_of_its_successor() {
         join_all([leaver, waiter]);
     });
 }
+
+#[test]
+fn a_queue_with_one_producer_carries_data_to_one_of_two_consumers() {
+    model_three_threads(|| {
+        let shared = Guarded::new(SpmcQueue::new(1));
+        let consume = |shared: &Guarded<SpmcQueue>| {
+            if shared.primitive.pop().inspect(|&index| assert_eq!(index, 7)).is_some() {
+                assert_eq!(shared.touch(), 2);
+            }
+        };
+        let consumers = [shared.spawn(consume), shared.spawn(consume)];
+        shared.touch();
+        shared.primitive.push(7);
+        join_all(consumers);
+        consume(&shared);
+        assert_eq!(shared.touch(), 3);
+    });
+}

@@ -52,19 +52,20 @@ impl Notify {
 
     /// Wakes one waiter that has not been woken yet, if there is one and `is_needed` says so. Call
     /// it after making the change. A waiter that then leaves without dealing with all of the change
-    /// has to call this in turn.
+    /// has to call this in turn. Returns false if no waiter needed waking.
     #[inline]
-    pub fn notify_one(&self, is_needed: impl FnOnce() -> bool) {
+    pub fn notify_one(&self, is_needed: impl FnOnce() -> bool) -> bool {
         fence(Ordering::SeqCst);
         let state = self.state.load(Ordering::Relaxed);
         if state == 0 || !is_needed() {
-            return;
+            return false;
         }
         match (state & HAS_FIRST != 0).then(|| self.first.take()).flatten() {
             Some(waker) => wake(waker),
             None if state & HAS_OTHERS != 0 => wake(self.pop_other(u64::MAX)),
             None => {}
         }
+        true
     }
 
     #[cold]

@@ -115,15 +115,6 @@ mod modelled {
             self.0.pop()
         }
 
-        pub fn is_empty(&self) -> bool {
-            self.0.is_empty()
-        }
-
-        pub fn len(&self) -> usize {
-            self.0.pushes.fetch_add(0, Ordering::Relaxed);
-            lock(&self.0.items).len()
-        }
-
         pub fn capacity(&self) -> usize {
             self.1
         }
@@ -147,6 +138,6 @@ mod modelled {
     }
 }
 
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use super::Semaphore;
+use super::index_queue::IndexQueue;
 use super::primitive::spin_loop;
-use super::{IndexQueue, Semaphore};
 
 /// The sole right to one free slot.
 pub(crate) struct Permit(u16);

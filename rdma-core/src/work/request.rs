@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use super::WorkKind;
+use super::{Report, Status, WorkKind};
 use crate::buffer::{Buffer, Buffers, RemoteRegion};
 use crate::work::AddressHandle;
 
@@ -122,8 +122,7 @@ impl Request {
     pub fn read(buffers: impl Into<Buffers>, remote: RemoteRegion) -> Self {
         let mut request = Self::new(RequestKind::Read, buffers.into(), remote);
         if request.buffers.total_len() == 0 {
-            let mut remaining = request.remote_len;
-            request.buffers.iter_mut().for_each(|buffer| buffer.fill_from(&mut remaining));
+            request.buffers.set_filled_len(request.remote_len);
         }
         request
     }
@@ -285,6 +284,12 @@ impl Work {
         self.into_first()?.buffers.into_first()
     }
 
+    /// The request, unless this is a batch.
+    #[inline(always)]
+    pub(crate) fn single(&self) -> Option<&Request> {
+        if let Requests::One(request) = &self.0 { Some(request) } else { None }
+    }
+
     /// The request, or else the requests of a batch.
     #[inline(always)]
     pub(crate) fn into_single(self) -> Result<Request, Vec<Request>> {
@@ -316,6 +321,15 @@ impl Work {
             [only] if only.is_probe() => WorkKind::Probe,
             all if all.iter().any(|request| request.kind == RequestKind::Send) => WorkKind::Message,
             _ => WorkKind::OneSided,
+        }
+    }
+
+    /// Sets the lengths of a finished receive's buffers to what they have been filled with.
+    #[inline(always)]
+    pub(crate) fn set_received_len(&mut self, report: &Report) {
+        let is_filled = report.status() == Status::SUCCESS && !report.is_remote_write();
+        if let Requests::One(request) = &mut self.0 {
+            request.buffers.set_filled_len(if is_filled { report.len } else { 0 });
         }
     }
 

@@ -28,7 +28,8 @@ pub(crate) type FlushEvent = Box<dyn FnOnce(Box<dyn FnOnce() + Send>)>;
 
 pub(crate) struct PostError {
     pub error: Error,
-    /// The device took some requests of the batch, and may still use their buffers.
+    /// The device took some requests of the batch, and may still use their buffers. A receive is
+    /// always refused whole.
     pub partly: bool,
 }
 

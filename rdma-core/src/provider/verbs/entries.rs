@@ -163,12 +163,18 @@ impl Entry for Extended {
     }
 
     fn add_fields(&self, report: &mut Report, may_have_tag: bool) {
-        if may_have_tag && let Some(tci @ 1..) = read!(self, read_cvlan) {
+        if may_have_tag
+            && self.1.contains(Fields::CVLAN)
+            && let Some(tci @ 1..) = read!(self, read_cvlan)
+        {
             report.set_cvlan(VlanTag::from_tci(tci));
         }
-        read!(self, read_completion_ts).inspect(|&ticks| report.set_ticks(ticks));
-        read!(self, read_completion_wallclock_ns).inspect(|&time| report.set_wall_clock(time));
-        report.keep_only(self.1);
+        if self.1.contains(Fields::TIMESTAMP) {
+            read!(self, read_completion_ts).inspect(|&ticks| report.set_ticks(ticks));
+        }
+        if self.1.contains(Fields::WALL_CLOCK) {
+            read!(self, read_completion_wallclock_ns).inspect(|&time| report.set_wall_clock(time));
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
 use arrayvec::ArrayVec;
@@ -105,58 +106,63 @@ pub(super) unsafe fn receives(
     }
 }
 
+/// Builds a work request in `place`, except for its list of segments.
 #[inline(always)]
-fn target_of(request: &Request) -> Target {
+fn describe<'a>(
+    place: &'a mut MaybeUninit<ibv_send_wr>,
+    request: &Request,
+    (id, followers): (WorkId, usize),
+    may_inline: bool,
+) -> &'a mut ibv_send_wr {
+    let (immediate, is_write) = (request.immediate, request.kind == RequestKind::Write);
+    let opcodes = match is_write {
+        true => [IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM],
+        false => [IBV_WR_SEND, IBV_WR_SEND_WITH_IMM],
+    };
+    let mut target = Target::new_zeroed();
+    target.rdma = RdmaTarget { remote_addr: request.remote_address, rkey: request.remote_key };
+    let work = place.write(ibv_send_wr {
+        wr_id: id.followed_by(followers).0,
+        next: ptr::null_mut(),
+        sg_list: ptr::null_mut(),
+        num_sge: 1,
+        opcode: if immediate.is_some() { opcodes[1] } else { opcodes[0] },
+        send_flags: if followers == 0 { IBV_SEND_SIGNALED } else { 0 }
+            | if request.is_fenced() { IBV_SEND_FENCE } else { 0 }
+            | if may_inline { IBV_SEND_INLINE } else { 0 },
+        imm_data: immediate.unwrap_or(0).to_be(),
+        wr: target,
+        _xrc: 0,
+        bind_mw: Binding::new_zeroed(),
+    });
+    if !(is_write || (request.kind == RequestKind::Send && request.destination.is_none())) {
+        amend(work, request);
+    }
+    work
+}
+
+/// Adds what reads, atomic operations and datagrams need to the work request of a send.
+#[inline(never)]
+fn amend(work: &mut ibv_send_wr, request: &Request) {
     let Request {
         remote_address: remote_addr,
         remote_key: rkey,
         operands: [compare_add, swap],
         ..
     } = *request;
-    let mut target = Target::new_zeroed();
-    match &request.destination {
-        Some(handle) => {
-            let (to, handle) = (handle.address(), handle.raw::<AddressHandle>());
-            target.ud = DatagramTarget {
-                ah: handle.raw.as_ptr(),
-                remote_qpn: to.number,
-                remote_qkey: to.q_key,
-            };
-        }
-        _ if request.kind.is_atomic() => {
-            target.atomic = AtomicTarget { remote_addr, compare_add, swap, rkey }
-        }
-        _ => target.rdma = RdmaTarget { remote_addr, rkey },
+    if let Some(handle) = &request.destination {
+        let (to, ah) = (handle.address(), handle.raw::<AddressHandle>().raw.as_ptr());
+        work.wr.ud = DatagramTarget { ah, remote_qpn: to.number, remote_qkey: to.q_key };
+    } else if request.kind.is_atomic() {
+        work.wr.atomic = AtomicTarget { remote_addr, compare_add, swap, rkey };
     }
-    target
-}
-
-/// Builds a work request, except for its list of segments.
-#[inline(always)]
-fn describe(request: &Request, id: WorkId, followers: usize, inline: bool) -> ibv_send_wr {
-    let opcode = match (request.kind, request.immediate) {
-        (RequestKind::Read, _) => IBV_WR_RDMA_READ,
-        (RequestKind::FetchAdd, _) => IBV_WR_ATOMIC_FETCH_AND_ADD,
-        (RequestKind::CompareSwap, _) => IBV_WR_ATOMIC_CMP_AND_SWP,
-        (RequestKind::Write, None) => IBV_WR_RDMA_WRITE,
-        (RequestKind::Write, Some(_)) => IBV_WR_RDMA_WRITE_WITH_IMM,
-        (_, None) => IBV_WR_SEND,
-        (_, Some(_)) => IBV_WR_SEND_WITH_IMM,
+    work.opcode = match request.kind {
+        RequestKind::Read => IBV_WR_RDMA_READ,
+        RequestKind::FetchAdd => IBV_WR_ATOMIC_FETCH_AND_ADD,
+        RequestKind::CompareSwap => IBV_WR_ATOMIC_CMP_AND_SWP,
+        _ => return,
     };
-    ibv_send_wr {
-        wr_id: id.followed_by(followers).0,
-        next: ptr::null_mut(),
-        sg_list: ptr::null_mut(),
-        num_sge: 0,
-        opcode,
-        send_flags: if followers == 0 { IBV_SEND_SIGNALED } else { 0 }
-            | if request.is_fenced() { IBV_SEND_FENCE } else { 0 }
-            | if inline { IBV_SEND_INLINE } else { 0 },
-        imm_data: request.immediate.unwrap_or(0).to_be(),
-        wr: target_of(request),
-        _xrc: 0,
-        bind_mw: Binding::new_zeroed(),
-    }
+    work.send_flags &= !IBV_SEND_INLINE;
 }
 
 /// Turns `work` into a binding or an invalidation, if `request` is for a memory window. Such a
@@ -184,8 +190,8 @@ unsafe fn with_window(request: &Request, work: ibv_send_wr) -> ibv_send_wr {
 
 impl QueuePair {
     #[inline(always)]
-    fn takes_inline(&self, request: &Request, len: usize, is_on_host: bool) -> bool {
-        !request.kind.fetches() && (1..=self.max_inline).contains(&len) && is_on_host
+    fn fits_inline(&self, buffer: &Buffer) -> bool {
+        buffer.len() <= self.max_inline && buffer.is_on_host()
     }
 
     /// Builds the work request and the list of a request with any number of segments. The list is
@@ -204,12 +210,14 @@ impl QueuePair {
         let mut segments: Segments =
             request.buffers.iter().filter_map(|buffer| segment_of(buffer, false)).collect();
         let is_on_host = request.buffers.iter().all(Buffer::is_on_host);
-        let inline = self.takes_inline(request, request.buffers.total_len(), is_on_host);
+        let inline = (1..=self.max_inline).contains(&request.buffers.total_len()) && is_on_host;
         let num_sge = segments.len() as c_int;
         if segments.is_empty() {
             segments.push(NO_SEGMENT);
         }
-        let work = ibv_send_wr { num_sge, ..describe(request, id, followers, inline) };
+        let mut place = MaybeUninit::uninit();
+        let work =
+            ibv_send_wr { num_sge, ..*describe(&mut place, request, (id, followers), inline) };
         // SAFETY: the caller's promise.
         (unsafe { with_window(request, work) }, segments)
     }
@@ -239,11 +247,7 @@ impl QueuePair {
                 if let Some(buffer) = request.buffers.single()
                     && let Some(segment) = segment_of(buffer, false)
                 {
-                    let inline = self.takes_inline(request, buffer.len(), buffer.is_on_host());
-                    work.write(ibv_send_wr {
-                        num_sge: 1,
-                        ..describe(request, id, followers, inline)
-                    });
+                    describe(&mut *work.cast(), request, (id, followers), self.fits_inline(buffer));
                     list.write(segment);
                 } else {
                     let (described, parts) = self.describe_any(request, id, followers);
@@ -308,11 +312,11 @@ impl api::QueuePair for QueuePair {
             && let Some(buffer) = request.buffers.single()
             && let Some(mut segment) = segment_of(buffer, false)
         {
-            let inline = self.takes_inline(request, buffer.len(), buffer.is_on_host());
-            let mut work = describe(request, id, 0, inline);
-            (work.sg_list, work.num_sge) = (&mut segment, 1);
+            let mut place = MaybeUninit::uninit();
+            let work = describe(&mut place, request, (id, 0), self.fits_inline(buffer));
+            work.sg_list = &mut segment;
             // SAFETY: the chain is one request on this stack, and the caller answers for its memory.
-            return unsafe { self.post_chain(&mut work) };
+            return unsafe { self.post_chain(work) };
         }
         // SAFETY: the caller's promise is passed on.
         unsafe { self.post_batch(requests, id) }
