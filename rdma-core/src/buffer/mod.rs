@@ -20,7 +20,7 @@ pub(crate) use owned::{Owner, TakeBack};
 pub use remote::RemoteRegion;
 pub use remote_memory::RemoteMemory;
 pub(crate) use span::Span;
-pub(crate) use store::{Block, BufferStore};
+pub(crate) use store::{Block, BufferStore, Take};
 
 /// The longest buffer, and the longest message that InfiniBand carries.
 pub(crate) const MAX_LEN: usize = 1 << 31;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::{fmt, io, slice};
 
 use super::span::Span;
-use super::store::{BufferStore, FreeBuffer};
+use super::store::Pooled;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Keeps the bytes of some buffers registered, and hears when each is dropped.
@@ -65,9 +65,9 @@ pub struct Buffer {
     capacity: u32,
     key: u32,
     domain: u32,
-    /// The store keeps the bytes registered if there is one, and an owner beside it only counts the
+    /// A store keeps the bytes registered if this is set, and an owner beside it only counts the
     /// buffer against a quota. Otherwise the owner keeps them.
-    store: Option<Arc<BufferStore>>,
+    pooled: Option<Pooled>,
     owner: Option<Arc<Owner>>,
 }
 
@@ -78,11 +78,16 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
-    /// An empty buffer that goes back to `store` when it is dropped.
-    #[inline]
-    pub(super) fn pooled(store: Arc<BufferStore>, FreeBuffer { start, key }: FreeBuffer) -> Self {
-        let (capacity, domain) = (store.buffer_len() as u32, store.domain_id);
-        Self { start, len: 0, capacity, key, domain, store: Some(store), owner: None }
+    /// An empty buffer over the bytes that `pooled` has the right to.
+    #[inline(always)]
+    pub(super) fn pooled(
+        pooled: Pooled,
+        start: NonNull<u8>,
+        capacity: u32,
+        key: u32,
+        domain: u32,
+    ) -> Self {
+        Self { start, len: 0, capacity, key, domain, pooled: Some(pooled), owner: None }
     }
 
     /// A full buffer over `span`: a part of a pool's block, or a view of a user's memory.
@@ -95,7 +100,7 @@ impl Buffer {
     pub(crate) unsafe fn owned_by(owner: Arc<Owner>, span: Span, key: u32, domain: u32) -> Self {
         let start = NonNull::new(span.as_ptr()).expect("no span starts at address zero");
         let len = span.len() as u32;
-        Self { start, len, capacity: len, key, domain, store: None, owner: Some(owner) }
+        Self { start, len, capacity: len, key, domain, pooled: None, owner: Some(owner) }
     }
 
     /// Has `owner` told when this buffer of a store is dropped.
@@ -162,6 +167,7 @@ impl Buffer {
     }
 
     /// Sets the length to as much of `remaining` as fits, and subtracts that from `remaining`.
+    #[inline(always)]
     pub(crate) fn fill_from(&mut self, remaining: &mut u32) {
         self.len = self.capacity.min(*remaining);
         *remaining -= self.len;
@@ -243,9 +249,8 @@ impl io::Write for Buffer {
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
-        if let Some(store) = &self.store {
-            store.put_back(FreeBuffer { start: self.start, key: self.key });
-        }
+        // The store comes first, because a task that the quota wakes expects to find the buffer.
+        self.pooled = None;
         if let Some(owner) = &self.owner {
             // SAFETY: the span only says which bytes are free. Nothing is accessed through it.
             owner.keeper.take_back(unsafe { self.span(true) });

@@ -7,13 +7,13 @@ use std::task::{Context, Poll};
 
 use super::ProtectionDomain;
 use super::storage::Pinned;
-use crate::buffer::{Buffer, BufferStore};
+use crate::buffer::{Buffer, BufferStore, Take};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sync::Acquire;
 
 /// Equal registered buffers, which come back when dropped. Clones share the buffers.
 ///
-/// Taking and returning one allocates nothing, and takes a lock only while somebody waits.
+/// Taking and returning one allocates nothing, and takes a lock only while somebody waits. The
+/// buffer that came back last goes out first, since it is the likeliest to be in the cache.
 ///
 /// # Examples
 ///
@@ -56,7 +56,8 @@ impl BufferPool {
     ) -> Result<Self> {
         let owned = domain.clone();
         let register = Box::new(move |len| Pinned::new_block(&owned, len));
-        BufferStore::new(domain.id(), capacity, (initial, limit), register).map(Self)
+        BufferStore::new(domain.id(), capacity, (initial, limit), register)
+            .map(|store| Self(Arc::new(store)))
     }
 
     /// The capacity of each buffer.
@@ -71,10 +72,9 @@ impl BufferPool {
     /// [`ErrorKind::WouldBlock`] if all are in use, and otherwise as for [`take`](Self::take).
     #[inline]
     pub fn try_take(&self) -> Result<Buffer> {
-        if !self.0.semaphore.try_acquire(1) {
-            return Err(Error::new(ErrorKind::WouldBlock, "every buffer of the pool is in use"));
-        }
-        self.0.take()
+        self.0.try_take().unwrap_or_else(|| {
+            Err(Error::new(ErrorKind::WouldBlock, "every buffer of the pool is in use"))
+        })
     }
 
     /// Takes an empty buffer, and waits its turn if all are in use.
@@ -88,7 +88,7 @@ impl BufferPool {
     /// Cancelling loses no buffer.
     #[inline]
     pub fn take(&self) -> TakeBuffer<'_> {
-        TakeBuffer { store: &self.0, acquire: self.0.semaphore.acquire(1) }
+        TakeBuffer(self.0.take())
     }
 }
 
@@ -96,24 +96,21 @@ impl fmt::Debug for BufferPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("BufferPool")
             .field("buffer_capacity", &self.buffer_capacity())
-            .field("available", &self.0.semaphore.available())
+            .field("limit", &self.0.limit())
             .finish()
     }
 }
 
 /// The future of [`BufferPool::take`]. Polled again after finishing, it takes another buffer.
 #[must_use = "futures do nothing unless polled"]
-pub struct TakeBuffer<'a> {
-    store: &'a Arc<BufferStore>,
-    acquire: Acquire<'a>,
-}
+pub struct TakeBuffer<'a>(Take<'a>);
 
 impl Future for TakeBuffer<'_> {
     type Output = Result<Buffer>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.acquire.poll(cx.waker()).map(|()| self.store.take())
+        self.0.poll(cx.waker())
     }
 }
 

@@ -230,6 +230,32 @@ fn a_waiter_that_leaves_does_not_displace_the_waker_of_its_successor() {
 }
 
 #[test]
+fn a_free_list_gives_each_index_to_one_taker_even_if_it_comes_back_meanwhile() {
+    loom::model(|| {
+        let shared = Guarded::new((FreeList::new(), [0, 0].map(AtomicU32::new)));
+        let pop = |(list, links): &(FreeList, [AtomicU32; 2])| list.pop(|it| &links[it as usize]);
+        let (list, links) = &shared.primitive;
+        assert!(list.push(1, &links[1]) && list.push(0, &links[0]));
+        // Only the holder of index 0 touches the cell.
+        let other = thread::spawn({
+            let shared = shared.clone();
+            move || {
+                pop(&shared.primitive).inspect(|&index| _ = (index == 0).then(|| shared.touch()))
+            }
+        });
+        let mut held = Vec::from_iter((0..2).filter_map(|_| pop(&shared.primitive)));
+        if held.first() == Some(&0) {
+            shared.touch();
+            assert!(list.push(held.remove(0), &links[0]));
+        }
+        held.extend(other.join().unwrap());
+        held.extend(list.close(|index| &links[index as usize]));
+        held.sort();
+        assert_eq!(held, [0, 1]);
+    });
+}
+
+#[test]
 fn a_queue_with_one_producer_carries_data_to_one_of_two_consumers() {
     model_three_threads(|| {
         let shared = Guarded::new(SpmcQueue::new(1));

@@ -2,6 +2,7 @@
 
 mod drain_lock;
 mod driver_state;
+mod free_list;
 mod index_queue;
 mod latch;
 #[cfg(all(test, rdma_loom))]
@@ -17,6 +18,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use drain_lock::DrainLock;
 pub(crate) use driver_state::{DriverState, WaiterCounts};
+pub(crate) use free_list::FreeList;
 pub(crate) use latch::Latch;
 pub(crate) use notify::{Notified, Notify};
 pub(crate) use semaphore::{Acquire, Semaphore, Ticket};
