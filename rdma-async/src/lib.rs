@@ -80,6 +80,7 @@
 //! - `tonic` lets tonic's `Server` serve [`StreamListener::incoming`], and adds `StreamConnector`
 //!   for its `Channel`.
 
+mod budget;
 mod connection;
 mod counter;
 mod events;

@@ -21,10 +21,9 @@ mod stall;
 
 use std::fmt::{self, Debug};
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
 
 use futures::future::{Either, select};
 use rdma_core::{
@@ -332,19 +331,15 @@ impl Connection {
     ///
     /// Cancelling loses no buffer.
     pub async fn buffer(&self) -> Result<Buffer> {
-        let mut take = pin!(self.outgoing.take());
-        match futures::poll!(&mut take) {
-            Poll::Ready(buffer) => buffer,
-            Poll::Pending => self.wait_for_buffer(take).await,
+        match self.outgoing.try_take() {
+            Some(buffer) => buffer,
+            None => self.wait_for_buffer().await,
         }
     }
 
-    async fn wait_for_buffer(
-        &self,
-        take: Pin<&mut impl Future<Output = Result<Buffer>>>,
-    ) -> Result<Buffer> {
+    async fn wait_for_buffer(&self) -> Result<Buffer> {
         let _wait = self.waits.begin_buffer_wait();
-        match select(take, pin!(self.pair.failed())).await {
+        match select(pin!(self.outgoing.take()), pin!(self.pair.failed())).await {
             Either::Left((buffer, _)) => buffer,
             Either::Right((cause, _)) if cause.kind() == ErrorKind::TimedOut => Err(cause),
             Either::Right((_, take)) => take.await,

@@ -2,13 +2,14 @@
 //! new receive for each one that is taken, or a shared one.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use rdma_core::{BufferPool, Completion, ErrorKind, Result, TakeBuffer};
+use rdma_core::{BufferPool, Completion, ErrorKind, Failure, Result, TakeBuffer, Work};
 use tokio::task::coop::cooperative;
 
+use crate::budget::poll_budgeted;
 use crate::queue::post_receives;
 use crate::shared_receives::Member;
 
@@ -51,27 +52,53 @@ impl Receiver {
                 return Ok(cooperative(member.inbox.recv()).await?.and_then(extract));
             }
         };
-        let (mut next_buffer, mut next) = (pool.take(), pin!(cooperative(self.pair.recv())));
-        poll_fn(|cx| {
-            let polled = next.as_mut().poll(cx).map(|received| match received {
-                Ok(completion) => Ok(extract(completion)),
-                Err(failure) if failure.kind() == ErrorKind::Disconnected => Ok(None),
-                Err(failure) => Err(failure.into()),
-            });
-            let refilled = match repost {
-                Repost::AtOnce => self.refill(&mut next_buffer, cx),
-                Repost::InChains => self.refill_in_chains(&mut next_buffer, cx),
-            };
-            match refilled {
-                // A failure to get a buffer matters only if no receive is left posted, since no
-                // message could then arrive.
-                Err(error) if polled.is_pending() && self.pair.receive_room() == self.depth => {
-                    Poll::Ready(Err(error))
-                }
-                _ => polled,
+        let (mut next_buffer, mut next) = (pool.take(), self.pair.recv());
+        poll_fn(|cx| self.poll_own(&mut next, &mut next_buffer, repost, &extract, cx)).await
+    }
+
+    /// Does what one poll of [`recv`](Self::recv) does, if a message has arrived on the connection's
+    /// own queue. Otherwise it is pending, and may have arranged no wake-up.
+    #[inline(always)]
+    pub fn try_recv<T>(
+        &self,
+        repost: Repost,
+        extract: impl Fn(Completion) -> Option<T>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<T>>> {
+        match &self.source {
+            Source::Own(pool) if self.pair.finished_receives() > 0 => {
+                self.poll_own(&mut self.pair.recv(), &mut pool.take(), repost, &extract, cx)
             }
-        })
-        .await
+            _ => Poll::Pending,
+        }
+    }
+
+    #[inline(always)]
+    fn poll_own<T>(
+        &self,
+        next: &mut (impl Future<Output = Result<Completion, Failure<Work>>> + Unpin),
+        next_buffer: &mut TakeBuffer<'_>,
+        repost: Repost,
+        extract: &impl Fn(Completion) -> Option<T>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<T>>> {
+        let polled = match poll_budgeted(next, cx) {
+            Poll::Ready(Ok(completion)) => Poll::Ready(Ok(extract(completion))),
+            Poll::Ready(Err(failure)) => Poll::Ready(end_with(failure.into()).map(|()| None)),
+            Poll::Pending => Poll::Pending,
+        };
+        let refilled = match repost {
+            Repost::AtOnce => self.refill(next_buffer, cx),
+            Repost::InChains => self.refill_in_chains(next_buffer, cx),
+        };
+        match refilled {
+            // A failure to get a buffer matters only if no receive is left posted, since no
+            // message could then arrive.
+            Err(error) if polled.is_pending() && self.pair.receive_room() == self.depth => {
+                Poll::Ready(Err(error))
+            }
+            _ => polled,
+        }
     }
 
     /// Whether no message can be received until the user drops one.
@@ -95,7 +122,7 @@ impl Receiver {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn refill_in_chains(
         &self,
         next_buffer: &mut TakeBuffer<'_>,
@@ -106,7 +133,12 @@ impl Receiver {
         if room < (self.depth / 2).min(LONGEST_CHAIN) && self.pair.finished_receives() > 0 {
             return Ok(());
         }
-        if room < 2 {
+        self.post_chain(next_buffer, cx)
+    }
+
+    #[inline(never)]
+    fn post_chain(&self, next_buffer: &mut TakeBuffer<'_>, cx: &mut Context<'_>) -> Result<()> {
+        if self.pair.receive_room() < 2 {
             return self.refill(next_buffer, cx);
         }
         post_receives(next_buffer, cx, |all| self.pair.post_recv_all(all))
@@ -120,4 +152,10 @@ impl Receiver {
         let is_harmless = error.kind() == ErrorKind::WouldBlock || self.pair.error().is_some();
         if is_harmless { Ok(()) } else { Err(error) }
     }
+}
+
+/// A disconnect is the clean end of the messages.
+#[cold]
+fn end_with(cause: rdma_core::Error) -> Result<()> {
+    if cause.kind() == ErrorKind::Disconnected { Ok(()) } else { Err(cause) }
 }

@@ -31,6 +31,8 @@ pub struct RecvHalf {
     connection: Arc<Connection>,
     /// This never ends. It is boxed once, and holds each wait in turn.
     receives: Pin<Box<dyn Stream<Item = Result<Option<Completion>>> + Send + Sync>>,
+    /// Whether `receives` is in the middle of a wait.
+    is_waiting: bool,
     has_ended: bool,
 }
 
@@ -39,7 +41,7 @@ impl RecvHalf {
         let receives = futures::stream::unfold(connection.clone(), |connection| async move {
             Some((connection.recv_with(Repost::InChains, Some).await, connection))
         });
-        Self { connection, receives: Box::pin(receives), has_ended: false }
+        Self { connection, receives: Box::pin(receives), is_waiting: false, has_ended: false }
     }
 
     /// The connection, for its addresses, counters and queue pair, and to close it.
@@ -49,7 +51,7 @@ impl RecvHalf {
 
     /// Waits for the next message, with the results and cancel safety of [`Connection::recv`].
     pub async fn recv(&mut self) -> Result<Option<Buffer>> {
-        Ok(poll_fn(|cx| self.poll_recv_completion(cx)).await?.and_then(Completion::into_buffer))
+        poll_fn(|cx| self.poll_with(Completion::into_buffer, cx)).await
     }
 
     /// Polls for the next message, with the results of [`Connection::recv_completion`].
@@ -58,7 +60,31 @@ impl RecvHalf {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Option<Completion>>> {
-        self.receives.poll_next_unpin(cx).map(|received| received.unwrap_or(Ok(None)))
+        self.poll_with(Some, cx)
+    }
+
+    /// A message that has arrived already is taken without the boxed future.
+    #[inline(always)]
+    fn poll_with<T>(
+        &mut self,
+        extract: impl Fn(Completion) -> Option<T>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Option<T>>> {
+        let Connection { demultiplexer, receiver, .. } = &*self.connection;
+        if !self.is_waiting
+            && demultiplexer.is_none()
+            && let Poll::Ready(received) = receiver.try_recv(Repost::InChains, &extract, cx)
+        {
+            return Poll::Ready(received);
+        }
+        self.poll_boxed(cx).map_ok(|message| message.and_then(extract))
+    }
+
+    #[inline(never)]
+    fn poll_boxed(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Completion>>> {
+        let polled = self.receives.poll_next_unpin(cx);
+        self.is_waiting = polled.is_pending();
+        polled.map(|received| received.unwrap_or(Ok(None)))
     }
 }
 
@@ -70,8 +96,7 @@ impl Stream for RecvHalf {
         if self.has_ended {
             return Poll::Ready(None);
         }
-        let received = ready!(self.poll_recv_completion(cx));
-        let item = received.map(|message| message.and_then(Completion::into_buffer)).transpose();
+        let item = ready!(self.poll_with(Completion::into_buffer, cx)).transpose();
         self.has_ended = !matches!(item, Some(Ok(_)));
         Poll::Ready(item)
     }

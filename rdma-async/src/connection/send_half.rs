@@ -72,7 +72,7 @@ impl SendHalf {
     /// Like [`Connection::buffer`], with the same errors and cancel safety. If it has to wait, it
     /// flushes first, since queued messages hold buffers.
     pub async fn buffer(&mut self) -> Result<Buffer> {
-        if let Some(buffer) = self.connection.outgoing.take().now_or_never() {
+        if let Some(buffer) = self.connection.outgoing.try_take() {
             return buffer;
         }
         self.flush().await?;
@@ -83,10 +83,13 @@ impl SendHalf {
     /// the errors and cancel safety of both steps.
     pub async fn feed_slice(&mut self, bytes: &[u8]) -> Result<()> {
         self.check(bytes.len())?;
-        poll_fn(|cx| self.poll_ready_unpin(cx)).await?;
-        let mut message = self.buffer().await?;
+        poll_fn(|cx| Pin::new(&mut *self).poll_ready(cx)).await?;
+        let mut message = match self.connection.outgoing.try_take() {
+            Some(buffer) => buffer?,
+            None => self.buffer().await?,
+        };
         message.copy_from(bytes)?;
-        self.start_send_unpin(message)
+        Pin::new(self).start_send(message)
     }
 
     /// Like [`feed_slice`](Self::feed_slice), with the same errors and cancel safety, but flushes.
@@ -135,10 +138,10 @@ impl Sink<Buffer> for SendHalf {
         Poll::Ready(readiness)
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_send(mut self: Pin<&mut Self>, message: Buffer) -> Result<()> {
         self.check(message.len())?;
-        self.requests.start_send_unpin(Request::send(message))
+        Pin::new(&mut self.requests).start_send(Request::send(message))
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use tokio::task::coop::cooperative;
 
 use super::wrapper::{Returned, fn_execute, impl_deref, returning_buffer};
 use super::{CompletionQueue, Pipeline, default_queues};
+use crate::budget::Budgeted;
 
 /// A reliable connection (RC) queue pair. Clones refer to the same queue pair, and any number of
 /// tasks may await operations on it at once.
@@ -279,7 +280,7 @@ impl QueuePair {
     /// future.
     #[inline]
     pub fn recv(&self) -> impl Future<Output = Result<Completion, Failure<Work>>> + Send {
-        cooperative(self.pair.recv())
+        Budgeted(self.pair.recv(), std::convert::identity)
     }
 }
 

@@ -4,9 +4,9 @@
 //! [`CompletionQueue`](super::CompletionQueue), which keeps that queue's driver task running, and
 //! makes each operation spend tokio's cooperative budget.
 
-use futures::FutureExt;
-use rdma_core::{Buffer, Failure, Operation, Result, Work};
-use tokio::task::coop::cooperative;
+use rdma_core::{Buffer, Completion, Failure, Operation, Result, Work};
+
+use crate::budget::Budgeted;
 
 /// Implements `Deref` from a wrapper to one of its fields.
 macro_rules! impl_deref {
@@ -43,7 +43,7 @@ macro_rules! fn_execute {
             &self,
             work: W,
         ) -> impl Future<Output = Result<rdma_core::Completion, Failure<Work>>> + Send + use<'_, W> {
-            tokio::task::coop::cooperative(self.pair.execute(work))
+            $crate::budget::Budgeted(self.pair.execute(work), std::convert::identity)
         }
     };
 }
@@ -56,8 +56,12 @@ pub(crate) type Returned = Result<Buffer, Failure<Buffer>>;
 /// Awaits an operation whose work is one request with one buffer, and returns that buffer.
 #[inline]
 pub(crate) fn returning_buffer(operation: Operation<'_>) -> impl Future<Output = Returned> + Send {
-    cooperative(operation).map(|result| match result {
-        Ok(completion) => Ok(completion.into_buffer().expect("the request had a buffer")),
-        Err(failure) => Err(failure.and_then(Work::into_buffer)),
-    })
+    Budgeted(
+        operation,
+        #[inline(always)]
+        |result: Result<Completion, Failure<Work>>| match result {
+            Ok(completion) => Ok(completion.into_buffer().expect("the request had a buffer")),
+            Err(failure) => Err(failure.and_then(Work::into_buffer)),
+        },
+    )
 }
