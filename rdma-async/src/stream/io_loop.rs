@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 
-use futures::FutureExt;
-use rdma_core::{Buffer, Buffers, Completion, Error, ErrorKind, Operation, Request, Result};
+use futures::StreamExt;
+use rdma_core::{Buffer, Buffers, Completion, Error, ErrorKind, Pipeline, Request, Result};
 
 use super::chunk_queue::{Consumer, Producer};
 use super::flow_control::FlowControl;
@@ -32,8 +32,11 @@ pub(super) struct IoLoop {
     last_credits: Option<Header>,
 }
 
-/// The sends in progress, in order. Only the last can still be waiting for space in the send queue.
-type InFlight<'a> = VecDeque<(Kind, Operation<'a>)>;
+/// The sends in progress, and the kind of each. Those that were ready together share a doorbell.
+struct InFlight<'a> {
+    sends: Pipeline<'a>,
+    kinds: VecDeque<Kind>,
+}
 
 impl IoLoop {
     pub fn new(
@@ -58,7 +61,8 @@ impl IoLoop {
     /// Sends and receives until the stream has ended or the connection has failed, and returns the
     /// cause.
     async fn exchange(&mut self, shared: &Shared) -> Error {
-        let mut in_flight = InFlight::new();
+        let mut in_flight =
+            InFlight { sends: shared.connection.as_ref().pipeline(), kinds: VecDeque::new() };
         let mut next = pin!(shared.connection.recv_completion());
         let cause = poll_fn(|cx| {
             // A flush only sends. Polling for receives would make the device send its pending ACK
@@ -87,7 +91,7 @@ impl IoLoop {
                 self.last_credits = self.flow.last_credits();
                 self.send(shared, &mut in_flight, cx);
             }
-            match (in_flight.is_empty() && self.last_credits.is_none(), is_orphaned) {
+            match (in_flight.sends.is_empty() && self.last_credits.is_none(), is_orphaned) {
                 (false, _) => Poll::Pending,
                 (true, false) => Poll::Ready(shutdown_error()),
                 (true, true) => {
@@ -143,34 +147,27 @@ impl IoLoop {
         self.freed = freed;
     }
 
-    fn send<'a>(&mut self, shared: &'a Shared, in_flight: &mut InFlight<'a>, cx: &mut Context<'_>) {
-        let pair: &rdma_core::QueuePair = shared.connection.queue_pair();
-        // Reap once, before the loop. Reaping polls the device, so doing it between posts would
-        // send each message by itself instead of in a batch.
-        self.reap(in_flight, cx);
+    fn send(&mut self, shared: &Shared, in_flight: &mut InFlight<'_>, cx: &mut Context<'_>) {
         loop {
-            let unposted = in_flight.back().is_some_and(|(_, send)| !send.is_posted());
-            if !unposted {
-                let posted = self.outgoing.count() + u64::from(self.flow.has_ended());
-                shared.posted.store(posted, Ordering::Relaxed);
-                let message = self.next_message();
-                let needs_credits = !self.flow.may_send_data() && !self.outgoing.is_empty();
-                shared.connection.waits.stream_credits.set(needs_credits.then_some(posted));
-                let Some((header, payload)) = message else { return };
-                let request = Request::send(payload).with_immediate(header.encode());
-                in_flight.push_back((header.kind, pair.execute(request)));
-            }
-            let Some((kind, send)) = in_flight.back_mut() else { return };
-            match send.poll_unpin(cx) {
-                Poll::Ready(result) => {
-                    let kind = *kind;
-                    in_flight.pop_back();
-                    self.reap(in_flight, cx);
-                    self.on_send_complete(kind, result.map(drop).map_err(Error::from));
+            while in_flight.sends.room() > 0
+                && let Some((header, payload)) = self.next_message()
+            {
+                match in_flight.sends.push(Request::send(payload).with_immediate(header.encode())) {
+                    Ok(()) => in_flight.kinds.push_back(header.kind),
+                    Err(failure) => self.on_send_complete(header.kind, Err(failure.into())),
                 }
-                Poll::Pending if send.is_posted() => {}
-                Poll::Pending => return,
             }
+            in_flight.sends.post();
+            let is_blocked = in_flight.sends.room() == 0 || in_flight.sends.unposted() > 0;
+            if !(self.reap(in_flight, cx) && is_blocked) {
+                break;
+            }
+        }
+        if in_flight.sends.unposted() == 0 {
+            let posted = self.outgoing.count() + u64::from(self.flow.has_ended());
+            shared.posted.store(posted, Ordering::Relaxed);
+            let needs_credits = !self.flow.may_send_data() && !self.outgoing.is_empty();
+            shared.connection.waits.stream_credits.set(needs_credits.then_some(posted));
         }
     }
 
@@ -188,13 +185,15 @@ impl IoLoop {
         Some((header, self.hello.take().map(Buffers::from).unwrap_or_default()))
     }
 
-    fn reap(&self, in_flight: &mut InFlight<'_>, cx: &mut Context<'_>) {
-        while let Some((kind, send)) = in_flight.front_mut()
-            && let Poll::Ready(result) = send.poll_unpin(cx)
+    /// Returns whether any send had completed.
+    fn reap(&self, in_flight: &mut InFlight<'_>, cx: &mut Context<'_>) -> bool {
+        let before = in_flight.kinds.len();
+        while let Poll::Ready(Some(result)) = in_flight.sends.poll_next_unpin(cx)
+            && let Some(kind) = in_flight.kinds.pop_front()
         {
-            self.on_send_complete(*kind, result.map(drop).map_err(Error::from));
-            in_flight.pop_front();
+            self.on_send_complete(kind, result.map(drop).map_err(Error::from));
         }
+        in_flight.kinds.len() < before
     }
 
     /// The caller must already have dropped the send's buffer, because the writer that this wakes

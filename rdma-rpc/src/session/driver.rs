@@ -14,7 +14,7 @@ use futures::{FutureExt, StreamExt};
 use rdma_async::{Error, ErrorKind, Request, Result};
 
 use super::budget::Totals;
-use super::messages::{Greeted, Sender, peer_closed};
+use super::messages::{FRAMES_PER_MESSAGE, Greeted, Sender, peer_closed};
 use super::offer::Offer;
 use super::shared::{Command, Shared};
 use crate::metrics::Metrics;
@@ -107,7 +107,7 @@ impl<C> Session<C> {
     /// Carries calls until the role has finished, or the connection fails.
     pub async fn run<R: Role<Call = C>>(&mut self, greeted: Greeted, role: &mut R) -> Result<()> {
         let mut sender = Sender::new(&greeted);
-        let mut stall_check = pin!(None);
+        let (mut stall_check, mut frames) = (pin!(None), 0);
         loop {
             let mut next = pin!(greeted.connection.recv());
             let message = poll_fn(|cx| {
@@ -125,16 +125,24 @@ impl<C> Session<C> {
                 Poll::Pending
             });
             let Some(message) = message.await? else { return Ok(()) };
-            self.on_message(role, &message)?;
+            frames += self.on_message(role, &message)?.max(1);
             drop(message);
-            // Let the message's handlers or callers run first. What they have to say then leaves
-            // while the next message waits, and takes this one's acknowledgement with it.
+            // Messages with few frames are taken together, so that their answers share a doorbell.
+            if frames < FRAMES_PER_MESSAGE && self.shared.pair.finished_receives() > 0 {
+                continue;
+            }
+            frames = 0;
+            // Let the messages' handlers or callers run first. What they have to say then leaves
+            // while the next message waits, and takes the acknowledgements with it.
             tokio::task::yield_now().await;
         }
     }
 
-    fn on_message<R: Role<Call = C>>(&mut self, role: &mut R, mut message: &[u8]) -> Result<()> {
+    /// Returns the number of frames.
+    fn on_message<R: Role<Call = C>>(&mut self, role: &mut R, mut message: &[u8]) -> Result<usize> {
+        let mut frames = 0;
         while !message.is_empty() {
+            frames += 1;
             match Frame::parse(&mut message)? {
                 Frame::Release { id } => {
                     self.calls.release(id, R::SIDE)?;
@@ -144,7 +152,7 @@ impl<C> Session<C> {
                 frame => role.on_frame(self, frame)?,
             }
         }
-        Ok(())
+        Ok(frames)
     }
 
     /// Gathers frames and sends them. It is ready when the role has finished.

@@ -5,21 +5,21 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use futures::FutureExt;
+use futures::{FutureExt, StreamExt};
 use rdma_async::{Buffer, Connection, Error, ErrorKind, Request, Result};
-use rdma_core::Operation;
+use rdma_core::Pipeline;
 
 use crate::limits::CallLimits;
 use crate::protocol::{Frame, Hello, Side};
 use crate::time::real_timeout;
 
 /// How many messages can be waiting for their acknowledgements. Meanwhile frames gather, to leave
-/// together.
-const MESSAGES_IN_FLIGHT: usize = 16;
+/// together. Under load, half of this number share a doorbell.
+const MESSAGES_IN_FLIGHT: usize = 32;
 
 /// If all waiting calls went in one message, the two ends would take turns to work on them. With
 /// this limit, one end works on some while the other works on the rest.
-const FRAMES_PER_MESSAGE: usize = 32;
+pub(super) const FRAMES_PER_MESSAGE: usize = 32;
 
 /// A connection whose ends have agreed on their limits.
 pub(crate) struct Greeted {
@@ -66,19 +66,23 @@ pub(super) fn peer_closed() -> Error {
     Error::new(ErrorKind::Disconnected, "the peer closed the connection")
 }
 
-/// Sends messages in order, several at a time.
+/// Sends messages in order. Those that are ready together share a doorbell.
 pub(super) struct Sender<'a> {
     connection: &'a Connection,
     max_message_size: usize,
-    /// In the order of posting. Only the last can still be waiting for room in the send queue.
-    in_flight: VecDeque<Operation<'a>>,
+    in_flight: Pipeline<'a>,
     acknowledged: u64,
 }
 
 impl<'a> Sender<'a> {
     pub fn new(Greeted { connection, agreed }: &'a Greeted) -> Self {
         let max_message_size = agreed.max_message_size;
-        Self { connection, max_message_size, in_flight: VecDeque::new(), acknowledged: 0 }
+        Self {
+            connection,
+            max_message_size,
+            in_flight: rdma_core::QueuePair::pipeline(connection.queue_pair()),
+            acknowledged: 0,
+        }
     }
 
     /// The number of the oldest message that the peer has not taken, if there is one.
@@ -92,31 +96,28 @@ impl<'a> Sender<'a> {
         frames: &mut VecDeque<Frame<Bytes>>,
         cx: &mut Context<'_>,
     ) -> Result<()> {
-        self.post_newest(cx)?;
-        while !frames.is_empty() && self.in_flight.back().is_none_or(Operation::is_posted) {
-            let has_room = self.in_flight.len() < MESSAGES_IN_FLIGHT;
+        loop {
+            while !frames.is_empty()
+                && self.in_flight.len() < MESSAGES_IN_FLIGHT
+                && self.in_flight.room() > 0
+                && let Some(buffer) = self.connection.buffer().now_or_never()
+            {
+                self.in_flight.push(Request::send(self.pack(frames, buffer?)?))?;
+            }
+            self.in_flight.post();
             // Only messages in flight hold buffers, so without one there is a message to wait for.
-            match has_room.then(|| self.connection.buffer().now_or_never()).flatten() {
-                Some(buffer) => {
-                    let request = Request::send(self.pack(frames, buffer?)?);
-                    self.in_flight.push_back(self.connection.as_ref().execute(request));
-                    self.post_newest(cx)?;
-                }
-                None if self.take_acknowledged(cx)? => {}
-                None => break,
+            let is_done = frames.is_empty() && self.in_flight.unposted() == 0;
+            if is_done || !self.take_acknowledged(cx)? {
+                return Ok(());
             }
         }
-        Ok(())
     }
 
     /// Frees the messages that the peer has taken, and returns whether there were any. This can
     /// poll the completion queue, so it is best left until there is nothing else to do.
     pub fn take_acknowledged(&mut self, cx: &mut Context<'_>) -> Result<bool> {
         let before = self.acknowledged;
-        while let Some(oldest) = self.in_flight.front_mut().filter(|it| it.is_posted())
-            && let Poll::Ready(sent) = oldest.poll_unpin(cx)
-        {
-            self.in_flight.pop_front();
+        while let Poll::Ready(Some(sent)) = self.in_flight.poll_next_unpin(cx) {
             self.acknowledged += 1;
             sent?;
         }
@@ -134,16 +135,5 @@ impl<'a> Sender<'a> {
             frames.pop_front();
         }
         Ok(message)
-    }
-
-    fn post_newest(&mut self, cx: &mut Context<'_>) -> Result<()> {
-        if let Some(newest) = self.in_flight.back_mut().filter(|it| !it.is_posted())
-            && let Poll::Ready(sent) = newest.poll_unpin(cx)
-        {
-            self.in_flight.pop_back();
-            self.acknowledged += 1;
-            sent?;
-        }
-        Ok(())
     }
 }

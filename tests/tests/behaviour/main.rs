@@ -7,6 +7,7 @@ mod connecting;
 mod counters;
 mod counting;
 mod datagrams;
+mod doorbells;
 mod endings;
 mod fields;
 mod grants;

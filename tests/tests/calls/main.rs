@@ -4,6 +4,7 @@ mod bad_peers;
 mod bodies;
 mod cancelling;
 mod crowd;
+mod doorbells;
 mod fixture;
 mod limits;
 mod restarts;
