@@ -109,13 +109,13 @@ pub use rails::{Peer, PeerGrant, PeerListener, PeerOptions, RailEvent, RailStatu
 pub use rdma_core::resolve::NextHop;
 pub use rdma_core::{
     Access, AddressHandle, AsQueuePair, Buffer, BufferPool, Buffers, Capabilities, Clock,
-    Completion, CompletionQueueOptions, Counters, Datagram, DatagramAddress, DatagramOptions,
-    Device, DeviceChoice, DeviceEvent, Drops, Endpoint, Error, ErrorKind, ExposedMemory, Failure,
-    Fields, ForeignMemory, FrameOptions, Gid, GidEntry, GidKind, Grant, Guid, HugePages, Lid,
-    Limits, LinkLayer, LocalMemory, Mac, Mapping, Mtu, Page, Path, Port, PortState, Progress,
-    ProtectionDomain, Provider, QueuePairOptions, ReadOnly, RemoteMemory, RemoteRegion, Request,
-    RequestKind, Result, RunningTransfer, SizeClassPool, Status, Storage, Tagged, TakeBuffer,
-    Timestamp, Transfer, VlanTag, Wait, Work,
+    Completion, CompletionQueueOptions, Counters, DataPath, Datagram, DatagramAddress,
+    DatagramOptions, Device, DeviceChoice, DeviceEvent, Drops, Endpoint, Error, ErrorKind,
+    ExposedMemory, Failure, Fields, ForeignMemory, FrameOptions, Gid, GidEntry, GidKind, Grant,
+    Guid, HugePages, Lid, Limits, LinkLayer, LocalMemory, Mac, Mapping, Mtu, Page, Path, Port,
+    PortState, Progress, ProtectionDomain, Provider, QueuePairOptions, ReadOnly, RemoteMemory,
+    RemoteRegion, Request, RequestKind, Result, RunningTransfer, SharedMemory, SizeClassPool,
+    Status, Storage, Tagged, TakeBuffer, Timestamp, Transfer, VlanTag, Wait, Work,
 };
 pub use resolve::Resolver;
 #[cfg(feature = "tonic")]

@@ -92,12 +92,17 @@ pub fn engine(input: &[u8]) {
     crate::transport::fuzzing::run(input);
 }
 
+/// A link through shared memory, on whose pages the peer scribbles.
+pub fn shared_memory(input: &[u8]) {
+    crate::transport::shm::fuzzing::run(input);
+}
+
 #[test]
 fn random_input_breaks_nothing() {
     let mut rng = fastrand::Rng::with_seed(0);
     for _ in 0..300 {
         // Mostly small values, which name the valid opcodes and the expected sequence numbers.
         let input: Vec<_> = (0..rng.usize(..600)).map(|_| rng.u8(..) >> rng.u8(..8)).collect();
-        [roce, cm, addresses, engine].iter().for_each(|target| target(&input));
+        [roce, cm, addresses, engine, shared_memory].iter().for_each(|target| target(&input));
     }
 }

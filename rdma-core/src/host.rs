@@ -79,6 +79,12 @@ impl RouteProbe {
     }
 }
 
+/// Whether `address` is this host's. For such a one the kernel's route starts where it ends.
+pub(crate) fn is_own(address: SocketAddr) -> bool {
+    let starts_there = |route: RouteProbe| route.local.ip() == address.ip();
+    address.ip().is_loopback() || RouteProbe::with_source(None, address).is_ok_and(starts_there)
+}
+
 /// A number that a peer cannot guess.
 pub(crate) fn random() -> Result<u64> {
     let mut bytes = [0; 8];

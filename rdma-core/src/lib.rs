@@ -91,8 +91,8 @@ pub use address::{DatagramAddress, Endpoint, Gid, Guid, Lid, LinkLayer, Mac, Mtu
 pub use buffer::{Access, Buffer, Buffers, RemoteMemory, RemoteRegion};
 pub use datagram::{Datagram, DatagramPair};
 pub use description::{
-    Capabilities, Counters, DeviceEvent, Drops, GidEntry, GidKind, Limits, Port, PortState,
-    Provider,
+    Capabilities, Counters, DataPath, DeviceEvent, Drops, GidEntry, GidKind, Limits, Port,
+    PortState, Provider,
 };
 pub use device::{Clock, Device, DeviceChoice, DeviceEvents};
 pub use error::{Error, ErrorKind, Result};
@@ -101,7 +101,7 @@ pub use memory::{
     Affinity, BufferPool, BufferQuota, ExposedMemory, ForeignMemory, HugePages, LocalMemory,
     Mapping, ProtectionDomain, QuotaPermit, ReadOnly, SizeClassPool, Storage, TakeBuffer,
 };
-pub use options::{DatagramOptions, FrameOptions, QueuePairOptions};
+pub use options::{DatagramOptions, FrameOptions, QueuePairOptions, SharedMemory};
 pub use queue::{
     CompletionChannel, CompletionQueue, CompletionQueueOptions, Operation, Pipeline, QueuePair,
     ReceiveQueue, RequestSink, SharedReceiveQueue, Tagged, Turn, Wait,

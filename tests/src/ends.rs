@@ -2,6 +2,7 @@
 //!
 //! With `RDMA_TEST_LISTEN=IP` a process runs only the servers, and with `RDMA_TEST_CONNECT=IP`
 //! only the clients. Both must run the same cases in the same order, one at a time.
+//! `RDMA_TEST_PATH` names the data path that the clients must find themselves on.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, SocketAddr};
@@ -23,7 +24,13 @@ pub fn two_ended(
             server(listener.accept().await.unwrap()).await;
         });
     } else if let Some(address) = meeting_point("RDMA_TEST_CONNECT") {
-        run(async { client(connect_once_listening(address, options).await).await });
+        run(async {
+            let connection = connect_once_listening(address, options).await;
+            if let Ok(expected) = std::env::var("RDMA_TEST_PATH") {
+                assert_eq!(connection.data_path().to_string(), expected);
+            }
+            client(connection).await;
+        });
     } else {
         on_both_runtimes(async || {
             let (near, far) = connections(options).await;

@@ -37,6 +37,7 @@ mod manual {
         resolution: "../../docs/resolution.md",
         vnic: "../../docs/vnic.md",
         queues: "../../docs/queues.md",
+        shared_memory: "../../docs/shared-memory.md",
         streams: "../../docs/streams.md",
     }
 }

@@ -31,10 +31,9 @@ pub struct Usage {
 }
 
 impl Peer {
-    /// Starts `program`, with the timers that its connections get.
-    pub fn start(program: &str, keep_alive: Duration, peer_timeout: Duration) -> Self {
+    /// Runs `command`, with the timers that its connections get.
+    pub fn start(command: &mut Command, keep_alive: Duration, peer_timeout: Duration) -> Self {
         // The C library's further arenas, and the stacks that it caches, would count as mapped.
-        let mut command = Command::new(program);
         let tunables = "glibc.malloc.arena_max=1:glibc.pthread.stack_cache_size=0";
         command.env("GLIBC_TUNABLES", tunables).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
@@ -84,7 +83,7 @@ impl Peer {
         let heap = self.report()["heap"].as_u64().unwrap() as usize;
         let descriptors = self.descriptors();
         let status = self.threads().next().unwrap();
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.child.id())).unwrap();
+        let maps = std::fs::read_to_string(self.proc("maps")).unwrap();
         let len = |mapping: &str| {
             let mut bounds =
                 mapping.split(['-', ' ']).flat_map(|hex| usize::from_str_radix(hex, 16));
@@ -100,9 +99,19 @@ impl Peer {
         self.entries("fd").count()
     }
 
+    /// The bytes of links through shared memory that are in its page tables.
+    pub fn shared_memory(&self) -> usize {
+        field(&self.threads().next().unwrap(), "RssShmem:") << 10
+    }
+
     /// How often its threads have gone to sleep.
     pub fn sleeps(&self) -> usize {
         self.threads().map(|status| field(&status, "\nvoluntary_ctxt_switches:")).sum()
+    }
+
+    /// The path of one of its entries in /proc.
+    pub fn proc(&self, entry: &str) -> String {
+        format!("/proc/{}/{entry}", self.child.id())
     }
 
     fn report(&mut self) -> Value {
@@ -110,7 +119,7 @@ impl Peer {
     }
 
     fn entries(&self, folder: &str) -> impl Iterator<Item = std::fs::DirEntry> {
-        std::fs::read_dir(format!("/proc/{}/{folder}", self.child.id())).unwrap().flatten()
+        std::fs::read_dir(self.proc(folder)).unwrap().flatten()
     }
 
     /// The status of each.

@@ -6,7 +6,8 @@ use std::task::{Context, Wake, Waker};
 
 use rdma_async::vnic::{CarrierOptions, DatagramCarrier, ExtendedLid, Peers, PortConfig, Vnic};
 use rdma_async::{
-    Buffers, Connection, Device, ErrorKind, Listener, RemoteRegion, Request, WriteCounter,
+    Buffers, Connection, DataPath, Device, ErrorKind, Listener, ProtectionDomain, QueuePair,
+    QueuePairOptions, RemoteRegion, Request, WriteCounter,
 };
 use rdma_tests::*;
 
@@ -87,5 +88,56 @@ fn a_waker_that_panics_does_not_stop_a_write_counter() {
             near.queue_pair().execute(write.with_immediate(value)).await.unwrap();
         }
         counter.wait(2, 1).await.unwrap();
+    });
+}
+
+#[test]
+fn a_successor_takes_calls_while_the_old_server_drains() {
+    run(async {
+        let (service, old) = (tower::service_fn(calls::handle), listener(&options()).await);
+        let (address, (stop, stopped)) = (old.local_addr(), tokio::sync::oneshot::channel::<()>());
+        let old = rdma_rpc::serve(old, service).with_graceful_shutdown(stopped);
+        let (old, client) = (tokio::spawn(old.into_future()), rdma_rpc::Client::new(address));
+        let unread = client.call(calls::ECHO, pattern(1, 50_000)).incoming().await.unwrap();
+        drop(stop);
+        let successor = loop {
+            match Listener::bind_with(address, &options()).await {
+                Err(error) if error.kind() == ErrorKind::AddressInUse => {
+                    tokio::task::yield_now().await
+                }
+                listener => break rdma_rpc::serve(listener.unwrap(), service),
+            }
+        };
+        let metrics = successor.metrics();
+        tokio::spawn(successor.into_future());
+        while metrics.calls() == 0 {
+            client.call(calls::ECHO, ()).await.unwrap();
+        }
+        assert!(!old.is_finished());
+        assert!(unread.bytes().await.unwrap() == pattern(1, 50_000));
+        old.await.unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_stranger_that_knows_only_the_rendezvous_and_the_number_gets_no_channel() {
+    run(async {
+        let domain = ProtectionDomain::new(&device()).unwrap();
+        let [target, peer, stranger] =
+            [(); 3].map(|()| QueuePair::new(&domain, &QueuePairOptions::new()).unwrap());
+        let [line, peer_line, _] = [&target, &peer, &stranger].map(|it| it.endpoint().unwrap());
+        let guess = |field: &str| match field.strip_prefix("psn=") {
+            Some(psn) => format!("psn={}", psn.parse::<u32>().unwrap() ^ 1),
+            None => field.to_owned(),
+        };
+        let guessed = Vec::from_iter(line.to_string().split(',').map(guess)).join(",");
+        stranger.connect(&guessed.parse().unwrap()).unwrap();
+        while stranger.data_path().is_none() {
+            tokio::task::yield_now().await;
+        }
+        target.connect(&peer_line).unwrap();
+        peer.connect(&line).unwrap();
+        let paths = [&target, &peer, &stranger].map(|it| it.data_path().unwrap());
+        assert_eq!(paths, [DataPath::SharedMemory, DataPath::SharedMemory, DataPath::Udp]);
     });
 }

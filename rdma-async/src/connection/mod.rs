@@ -27,8 +27,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::future::{Either, select};
 use rdma_core::{
-    Buffer, Completion, Counters, Device, Error, ErrorKind, Failure, ProtectionDomain, Request,
-    Result,
+    Buffer, Completion, Counters, DataPath, Device, Error, ErrorKind, Failure, ProtectionDomain,
+    Request, Result,
 };
 use tokio::net::ToSocketAddrs;
 
@@ -418,6 +418,13 @@ impl Connection {
     /// The device that the connection is on.
     pub fn device(&self) -> &Device {
         self.domain().device()
+    }
+
+    /// What carries the connection's traffic: an adapter, UDP, or memory that is shared with a peer
+    /// on this host.
+    pub fn data_path(&self) -> DataPath {
+        // It is undecided only while a peer that cannot use shared memory has yet to say so.
+        self.pair.data_path().unwrap_or(DataPath::Udp)
     }
 
     /// A snapshot of the connection's counters.

@@ -4,7 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_core::{DeviceChoice, Error, ErrorKind, ProtectionDomain, QueuePairOptions, Result, Wait};
+use rdma_core::{
+    DeviceChoice, Error, ErrorKind, ProtectionDomain, QueuePairOptions, Result, SharedMemory, Wait,
+};
 
 use crate::queue::CompletionQueue;
 use crate::shared_receives::SharedReceives;
@@ -208,6 +210,8 @@ impl ConnectionOptions {
         rnr_timer: Duration,
         /// See [`QueuePairOptions::read_depth`].
         read_depth: u8,
+        /// See [`QueuePairOptions::shared_memory`].
+        shared_memory: SharedMemory,
     }
 
     /// Bytes for the peer's [`private_data`](crate::Connection::private_data): at most 56 when

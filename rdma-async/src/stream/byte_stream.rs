@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use rdma_core::{BufferPool, Counters, Device, Error, ErrorKind, Result};
+use rdma_core::{BufferPool, Counters, DataPath, Device, Error, ErrorKind, Result};
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::ToSocketAddrs;
 
@@ -152,6 +152,11 @@ impl ByteStream {
     /// The device that the stream is on.
     pub fn device(&self) -> &Device {
         self.connection().device()
+    }
+
+    /// What carries the stream: an adapter, UDP, or memory that is shared with a peer on this host.
+    pub fn data_path(&self) -> DataPath {
+        self.connection().data_path()
     }
 
     /// A snapshot of the underlying connection's counters. They include the stream's control

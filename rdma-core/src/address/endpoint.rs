@@ -1,6 +1,7 @@
 //! What two queue pairs exchange to connect by hand.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::str::FromStr;
 
 use super::line::{Line, serde_as_text};
@@ -21,7 +22,8 @@ const FORMAT: &str = "rdma1";
 /// ```
 ///
 /// `psn` is the first sequence number that the queue pair sends, and `reads` how many READs it
-/// serves at once. An embedded queue pair adds `udp`, its port. Unknown keys are ignored.
+/// serves at once. An embedded queue pair adds `udp`, its port, and `shm`, by which a peer on the
+/// same host finds it. Unknown keys are ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub(crate) number: u32,
@@ -31,6 +33,7 @@ pub struct Endpoint {
     pub(crate) mtu: Mtu,
     pub(crate) reads: u8,
     pub(crate) udp_port: Option<u16>,
+    pub(crate) rendezvous: Option<NonZeroU32>,
     pub(crate) link_layer: LinkLayer,
     pub(crate) path: Path,
 }
@@ -103,6 +106,9 @@ impl fmt::Display for Endpoint {
         if let Some(port) = self.udp_port {
             write!(f, ",udp={port}")?;
         }
+        if let Some(rendezvous) = self.rendezvous {
+            write!(f, ",shm={rendezvous}")?;
+        }
         // The link layer comes last. Unlike a number it does not parse when cut short, so a line
         // that was truncated is noticed.
         write!(f, ",link={}", self.link_layer)
@@ -125,6 +131,7 @@ impl FromStr for Endpoint {
             })?,
             reads: fields.get("reads", |text| text.parse().ok())?,
             udp_port: fields.udp_port()?,
+            rendezvous: fields.optional("shm", |text| text.parse().ok())?,
             link_layer: fields.link_layer()?,
             path: Path::default(),
         })
@@ -137,8 +144,7 @@ serde_as_text!(Endpoint);
 mod tests {
     use super::*;
 
-    const EMBEDDED: &str =
-        "rdma1,qp=17,psn=9,gid=::ffff:127.0.0.1,lid=0,mtu=4096,reads=16,udp=40000,link=ethernet";
+    const EMBEDDED: &str = "rdma1,qp=17,psn=9,gid=::ffff:127.0.0.1,lid=0,mtu=4096,reads=16,udp=40000,shm=7,link=ethernet";
     const INFINIBAND: &str = "rdma1,qp=2,psn=0,gid=fe80::1,lid=7,mtu=2048,reads=4,link=infiniband";
 
     fn parse(text: &str) -> Endpoint {
@@ -167,6 +173,7 @@ mod tests {
             ("qp=17", "qp=16777216", "`qp`"),
             ("mtu=4096", "mtu=1500", "`mtu`"),
             ("udp=40000", "udp=0", "`udp`"),
+            ("shm=7", "shm=x", "`shm`"),
             ("psn=9", "psn=9,psn=8", "twice"),
         ] {
             let error = EMBEDDED.replace(good, bad).parse::<Endpoint>().unwrap_err();

@@ -44,9 +44,16 @@ impl<'a> Line<'a> {
         self.get(key, |text| text.parse().ok().filter(|&number| number < 1 << 24))
     }
 
+    pub fn optional<T>(
+        &self,
+        key: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.fields.contains_key(key).then(|| self.get(key, parse)).transpose()
+    }
+
     pub fn udp_port(&self) -> Result<Option<u16>> {
-        let port = || self.get("udp", |text| text.parse().ok().filter(|&port| port != 0));
-        self.fields.contains_key("udp").then(port).transpose()
+        self.optional("udp", |text| text.parse().ok().filter(|&port| port != 0))
     }
 
     pub fn link_layer(&self) -> Result<LinkLayer> {

@@ -4,12 +4,14 @@
 
 mod capabilities;
 mod counters;
+mod data_path;
 mod device;
 mod event;
 mod port;
 
 pub use capabilities::Capabilities;
 pub use counters::{Counters, Drops};
+pub use data_path::DataPath;
 pub(crate) use device::DeviceInfo;
 pub use device::{Limits, Provider};
 pub use event::DeviceEvent;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::MAX_SEGMENTS;
+use super::{MAX_SEGMENTS, SharedMemory};
 use crate::address::Gid;
 use crate::description::DeviceInfo;
 use crate::error::{Error, Result};
@@ -25,6 +25,7 @@ pub struct QueuePairOptions {
     rnr_retry_count: Option<u8>,
     rnr_timer: Option<Duration>,
     pub(crate) read_depth: Option<u8>,
+    pub(crate) shared_memory: Option<SharedMemory>,
 }
 
 impl Default for QueuePairOptions {
@@ -42,6 +43,7 @@ impl Default for QueuePairOptions {
             rnr_retry_count: None,
             rnr_timer: None,
             read_depth: None,
+            shared_memory: None,
         }
     }
 }
@@ -160,6 +162,15 @@ impl QueuePairOptions {
         Self { read_depth: Some(read_depth), ..self }
     }
 
+    /// Which peers on this host the embedded provider reaches through shared memory. By default,
+    /// those of the same user. An adapter never does.
+    ///
+    /// A queue pair with a [`traffic_class`](Self::traffic_class) or a limited
+    /// [`rnr_retry_count`](Self::rnr_retry_count) stays on UDP, since those are about packets.
+    pub fn shared_memory(self, shared_memory: SharedMemory) -> Self {
+        Self { shared_memory: Some(shared_memory), ..self }
+    }
+
     /// The room that the queue pair reserves in its completion queue.
     pub fn room(&self) -> usize {
         self.send_depth.saturating_add(self.receive_depth)
@@ -217,6 +228,7 @@ impl QueuePairOptions {
             ("rnr_retry_count", self.rnr_retry_count.is_some()),
             ("rnr_timer", self.rnr_timer.is_some()),
             ("read_depth", self.read_depth.is_some()),
+            ("shared_memory", self.shared_memory.is_some()),
         ];
         given.into_iter().find(|&(_, is_given)| is_given).map_or(Ok(()), |(name, _)| {
             Err(Error::invalid(format!("`{name}` applies only to connected queue pairs")))

@@ -15,7 +15,7 @@ use super::waiter::Waiter;
 use super::work_queues::WorkQueues;
 use crate::address::Endpoint;
 use crate::buffer::{Buffer, Buffers};
-use crate::description::Counters;
+use crate::description::{Counters, DataPath};
 use crate::device::SlotUsage;
 use crate::error::{Error, Result};
 use crate::memory::ProtectionDomain;
@@ -340,6 +340,13 @@ impl QueuePair {
     /// pair has no timer, so this is for the layer that watches its progress.
     pub fn count_stall(&self) {
         self.0.state.stats.stalls.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+    }
+
+    /// What carries the queue pair's traffic. It is `None` until the queue pair has connected, and
+    /// between two embedded ends on one host until both have.
+    pub fn data_path(&self) -> Option<DataPath> {
+        let is_connected = self.0.is_connected.load(std::sync::atomic::Ordering::Acquire);
+        self.0.provider.connected().data_path().filter(|_| is_connected)
     }
 
     /// What the queue pair has done so far. Only the embedded provider tells its retransmissions,

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::script::Script;
 use super::{
     Arrival, DatagramSettings, Engine, Fault, Flow, KeyTable, Packet, PairSettings, Retries,
     SendBatch, SendRequest, SocketBuffers,
@@ -19,36 +20,13 @@ use crate::wire::mad::GSI_Q_KEY;
 use crate::wire::roce::{Aeth, GSI, Header, MASK_24, Operation, Reth, Syndrome, padding};
 use crate::work::{Reason, RequestKind, WorkId};
 
-const MTU: usize = 256;
+const MTU: usize = Script::UNIT;
 const CONNECTED: u32 = 2;
 const DATAGRAMS: u32 = 3;
 /// Sequence numbers soon wrap in both directions.
 const FIRST_PSN: u32 = MASK_24 - 5;
 const DEPTH: usize = 8;
 const FILLING: u8 = 0xa5;
-
-/// The fuzzer's bytes. Zeros follow once they have run out.
-struct Script<'a>(&'a [u8]);
-
-impl Script<'_> {
-    fn byte(&mut self) -> u8 {
-        self.0.split_off_first().copied().unwrap_or(0)
-    }
-
-    fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
-        choices[usize::from(self.byte()) % choices.len()].clone()
-    }
-
-    /// Returns a number that is usually small, or near a multiple of the MTU, or near the maximum.
-    fn number(&mut self) -> u64 {
-        match self.byte() {
-            small @ ..0x80 => small.into(),
-            packets @ ..0xc0 => u64::from(packets & 7) * MTU as u64 + u64::from(packets >> 3 & 7),
-            below @ ..0xe0 => !u64::from(below & 0x1f),
-            _ => u64::from_be_bytes(std::array::from_fn(|_| self.byte())),
-        }
-    }
-}
 
 struct Harness {
     engine: Engine,
@@ -365,5 +343,6 @@ fn offer(guid: u64) -> Offer {
         reads_issued: 1,
         private_data: Vec::new(),
         extensions: Extensions::parse(guid as u32),
+        rendezvous: None,
     }
 }

@@ -21,7 +21,10 @@ mod rc;
 mod receive_queue;
 mod regions;
 mod scatter_gather;
+#[cfg(any(test, fuzzing))]
+mod script;
 mod send_batch;
+pub(crate) mod shm;
 #[cfg(test)]
 mod simulation;
 mod stats;

@@ -40,6 +40,19 @@ impl ReceiveQueue {
         oldest.map(|&(_, list)| self.buffers.scatter(list, offset, bytes)).is_some()
     }
 
+    /// The parts of the oldest receive that hold `len` bytes from `offset` on, if it has room for a
+    /// message of `total` bytes.
+    #[inline]
+    pub(super) fn parts_of_oldest(
+        &self,
+        offset: usize,
+        len: usize,
+        total: usize,
+    ) -> Option<impl Iterator<Item = Span>> {
+        let &(_, list) = self.posted.front().filter(|(_, list)| total <= list.len)?;
+        Some(self.buffers.parts(list, offset, len))
+    }
+
     #[inline]
     pub fn pop(&mut self) -> Option<WorkId> {
         let (id, list) = self.posted.pop_front()?;
@@ -77,7 +90,24 @@ impl SharedReceiveQueue {
 
     /// A handle to the same receives for one queue pair, which can be paused by itself.
     pub fn for_queue_pair(&self) -> Arc<Self> {
-        Arc::new(Self { queue: self.queue.clone(), is_paused: false.into() })
+        Arc::new(self.unpaused())
+    }
+
+    pub(super) fn unpaused(&self) -> Self {
+        Self { queue: self.queue.clone(), is_paused: false.into() }
+    }
+
+    /// A number that all handles to the same receives have in common.
+    pub(super) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.queue).addr()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        lock(&self.queue).as_ref().map_or(0, ReceiveQueue::len)
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.is_paused.load(Ordering::Relaxed)
     }
 
     /// While this handle is paused, it gives no receive.
@@ -91,7 +121,7 @@ impl SharedReceiveQueue {
     }
 
     pub(super) fn move_oldest_to(&self, own: &mut ReceiveQueue) {
-        if !self.is_paused.load(Ordering::Relaxed)
+        if !self.is_paused()
             && let Some(shared) = &mut *lock(&self.queue)
             && let Some(&(id, list)) = shared.posted.front()
         {

@@ -98,6 +98,22 @@ impl KeyTable {
         memory.get(offset, range.len as usize).map(copy)
     }
 
+    /// Carries out an atomic operation on a word in this host's byte order, if its key allows that,
+    /// and returns what the word held.
+    pub(super) fn update_word(
+        &self,
+        key: u32,
+        address: u64,
+        update: impl FnOnce(u64) -> u64,
+    ) -> Option<u64> {
+        let mut original = [0; 8];
+        self.with_range(RemoteRange { key, address, len: 8 }, Access::ATOMIC, |word| {
+            word.read_volatile(&mut original);
+            word.write(&update(u64::from_ne_bytes(original)).to_ne_bytes());
+        })?;
+        Some(u64::from_ne_bytes(original))
+    }
+
     /// Exposes memory in a test, under a key that is neither 0 nor next to another.
     #[cfg(any(test, fuzzing))]
     pub(super) fn expose(&self, memory: Span, access: Access) -> u32 {

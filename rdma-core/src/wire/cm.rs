@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::extensions::{EMBEDDED_GUID_PREFIX, Extensions};
 use super::mad::{MAD_LEN, MadHeader};
+use super::shm::RendezvousId;
 use crate::address::{Gid, Guid, Mtu};
 
 const CLASS: u8 = 7;
@@ -39,6 +40,8 @@ const REMOTE_ID: Field = Field(4, 0, 32);
 /// The positions of the fields that both a request and a reply have.
 struct OfferLayout {
     guid: Field,
+    /// A reliable connection has no use for a queue key, so embedded ends put their rendezvous here.
+    q_key: Field,
     number: Field,
     first_psn: Field,
     reads_served: Field,
@@ -53,6 +56,7 @@ mod req {
 
     pub const OFFER: OfferLayout = OfferLayout {
         guid: Field(16, 0, 64),
+        q_key: Field(28, 0, 32),
         number: Field(32, 0, 24),
         first_psn: Field(44, 0, 24),
         reads_served: Field(35, 0, 8),
@@ -83,6 +87,7 @@ mod req {
 
 const REP_OFFER: OfferLayout = OfferLayout {
     guid: Field(28, 0, 64),
+    q_key: Field(8, 0, 32),
     number: Field(12, 0, 24),
     first_psn: Field(20, 0, 24),
     reads_served: Field(24, 0, 8),
@@ -132,6 +137,8 @@ pub struct Offer {
     pub reads_issued: u8,
     pub private_data: Vec<u8>,
     pub extensions: Extensions,
+    /// Where the sender accepts links through shared memory, if it offers one.
+    pub rendezvous: Option<RendezvousId>,
 }
 
 impl Offer {
@@ -143,6 +150,7 @@ impl Offer {
     fn with_extensions(self, modifier: u32) -> Self {
         Self {
             extensions: Extensions::parse(if self.is_embedded() { modifier } else { 0 }),
+            rendezvous: self.rendezvous.filter(|_| self.is_embedded()),
             ..self
         }
     }
@@ -226,11 +234,13 @@ impl Data {
             reads_issued: self.get(layout.reads_issued) as u8,
             private_data: self.0[layout.private_data..].to_vec(),
             extensions: Extensions::default(),
+            rendezvous: RendezvousId::new(self.get(layout.q_key) as u32),
         }
     }
 
     fn set_offer(&mut self, layout: &OfferLayout, offer: &Offer) {
         self.set(layout.guid, offer.guid.get());
+        self.set(layout.q_key, offer.rendezvous.map_or(0, RendezvousId::get));
         self.set(layout.number, offer.number);
         self.set(layout.first_psn, offer.first_psn);
         self.set(layout.reads_served, offer.reads_served);
@@ -396,6 +406,7 @@ mod tests {
             reads_issued: 4,
             private_data: (1..=private_len as u8).collect(),
             extensions: Extensions::default(),
+            rendezvous: None,
         }
     }
 

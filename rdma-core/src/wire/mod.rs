@@ -10,4 +10,5 @@ pub(crate) mod icrc;
 #[doc(hidden)]
 pub mod mad;
 pub(crate) mod roce;
+pub(crate) mod shm;
 pub mod vnic;

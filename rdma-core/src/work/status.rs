@@ -29,6 +29,10 @@ pub(crate) enum Reason {
     PortClosed,
     /// The process that has the peer's port does not know the queue pair.
     PeerReset,
+    /// The socket beside the shared memory has closed.
+    PeerEnded,
+    /// The shared memory holds something that no correct peer writes.
+    PeerCorrupt,
     /// The path does not carry packets of the agreed MTU.
     PacketTooLarge,
     /// The peer asked for an access that was refused.
@@ -86,6 +90,12 @@ impl Status {
                 ErrorKind::PeerLost,
                 "the peer no longer knows this connection: its process has ended and been restarted, \
                  or has dropped it",
+            ),
+            (Reason::PeerEnded, _) => (ErrorKind::PeerLost, "the peer's process has ended"),
+            (Reason::PeerCorrupt, _) => (
+                ErrorKind::QueuePairFailed,
+                "the peer has corrupted the memory that it shares with this process, which ends \
+                 its connections",
             ),
             (Reason::InterfaceDown, _) => (
                 ErrorKind::DeviceLost,

@@ -12,15 +12,18 @@
 //! | `close` | Closes those |
 //! | `cycle ADDRESS COUNT` | Connects, tries the connection and closes it, so many times |
 //! | `stream ADDRESS COUNT` | Has so many full-sized messages echoed, as fast as they go |
+//! | `paths` | Gives the data paths of the connections that are kept, each once |
+//! | `expose ADDRESS LEN` | Connects, and sends the region of so many bytes that the server may read and write |
 //! | `usage` | Gives the bytes on the heap, and the device's counters |
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use rdma_async::{Connection, ConnectionOptions, Listener, Request, Result};
+use rdma_async::{Access, Connection, ConnectionOptions, Listener, Request, Result};
 use rdma_tests::{device, filled, message, options, pattern};
 
 struct Weighing;
@@ -59,7 +62,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let (mut options, mut kept) = (options().connect_timeout(Duration::from_secs(60)), Vec::new());
-    let mut servers = tokio::task::JoinSet::new();
+    let (mut servers, mut exposed) = (tokio::task::JoinSet::new(), Vec::new());
     for line in std::io::stdin().lines() {
         match Vec::from_iter(line?.split_whitespace())[..] {
             ["timers", keep_alive, peer_timeout] => {
@@ -93,6 +96,18 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             ["stream", address, count] => {
                 let connection = runtime.block_on(open(address.parse()?, &options, 0))?;
                 runtime.block_on(stream(connection, count.parse()?))?;
+            }
+            ["paths"] => {
+                let paths = BTreeSet::from_iter(kept.iter().map(|it| it.data_path().to_string()));
+                print!("{}", Vec::from_iter(paths).join(" "));
+            }
+            ["expose", address, len] => {
+                let connection = runtime.block_on(Connection::connect_with(address, &options))?;
+                let domain = connection.domain();
+                let memory =
+                    domain.expose(domain.allocate(len.parse()?)?, Access::READ | Access::WRITE)?;
+                runtime.block_on(connection.send_slice(&memory.remote().to_bytes()))?;
+                exposed.push((connection, memory));
             }
             ["usage"] => {
                 let heap = HEAP.load(Ordering::Relaxed);

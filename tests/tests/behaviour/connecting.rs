@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rdma_async::{
-    Access, Connection, ConnectionOptions, DeviceChoice, ErrorKind, Listener, ProtectionDomain,
-    QueuePair, QueuePairOptions, RequestListener,
+    Access, Connection, ConnectionOptions, DataPath, DeviceChoice, ErrorKind, Listener,
+    ProtectionDomain, Provider, QueuePair, QueuePairOptions, RequestListener, SharedMemory, Wait,
 };
 use rdma_core::cm::{Link, Route};
 use rdma_tests::*;
@@ -22,6 +22,28 @@ fn the_ends_agree_on_addresses_and_device() {
         assert_eq!(client.local_addr(), server.peer_addr());
         assert_eq!(client.peer_addr(), server.local_addr());
         assert_eq!((client.device(), server.device()), (&device(), &device()));
+    });
+}
+
+/// This also keeps a run of the suite from passing on another link than the one that was asked for.
+#[test]
+fn both_ends_say_which_path_they_are_on() {
+    let is_turned_off = std::env::var("RDMA_SHARED_MEMORY").is_ok_and(|value| value == "0");
+    let [default, without] = match device().provider() {
+        Provider::Soft if is_turned_off => [DataPath::Udp; 2],
+        Provider::Soft => [DataPath::SharedMemory, DataPath::Udp],
+        _ => [DataPath::Adapter; 2],
+    };
+    let (on, off) = (options(), options().shared_memory(SharedMemory::Off));
+    run(async {
+        for (near, far, path) in [(&on, &on, default), (&on, &off, without), (&off, &on, without)] {
+            let listener = listener(far).await;
+            let client = Connection::connect_with(listener.local_addr(), near).await.unwrap();
+            assert_eq!(client.data_path(), path);
+            assert_eq!(listener.accept().await.unwrap().data_path(), path);
+        }
+        let (left, right) = queue_pairs(&QueuePairOptions::new(), Wait::Sleep);
+        assert_eq!([left.data_path(), right.data_path()], [Some(default); 2]);
     });
 }
 

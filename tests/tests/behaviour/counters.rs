@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use rdma_async::{Access, Counters, Error, ErrorKind, Provider, QueuePairOptions, Request, Wait};
+use rdma_async::{
+    Access, Counters, Error, ErrorKind, Provider, QueuePairOptions, Request, SharedMemory, Wait,
+};
 use rdma_tests::*;
 use tokio::time::{sleep, timeout};
 
@@ -117,7 +119,7 @@ fn a_spinning_queue_is_never_woken() {
 fn a_silent_peer_shows_in_the_retransmissions() {
     run(async {
         let impatient = QueuePairOptions::new().peer_timeout(Duration::from_millis(100));
-        let (left, right) = queue_pairs(&impatient, Wait::Sleep);
+        let (left, right) = queue_pairs(&impatient.shared_memory(SharedMemory::Off), Wait::Sleep);
         let retransmissions = || device().counters().retransmissions().unwrap();
         let before = retransmissions();
         right.fail(Error::new(ErrorKind::Other, "stops answering"));

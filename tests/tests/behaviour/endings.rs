@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::{StreamExt, poll};
 use rdma_async::{
     CompletionQueue, CompletionQueueOptions, Connection, Error, ErrorKind, ProtectionDomain,
-    QueuePair, QueuePairOptions, Request, Wait,
+    QueuePair, QueuePairOptions, Request, SharedMemory, Wait,
 };
 use rdma_tests::*;
 
@@ -39,8 +39,9 @@ fn both_ends_can_close_at_once_and_again() {
 #[test]
 fn a_keep_alive_finds_a_peer_that_went_silent() {
     run(async {
+        // Through shared memory, a queue pair that fails tells its peer.
         let watchful = options().peer_timeout(Duration::from_millis(200));
-        let listener = listener(&options().keep_alive(None)).await;
+        let listener = listener(&options().keep_alive(None).shared_memory(SharedMemory::Off)).await;
         let watchful = watchful.keep_alive(Some(Duration::from_millis(20)));
         let client = Connection::connect_with(listener.local_addr(), &watchful).await.unwrap();
         let server = listener.accept().await.unwrap();

@@ -1,4 +1,4 @@
-use rdma_async::{ProtectionDomain, QueuePair, QueuePairOptions};
+use rdma_async::{ProtectionDomain, QueuePair, QueuePairOptions, SharedMemory};
 use rdma_mad::Mtu;
 use rdma_mad::attributes::{PathRecord, Select};
 use rdma_tests::{device, filled, pattern, run};
@@ -15,7 +15,9 @@ fn a_path_record_connects_queue_pairs() {
         let record = join!(client.get(query), simulator.echo(0)).0.unwrap();
 
         let domain = ProtectionDomain::new(&device()).unwrap();
-        let make = || QueuePair::new(&domain, &QueuePairOptions::new()).unwrap();
+        // Only packets have an MTU.
+        let options = QueuePairOptions::new().shared_memory(SharedMemory::Off);
+        let make = || QueuePair::new(&domain, &options).unwrap();
         let message = pattern(0, 3000);
         // A receiver on the record's MTU takes this message only from a sender that is on it too.
         for sender_has_path in [true, false] {

@@ -7,7 +7,9 @@ mod load;
 mod outages;
 mod removal;
 mod restarts;
+mod shared_memory;
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use rdma_async::Connection;
@@ -16,8 +18,14 @@ use rdma_tests::{Peer, message, pattern};
 /// A timer that never fires in a test, so that only something else can give the answer.
 const NEVER: Duration = Duration::from_secs(3600);
 
+/// A peer that the embedded provider reaches only over UDP.
 fn peer(keep_alive: Duration, peer_timeout: Duration) -> Peer {
-    Peer::start(env!("CARGO_BIN_EXE_echo-peer"), keep_alive, peer_timeout)
+    peer_with("0", keep_alive, peer_timeout)
+}
+
+fn peer_with(shared_memory: &str, keep_alive: Duration, peer_timeout: Duration) -> Peer {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_echo-peer"));
+    Peer::start(command.env("RDMA_SHARED_MEMORY", shared_memory), keep_alive, peer_timeout)
 }
 
 async fn round_trip(connection: &Connection, seed: usize) {

@@ -93,7 +93,8 @@ fn a_port_with_several_sockets_is_exclusive_and_is_handed_over() {
             let mut clients = Vec::new();
             let mut connect_many = async |sockets| {
                 for _ in 0..COUNT {
-                    clients.push(connect(address).await);
+                    // A connection that `accept` has yet to take would end with its listener.
+                    round_trip(clients.push_mut(connect(address).await), 0).await;
                 }
                 // The kernel's table can skip a line if other sockets close while it is read.
                 assert!((0..100).any(|_| sockets_on(bound.port()) >= sockets));
@@ -108,7 +109,7 @@ fn a_port_with_several_sockets_is_exclusive_and_is_handed_over() {
                 client.close().await.unwrap();
             }
         });
-        assert_eq!([&mut old, &mut new].map(receives), [COUNT as u64; 2]);
+        assert_eq!([&mut old, &mut new].map(receives), [2 * COUNT as u64; 2]);
     }
 }
 

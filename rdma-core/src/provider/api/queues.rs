@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::address::{DatagramAddress, Endpoint};
-use crate::description::Counters;
+use crate::description::{Counters, DataPath};
 use crate::error::{Error, ErrorKind, Result};
 use crate::work::{Fields, Posted, RawAddressHandle, RawCompletion, Request, WorkId};
 
@@ -127,6 +127,11 @@ pub(crate) trait ConnectedPair: QueuePair {
     fn endpoint(&self) -> Result<Endpoint>;
 
     fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()>;
+
+    /// What carries the traffic, once the queue pair is connected and that has been decided.
+    fn data_path(&self) -> Option<DataPath> {
+        Some(DataPath::Adapter)
+    }
 
     /// Fills in the retransmissions, receiver-not-ready waits and drops, as far as they are known.
     fn add_counters(&self, _counters: &mut Counters) {}

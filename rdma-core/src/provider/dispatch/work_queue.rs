@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use super::{Either, each, either, forward};
 use crate::address::{DatagramAddress, Endpoint};
-use crate::description::Counters;
+use crate::description::{Counters, DataPath};
 use crate::error::{Error, Result};
 use crate::provider::api::{
     Backend, ChainedReceive, ConnectedPair as _, DatagramPair as _, FatalErrorHandler, FlushEvent,
@@ -155,6 +155,7 @@ impl ConnectedPair {
     forward! {
         fn endpoint(&self) -> Result<Endpoint>;
         fn connect(&self, local: &Endpoint, peer: &Endpoint) -> Result<()>;
+        fn data_path(&self) -> Option<DataPath>;
         fn add_counters(&self, counters: &mut Counters);
         fn pause_shared_receives(&self, is_paused: bool) -> Result<()>;
     }

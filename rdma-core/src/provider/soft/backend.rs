@@ -29,7 +29,7 @@ impl Backend for Soft {
     type Registration = Registration;
     type Window = Registration;
     type CompletionQueue = CompletionQueue;
-    type ConnectedPair = QueuePair;
+    type ConnectedPair = Arc<QueuePair>;
     type DatagramPair = DatagramPair;
     type RawPacketPair = RawPacketPair;
     type SharedReceiveQueue = SharedReceives;
@@ -53,7 +53,7 @@ impl Backend for Soft {
 
     fn create_window(
         _: &Registration,
-        pair: &QueuePair,
+        pair: &Arc<QueuePair>,
         part: Location,
         access: Access,
     ) -> Result<Registration> {
@@ -74,7 +74,7 @@ impl Backend for Soft {
         queue: &Arc<CompletionQueue>,
         options: &QueuePairOptions,
         shared_receives: Option<&SharedReceives>,
-    ) -> Result<QueuePair> {
+    ) -> Result<Arc<QueuePair>> {
         QueuePair::new(domain, queue, options, shared_receives)
     }
 
@@ -123,7 +123,7 @@ impl Backend for Soft {
     }
 
     fn connect(
-        pair: &QueuePair,
+        pair: &Arc<QueuePair>,
         local: SocketAddr,
         peer: SocketAddr,
         private_data: &[u8],

@@ -9,13 +9,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use super::activation::Agreement;
 use super::device::GUID;
-use super::queue_pair::{Agreement, QueuePair};
+use super::queue_pair::QueuePair;
 use super::source_port::SourcePort;
 use super::udp::{CmChannel, UdpPort};
 use crate::address::Mtu;
 use crate::error::{Error, Result};
-use crate::host::RouteProbe;
+use crate::host::{self, RouteProbe};
 use crate::log;
 use crate::provider::api::cm::{
     is_about_mtu, no_answer, nobody_listens, rejection, unreachable_host,
@@ -26,6 +27,7 @@ use crate::transport::{Flow, SessionEvent, shrink_if_sparse};
 use crate::wire::cm::{Offer, RejectReason, Request};
 use crate::wire::extensions::Extensions;
 use crate::wire::roce::{ROCE_PORT, path_mtu};
+use crate::work::{Status, WorkKind};
 
 /// A connector whose port number another process on this host has given the listener tries this many
 /// others.
@@ -74,7 +76,7 @@ impl CmId {
     pub(super) fn connect(
         local: SocketAddr,
         peer: SocketAddr,
-        pair: &QueuePair,
+        pair: &Arc<QueuePair>,
         private_data: &[u8],
     ) -> Result<Self> {
         let route = RouteProbe::with_source(Some(local.ip()), peer)?;
@@ -89,6 +91,7 @@ impl CmId {
                 reads_issued: pair.read_depth(),
                 private_data: private_data.to_vec(),
                 extensions: Extensions::default(),
+                rendezvous: host::is_own(peer).then(|| pair.offer()).flatten(),
             },
             source: local,
             destination: peer,
@@ -110,6 +113,7 @@ impl CmId {
             source_ports_left: MAX_SOURCE_PORTS,
         };
         let id = Self::new(state, CmChannel::new()?, local, peer);
+        id.hear_of_loss(pair);
         id.send_request(&mut lock(&id.state), pair.queue.outgoing_port(local)?, peer.port());
         Ok(id)
     }
@@ -128,11 +132,20 @@ impl CmId {
         Self { state: Mutex::new(state), channel, local, local_port: local.port().into(), peer }
     }
 
+    /// Has the descriptor become readable if the queue pair's link through shared memory ends.
+    pub(super) fn hear_of_loss(&self, pair: &QueuePair) {
+        if pair.rendezvous().is_some() {
+            let _ = pair.cm_channel.set(self.channel.clone());
+        }
+    }
+
     fn send_request(&self, state: &mut State, port: Arc<UdpPort>, udp_port: u16) {
         let Some(mut request) = state.request.clone() else { return };
         // Port 4791 may well be a standard peer's.
         if udp_port != ROCE_PORT {
             request.offer.extensions = port.extensions();
+        } else {
+            request.offer.rendezvous = None;
         }
         let mut flow =
             Flow { traffic_class: request.traffic_class, ..Flow::new(self.local, self.peer) };
@@ -237,11 +250,12 @@ impl CmId {
         let agreement = Agreement {
             flow: *flow,
             remote_number: theirs.number,
-            send_psn: theirs.first_psn,
-            receive_psn: pair.first_psn,
+            remote_first_psn: theirs.first_psn,
+            is_managed: true,
             mtu: state.request.take().map_or(Mtu::MIN, |request| request.mtu),
             peer_read_depth: theirs.reads_served,
             peer: theirs.extensions,
+            peer_rendezvous: theirs.rendezvous,
         };
         pair.activate(port, agreement)?;
         port.cm.run(|shard, _| shard.engine.cm.confirm(*id));
@@ -250,7 +264,7 @@ impl CmId {
 }
 
 impl api::CmId for CmId {
-    type Pair = QueuePair;
+    type Pair = Arc<QueuePair>;
 
     fn local_addr(&self) -> SocketAddr {
         let mut local = self.local;
@@ -262,7 +276,7 @@ impl api::CmId for CmId {
         self.channel.ready.as_fd()
     }
 
-    fn next_event(&self, pair: &QueuePair) -> Result<Option<CmEvent>> {
+    fn next_event(&self, pair: &Arc<QueuePair>) -> Result<Option<CmEvent>> {
         let state = &mut *lock(&self.state);
         while let Some((id, event)) = self.channel.next() {
             let Some(index) = state.sessions.iter().position(|session| session.id == id) else {
@@ -273,6 +287,7 @@ impl api::CmId for CmId {
                     return self.finish(state, index, pair, offer).map(Some);
                 }
                 SessionEvent::Established => {
+                    pair.catch_up();
                     return Ok(Some(CmEvent::Established { private_data: Vec::new() }));
                 }
                 SessionEvent::Disconnected => return Ok(Some(CmEvent::Disconnected)),
@@ -296,7 +311,8 @@ impl api::CmId for CmId {
                 SessionEvent::TimedOut => return Err(no_answer(self.peer)),
             }
         }
-        Ok(None)
+        let explain = |&reason| Status::RETRY_EXCEEDED.explain(reason, WorkKind::Message);
+        pair.loss.get().and_then(explain).map_or(Ok(None), Err)
     }
 
     fn disconnect(&self) {

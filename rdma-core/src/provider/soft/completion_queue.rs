@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rustix::event::epoll;
 
 use super::link::{CompletionRing, Link, PollMode, Polled};
+use super::shm::Rendezvous;
 use super::udp::{UdpLink, UdpPort};
 use crate::error::{Error, Result};
 use crate::event_fd::watch;
@@ -31,6 +32,10 @@ pub(crate) struct CompletionQueue {
     udp_links: Mutex<Vec<Weak<UdpLink>>>,
     /// The queue's outgoing connections share one UDP port for each source address.
     outgoing_ports: Mutex<Vec<(SocketAddr, Weak<UdpPort>)>>,
+    /// The queue pairs that have offered shared memory keep this alive.
+    rendezvous: Mutex<Weak<Rendezvous>>,
+    /// A connection in shared memory may be waiting for a shared receive.
+    has_starved: Arc<AtomicBool>,
 }
 
 impl CompletionQueue {
@@ -48,6 +53,8 @@ impl CompletionQueue {
             is_watching,
             udp_links,
             outgoing_ports,
+            rendezvous: Mutex::default(),
+            has_starved: Arc::default(),
         }))
     }
 
@@ -117,6 +124,26 @@ impl CompletionQueue {
         self.attach(&link).map(|()| link)
     }
 
+    /// This queue's rendezvous, which is opened if need be.
+    pub(super) fn rendezvous(&self) -> io::Result<Arc<Rendezvous>> {
+        let mut known = lock(&self.rendezvous);
+        if let Some(rendezvous) = known.upgrade().filter(|rendezvous| rendezvous.is_listening()) {
+            return Ok(rendezvous);
+        }
+        let rendezvous = Arc::new(Rendezvous::open(&self.ring, &self.has_starved)?);
+        *known = Arc::downgrade(&rendezvous);
+        Ok(rendezvous)
+    }
+
+    #[inline]
+    pub(super) fn on_shared_receives_posted(&self) {
+        if self.has_starved.load(Ordering::Relaxed)
+            && self.has_starved.swap(false, Ordering::Acquire)
+        {
+            lock(&self.links).iter().for_each(|(link, _)| link.resume_starved());
+        }
+    }
+
     /// Polls `link` from now on, until it has been detached as often as it was attached.
     pub(super) fn attach(&self, link: &Arc<impl Link + 'static>) -> Result<()> {
         let mut links = lock(&self.links);
@@ -169,6 +196,7 @@ impl api::CompletionQueue for CompletionQueue {
 
     fn arm(&self) -> Result<()> {
         self.ring.arm();
+        lock(&self.links).iter().for_each(|(link, _)| link.arm());
         self.set_watching(true).map_err(channel_error)
     }
 

@@ -6,12 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::DEVICE_NAME;
+use super::activation::Agreement;
 use super::cm_id::{CmId, Session};
 use super::device::GUID;
-use super::queue_pair::{Agreement, QueuePair};
+use super::queue_pair::{ActiveLink, QueuePair};
 use super::udp::{CmChannel, UdpPort};
 use crate::error::{Error, ErrorKind, Result};
-use crate::host::RouteProbe;
+use crate::host::{self, RouteProbe};
 use crate::log;
 use crate::provider::api::{self, RequestDetails};
 use crate::transport::Flow;
@@ -156,7 +157,7 @@ impl ConnectRequest {
 impl api::ConnectRequest for ConnectRequest {
     type Id = CmId;
 
-    fn accept(self, pair: &QueuePair, private_data: &[u8]) -> Result<CmId> {
+    fn accept(self, pair: &Arc<QueuePair>, private_data: &[u8]) -> Result<CmId> {
         let Self { session, request: Request { offer: theirs, mtu, source, destination, .. } } =
             self;
         let channel = CmChannel::new()?;
@@ -164,17 +165,25 @@ impl api::ConnectRequest for ConnectRequest {
         let agreement = Agreement {
             flow: Flow { traffic_class, ..session.flow },
             remote_number: theirs.number,
-            send_psn: theirs.first_psn,
-            receive_psn: pair.first_psn,
+            remote_first_psn: theirs.first_psn,
+            is_managed: true,
             mtu,
             peer_read_depth: theirs.reads_served,
             peer: theirs.extensions,
+            peer_rendezvous: theirs.rendezvous,
         };
         // A peer that offers nothing hears of nothing.
         let extensions = match theirs.extensions == Extensions::default() {
             true => Extensions::default(),
             false => {
                 Extensions { features: theirs.extensions.features, ..session.port.extensions() }
+            }
+        };
+        let rendezvous = match theirs.rendezvous {
+            Some(_) if host::is_own(session.flow.remote) => pair.offer(),
+            _ => {
+                pair.explain_udp("the peer is on another host, or does not offer shared memory");
+                None
             }
         };
         pair.activate(&session.port, agreement)?;
@@ -186,6 +195,7 @@ impl api::ConnectRequest for ConnectRequest {
             reads_issued: theirs.reads_served.min(pair.read_depth()),
             private_data: private_data.to_vec(),
             extensions: Extensions { socket_index: pair.socket_index(), ..extensions },
+            rendezvous: rendezvous.filter(|_| !matches!(pair.link.get(), Some(ActiveLink::Udp(_)))),
         };
         let is_wanted = session.port.cm.run(|shard, now| {
             shard.channels.sessions.insert(session.id, channel.clone());
@@ -195,7 +205,9 @@ impl api::ConnectRequest for ConnectRequest {
             let message = format!("{source} gave up before its request was accepted");
             return Err(Error::new(ErrorKind::Disconnected, message));
         }
-        Ok(CmId::accepted(session, channel, destination.port(), source))
+        let id = CmId::accepted(session, channel, destination.port(), source);
+        id.hear_of_loss(pair);
+        Ok(id)
     }
 
     fn reject(self, private_data: &[u8]) -> Result<()> {

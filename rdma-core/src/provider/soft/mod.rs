@@ -1,8 +1,9 @@
 //! The embedded provider: an RDMA device in software, on ordinary sockets.
 //!
 //! The files here implement the seam's traits. The protocols are in [`crate::transport`], and the
-//! folders are the links that carry packets: `udp` and `packet`, with `link` for what they share.
+//! folders are the links that carry traffic: `udp`, `shm` and `packet`, with `link` for what they share.
 
+mod activation;
 mod backend;
 mod cm_id;
 mod completion_queue;
@@ -17,6 +18,7 @@ mod queue_pair;
 mod raw_packet_pair;
 mod registration;
 mod shared_receives;
+mod shm;
 mod source_port;
 mod udp;
 

@@ -6,7 +6,6 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::completion_queue::CompletionQueue;
-use super::link::CompletionRing;
 use super::posting::spans_of;
 use crate::error::Result;
 use crate::options::QueuePairOptions;
@@ -16,13 +15,13 @@ use crate::work::{RawCompletion, Reason, Request, Status, WorkId};
 
 pub(crate) struct SharedReceives {
     pub(super) receives: Arc<SharedReceiveQueue>,
-    ring: Arc<CompletionRing>,
+    queue: Arc<CompletionQueue>,
 }
 
 impl SharedReceives {
-    pub(super) fn new(queue: &CompletionQueue, options: &QueuePairOptions) -> Self {
+    pub(super) fn new(queue: &Arc<CompletionQueue>, options: &QueuePairOptions) -> Self {
         let receives = SharedReceiveQueue::new(options.receive_depth, options.max_segments);
-        Self { receives: Arc::new(receives), ring: queue.ring.clone() }
+        Self { receives: Arc::new(receives), queue: queue.clone() }
     }
 }
 
@@ -31,15 +30,16 @@ impl api::ReceiveQueue for SharedReceives {
         // SAFETY: the caller lends the buffers, and the request is read before it can complete.
         // A queue pair that takes the spans keeps this queue from being destroyed.
         if !self.receives.post(id, unsafe { spans_of(request.as_ref()) }) {
-            self.ring.complete(RawCompletion::of(id, Status::FLUSHED));
+            self.queue.ring.complete(RawCompletion::of(id, Status::FLUSHED));
         }
+        self.queue.on_shared_receives_posted();
         Ok(())
     }
 
     fn fail(&self) -> Result<()> {
         if let Some(mut receives) = self.receives.close() {
             let flushed = receives.flush(Status::FLUSHED, Reason::Unstated);
-            flushed.for_each(|completion| self.ring.complete(completion));
+            flushed.for_each(|completion| self.queue.ring.complete(completion));
         }
         Ok(())
     }

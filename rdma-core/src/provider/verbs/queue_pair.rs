@@ -260,6 +260,7 @@ impl api::ConnectedPair for QueuePair {
             mtu,
             reads: self.read_depth(),
             udp_port: None,
+            rendezvous: None,
             link_layer: port.link_layer,
             path: Path::default(),
         })

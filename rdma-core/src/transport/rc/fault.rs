@@ -6,9 +6,9 @@ use crate::work::{Reason, Status};
 /// flushed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Fault {
-    pub(super) send: Status,
-    pub(super) receive: Status,
-    pub(super) reason: Reason,
+    pub send: Status,
+    pub receive: Status,
+    pub reason: Reason,
 }
 
 impl Fault {
@@ -21,11 +21,11 @@ impl Fault {
         Self { send: Status::RETRY_EXCEEDED, ..Self::flush(reason) }
     }
 
-    pub(super) const fn of_send(send: Status) -> Self {
+    pub const fn of_send(send: Status) -> Self {
         Self { send, ..Self::flush(Reason::Unstated) }
     }
 
-    pub(super) const fn of_receive(receive: Status) -> Self {
+    pub const fn of_receive(receive: Status) -> Self {
         Self { receive, ..Self::flush(Reason::Unstated) }
     }
 }

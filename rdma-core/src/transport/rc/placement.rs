@@ -150,22 +150,16 @@ fn write(
     Ok(())
 }
 
-/// Carries out an atomic operation on a word in this host's byte order, and returns what it held.
+/// Carries out an atomic operation, and returns what its word held.
 fn atomic(settings: &PairSettings, swaps: bool, operands: AtomicEth) -> Result<u64, Refusal> {
     let AtomicEth { address, key, swap_or_add, compare } = operands;
     if !address.get().is_multiple_of(8) {
         return Err(INVALID);
     }
-    let (range, mut original) =
-        (RemoteRange { key: key.get(), address: address.get(), len: 8 }, [0; 8]);
-    let done = settings.keys.with_range(range, Access::ATOMIC, |word| {
-        word.read_volatile(&mut original);
-        let new = match u64::from_ne_bytes(original) {
-            old if !swaps => old.wrapping_add(swap_or_add.get()),
-            old if old == compare.get() => swap_or_add.get(),
-            old => old,
-        };
-        word.write(&new.to_ne_bytes());
-    });
-    done.map(|()| u64::from_ne_bytes(original)).ok_or(NO_ACCESS)
+    let update = |old: u64| match swaps {
+        false => old.wrapping_add(swap_or_add.get()),
+        true if old == compare.get() => swap_or_add.get(),
+        true => old,
+    };
+    settings.keys.update_word(key.get(), address.get(), update).ok_or(NO_ACCESS)
 }

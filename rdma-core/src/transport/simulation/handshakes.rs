@@ -10,7 +10,16 @@ use crate::wire::extensions::{EMBEDDED_GUID_PREFIX, Extensions};
 fn offer(number: u32) -> Offer {
     let guid = Guid::new(u64::from(EMBEDDED_GUID_PREFIX) << 32);
     let (private_data, extensions) = (Vec::new(), Extensions::parse(u32::MAX));
-    Offer { guid, number, first_psn: 1, reads_served: 1, reads_issued: 1, private_data, extensions }
+    Offer {
+        guid,
+        number,
+        first_psn: 1,
+        reads_served: 1,
+        reads_issued: 1,
+        private_data,
+        extensions,
+        rendezvous: None,
+    }
 }
 
 /// Runs until `end` hears something about a session.

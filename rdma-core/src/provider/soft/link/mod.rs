@@ -1,7 +1,7 @@
 //! What the embedded device's links have in common.
 //!
-//! A link is a source of completions that has to be polled: `udp/` carries RoCE v2, and `packet/`
-//! carries raw Ethernet frames. A completion queue polls the links of its queue pairs, and they put
+//! A link is a source of completions that has to be polled: `udp/` carries RoCE v2, `shm/` the
+//! connections within a host, and `packet/` raw Ethernet frames. A completion queue polls the links of its queue pairs, and they put
 //! their completions in its [`CompletionRing`].
 
 pub(super) mod cmsg;
@@ -42,8 +42,14 @@ pub(super) enum PollMode {
 pub(super) trait Link: Send + Sync {
     fn poll(&self, mode: PollMode) -> Polled;
 
-    /// One of these is readable whenever a poll has something to do.
+    /// The caller is about to sleep on the descriptors, after one more poll.
+    fn arm(&self) {}
+
+    /// Once the link is armed, one of these is readable whenever a poll has something to do.
     fn descriptors(&self) -> ArrayVec<BorrowedFd<'_>, 2>;
+
+    /// Shared receives have been posted, for which a peer has been waiting.
+    fn resume_starved(&self) {}
 
     /// From now on, completions carry the kernel's times of arrival.
     fn enable_timestamps(&self) -> io::Result<()>;

@@ -1,0 +1,498 @@
+//! One end of a link: its two rings, and the channels that share them.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::PairSettings;
+use super::channel::{Channel, Ending, State};
+use super::requester::Sent;
+use super::responder::Placed;
+use super::ring::{Reader, RingMemory, Violation, Writer};
+use super::starved::Starved;
+use crate::buffer::Span;
+use crate::transport::output::Output;
+use crate::transport::rc::{Fault, SendRequest};
+use crate::transport::stats::Counter;
+use crate::transport::tables::shrink_if_sparse;
+use crate::wire::shm::{Header, RESENT, kind};
+use crate::work::{RawCompletion, Reason, Status, WorkId};
+
+/// A link has at most this many channels. The same number bounds the `JOIN`s that have not been
+/// answered, and a few times it bounds the answers that the peer has not read.
+const MAX_CHANNELS: usize = 1 << 17;
+
+/// A step in connecting a channel, for the queue pair called `number`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Handshake {
+    /// The caller must [accept](Engine::accept) or [refuse](Engine::refuse) in the end.
+    Requested { channel: u32, number: u32, first_psn: u32, peer_number: u32 },
+    /// The peer has answered this end's [`join`](Engine::join), or the link has ended first.
+    Answered { channel: u32, number: u32, is_accepted: bool },
+}
+
+/// Like the engine for packets, this reports through `output` and `handshakes`, which its caller
+/// empties. It reads and writes the rings itself, so that each byte is copied only once at each end.
+pub(crate) struct Engine<M> {
+    reader: Reader<M>,
+    writer: Writer<M>,
+    channels: FxHashMap<u32, Channel>,
+    next_id: u32,
+    /// The peer's `JOIN`s that have no answer yet, each with its flags until the peer gives it up.
+    requests: FxHashMap<u32, Option<u8>>,
+    /// Records that open, close and restart channels. They go ahead of all others.
+    control: VecDeque<Header>,
+    /// The channels with something to send, in turn.
+    ready: VecDeque<u32>,
+    starved: Starved,
+    /// How many channels have requests that have not completed.
+    busy: usize,
+    /// Something that is ready should not wait for the application's reply.
+    is_urgent: bool,
+    /// The peer has been given records or room since it was last checked for sleep.
+    has_published: bool,
+    /// The link carries nothing any more.
+    is_halted: bool,
+    /// The link's progress when it was last found settled, unless a channel has ended since.
+    settled_at: Option<(u64, u64)>,
+    pub output: Output,
+    pub handshakes: Vec<Handshake>,
+}
+
+impl<M: RingMemory> Engine<M> {
+    pub fn new(incoming: M, outgoing: M) -> Self {
+        Self {
+            reader: Reader::new(incoming),
+            writer: Writer::new(outgoing),
+            channels: FxHashMap::default(),
+            next_id: 0,
+            requests: FxHashMap::default(),
+            control: VecDeque::with_capacity(4),
+            ready: VecDeque::new(),
+            starved: Starved::default(),
+            busy: 0,
+            is_urgent: false,
+            has_published: false,
+            is_halted: false,
+            settled_at: None,
+            output: Output::default(),
+            handshakes: Vec::new(),
+        }
+    }
+
+    /// Asks for a channel to the peer's queue pair. Knowing its number and its first sequence number
+    /// proves that this end has taken part in the handshake. Only the end that made the link asks.
+    pub fn join(&mut self, settings: PairSettings, (key, immediate): (u32, u32)) -> Option<u32> {
+        if self.is_halted || self.channels.len() >= MAX_CHANNELS {
+            return None;
+        }
+        let ids = std::iter::successors(Some(self.next_id), |id| Some(id.wrapping_add(1)));
+        let id = { ids }.find(|id| !self.channels.contains_key(id))?;
+        self.next_id = id.wrapping_add(1);
+        let (remaining, channel) = (settings.number, Channel::new(settings, State::Joining));
+        self.control.push_back(Header {
+            key,
+            immediate,
+            remaining,
+            ..channel.greeting(kind::JOIN, id)
+        });
+        self.add(id, channel);
+        Some(id)
+    }
+
+    /// Returns false if the peer has given the request up meanwhile.
+    pub fn accept(&mut self, id: u32, settings: PairSettings, peer_first_psn: u32) -> bool {
+        let Some(Some(flags)) = self.requests.remove(&id) else { return false };
+        shrink_if_sparse(&mut self.requests);
+        if self.channels.contains_key(&id) {
+            return false;
+        }
+        let mut channel = Channel::new(settings, State::Open);
+        channel.open(flags);
+        self.control
+            .push_back(Header { immediate: peer_first_psn, ..channel.greeting(kind::ACCEPT, id) });
+        self.add(id, channel);
+        true
+    }
+
+    pub fn refuse(&mut self, id: u32) {
+        if let Some(Some(_)) = self.requests.remove(&id) {
+            self.control.push_back(Header::new(kind::CLOSE, id));
+        }
+    }
+
+    fn add(&mut self, id: u32, channel: Channel) {
+        let PairSettings { send_depth, receive_depth, .. } = channel.settings;
+        self.output.completions.reserve(send_depth + receive_depth);
+        self.channels.insert(id, channel);
+        self.ready.reserve(self.channels.len());
+    }
+
+    /// Fails the channel, if it has not failed, and forgets it.
+    pub fn remove(&mut self, id: u32) {
+        self.fail(id, Fault::flush(Reason::Unstated));
+        self.channels.remove(&id);
+        self.settled_at = None;
+        shrink_if_sparse(&mut self.channels);
+    }
+
+    /// Returns whether the requests are one short one behind others that are in flight. Such a one
+    /// can wait a moment for more to go with it.
+    #[inline]
+    pub fn post_send(
+        &mut self,
+        id: u32,
+        requests: impl Iterator<Item = (SendRequest, impl Iterator<Item = Span>)>,
+    ) -> bool {
+        let Some(channel) = self.channels.get_mut(&id) else { return false };
+        if let State::Failed(fault) = channel.state {
+            requests.for_each(|(request, _)| flush_one(request.id, fault, &mut self.output));
+            return false;
+        }
+        let (was_busy, mut count, mut len) = (channel.requester.is_busy(), 0, 0);
+        for (request, spans) in requests {
+            (count, len) = (count + 1, channel.requester.post(request, spans));
+        }
+        self.busy += usize::from(!was_busy && count > 0);
+        if channel.state == State::PeerClosed {
+            self.fail(id, Fault::peer_lost(Reason::Unstated));
+        } else {
+            mark_ready(&mut self.ready, id, channel);
+        }
+        was_busy && count == 1 && len <= M::MAX_PAYLOAD / 32
+    }
+
+    #[inline]
+    pub fn post_receives(
+        &mut self,
+        id: u32,
+        receives: impl Iterator<Item = (WorkId, impl IntoIterator<Item = Span>)>,
+    ) {
+        let Some(channel) = self.channels.get_mut(&id) else { return };
+        if let State::Failed(fault) = channel.state {
+            return receives.for_each(|(id, _)| flush_one(id, fault, &mut self.output));
+        }
+        receives.for_each(|(id, spans)| channel.responder.post(id, spans));
+        if channel.responder.owes_credits() {
+            mark_ready(&mut self.ready, id, channel);
+        }
+    }
+
+    /// An earlier fault stands.
+    pub fn fail(&mut self, id: u32, fault: Fault) {
+        self.end_channel(id, (None, fault));
+    }
+
+    #[cold]
+    fn end_channel(&mut self, id: u32, (refusal, fault): Ending) {
+        let Some(channel) = self.channels.get_mut(&id) else { return };
+        match channel.state {
+            State::Failed(_) => return,
+            State::PeerClosed => {}
+            _ if self.is_halted => {}
+            State::Joining | State::Open => {
+                let (header, status) =
+                    (channel.responder.header(id), refusal.map_or(0, Status::code));
+                self.control.push_back(Header {
+                    kind: kind::CLOSE,
+                    immediate: status.into(),
+                    ..header
+                });
+            }
+        }
+        self.busy -= usize::from(channel.requester.is_busy());
+        channel.fail(fault, &mut self.output);
+        let PairSettings { number, stats, shared_receives, .. } = &channel.settings;
+        refusal.inspect(|_| stats.count(Counter::Refused));
+        shared_receives.as_ref().inspect(|receives| self.starved.remove(id, receives));
+        if refusal.is_some() || shared_receives.is_some() {
+            self.output.failed.push(*number);
+        }
+    }
+
+    /// Takes the records that have arrived. It stops after a whole ring of them, which is at least
+    /// all that were there when it began.
+    #[inline]
+    pub fn receive(&mut self) -> Result<(), Violation> {
+        let end = self.reader.consumed() + M::CAPACITY as u64;
+        while self.reader.consumed() < end
+            && !self.is_halted
+            && let Some((header, payload)) = self.reader.peek()?
+        {
+            let id = header.channel;
+            match self.channels.get_mut(&id) {
+                Some(channel) if channel.state == State::Open && is_for_open_channel(&header) => {
+                    let was_busy = channel.requester.is_busy();
+                    let placed = channel.on_record(&header, payload, &mut self.output);
+                    self.busy -= usize::from(was_busy && !channel.requester.is_busy());
+                    let is_urgent = placed == Ok(Placed::Executed) || channel.has_urgent_records();
+                    if is_urgent || placed == Ok(Placed::Received) {
+                        self.is_urgent |= is_urgent;
+                        mark_ready(&mut self.ready, id, channel);
+                    }
+                    if let Some(receives) = &channel.settings.shared_receives {
+                        if header.flags & RESENT != 0 {
+                            self.starved.remove(id, receives);
+                        }
+                        if placed == Ok(Placed::Starved) {
+                            self.starved.add(id, receives);
+                        }
+                    }
+                    if let Err(ending) = placed {
+                        self.answer_before_refusing(id);
+                        self.end_channel(id, ending);
+                    }
+                }
+                _ => self.on_control(&header)?,
+            }
+            self.has_published |= self.reader.pop(&header);
+        }
+        match self.control.len() > 4 * MAX_CHANNELS {
+            true => Err(Violation("it asks without reading the answers")),
+            false => Ok(()),
+        }
+    }
+
+    /// The READs before a refused request are not at fault, so they get their responses, as far as
+    /// the ring has room.
+    #[cold]
+    fn answer_before_refusing(&mut self, id: u32) {
+        let Some(channel) = self.channels.get_mut(&id) else { return };
+        if channel.state == State::Open && self.control.is_empty() {
+            let (responder, writer) = (&mut channel.responder, &mut self.writer);
+            while matches!(
+                responder.transmit(&channel.settings, responder.header(id), writer),
+                Ok(Sent::Record)
+            ) {}
+        }
+    }
+
+    /// Takes a record that is for the link, or for a channel that is not open.
+    #[cold]
+    fn on_control(&mut self, header: &Header) -> Result<(), Violation> {
+        let id = header.channel;
+        let joining = self.channels.get_mut(&id).filter(|it| it.state == State::Joining);
+        match (header.kind, joining) {
+            (kind::PING, _) => self.control.push_back(Header::new(kind::PONG, 0)),
+            (kind::JOIN, _) => {
+                let is_new = self.requests.insert(id, Some(header.flags)).is_none();
+                if !is_new || self.channels.contains_key(&id) || self.requests.len() > MAX_CHANNELS
+                {
+                    return Err(Violation("it asks for a channel twice, or for too many"));
+                }
+                let &Header { key: number, immediate: first_psn, remaining: peer_number, .. } =
+                    header;
+                self.handshakes.push(Handshake::Requested {
+                    channel: id,
+                    number,
+                    first_psn,
+                    peer_number,
+                });
+            }
+            (kind::ACCEPT | kind::CLOSE, Some(channel)) => {
+                let is_accepted = header.kind == kind::ACCEPT;
+                if is_accepted && header.immediate != channel.settings.first_psn {
+                    return Err(Violation("it accepts a connection that it knows nothing of"));
+                }
+                channel.state = State::PeerClosed;
+                if is_accepted {
+                    channel.open(header.flags);
+                }
+                let number = channel.settings.number;
+                self.handshakes.push(Handshake::Answered { channel: id, number, is_accepted });
+            }
+            (kind::CLOSE, None) => _ = self.requests.get_mut(&id).map(Option::take),
+            // The rest were on their way when their channel ended here.
+            (kind::ACCEPT..=kind::PONG, _) => {}
+            _ => return Err(Violation("a record is of no known kind")),
+        }
+        Ok(())
+    }
+
+    /// Sends all that the ring has room for.
+    #[inline]
+    pub fn transmit(&mut self) -> Result<(), Violation> {
+        self.is_urgent = false;
+        if self.is_halted {
+            self.control.clear();
+            self.ready.clear();
+            return Ok(());
+        }
+        let start = self.writer.written();
+        // The room is looked up at most once, so a fast reader cannot keep this thread here.
+        if !self.fill_ring() {
+            self.writer.refresh()?;
+            self.fill_ring();
+        }
+        self.has_published |= self.writer.publish() || self.writer.written() != start;
+        Ok(())
+    }
+
+    /// Returns false if room ran out.
+    #[inline]
+    fn fill_ring(&mut self) -> bool {
+        loop {
+            while let Some(header) = self.control.pop_front_if(|_| self.writer.has_room(0)) {
+                self.writer.push(header);
+            }
+            let Some(&id) = self.ready.front().filter(|_| self.control.is_empty()) else {
+                return self.control.is_empty();
+            };
+            let Some(channel) = self.channels.get_mut(&id).filter(|it| it.state == State::Open)
+            else {
+                self.ready.pop_front();
+                continue;
+            };
+            match channel.transmit(id, &mut self.writer) {
+                Ok(Sent::Record) => self.ready.rotate_left(1),
+                Ok(Sent::NoRoom) => return false,
+                Ok(Sent::Nothing) => (channel.is_ready, _) = (false, self.ready.pop_front()),
+                Err(ending) => self.end_channel(id, ending),
+            }
+        }
+    }
+
+    /// Whether anything waits to be sent.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        !self.ready.is_empty() || !self.control.is_empty()
+    }
+
+    /// Whether more than acknowledgements of messages has become ready since the last transmit.
+    #[inline]
+    pub fn is_urgent(&self) -> bool {
+        self.is_urgent || !self.control.is_empty()
+    }
+
+    /// Whether the caller must now wake the peer.
+    #[inline]
+    pub fn take_sleeper(&mut self) -> bool {
+        std::mem::take(&mut self.has_published) && self.writer.take_sleeper()
+    }
+
+    /// Where the next record will appear in the incoming ring.
+    #[inline]
+    pub fn watched_offset(&self) -> usize {
+        self.reader.watched_offset()
+    }
+
+    /// How many bytes have been received, and how many sent.
+    #[inline]
+    pub fn progress(&self) -> (u64, u64) {
+        (self.reader.consumed(), self.writer.written())
+    }
+
+    /// Whether any channel waits for a shared receive.
+    #[inline]
+    pub fn is_starved(&self) -> bool {
+        !self.starved.is_empty()
+    }
+
+    /// Asks starved channels to send again, as far as there are receives for them.
+    pub fn resume_starved(&mut self) {
+        self.starved.resume(|id| {
+            let may_take = |it: &&Channel| {
+                it.state == State::Open
+                    && it.settings.shared_receives.as_ref().is_some_and(|it| !it.is_paused())
+            };
+            let header = self.channels.get(&id).filter(may_take).map(|it| it.responder.header(id));
+            self.control.extend(header.map(|header| Header { kind: kind::RESEND, ..header }));
+            header.is_some()
+        });
+    }
+
+    /// The channel may take shared receives again.
+    pub fn on_unpaused(&mut self, id: u32) {
+        let dropping = self.channels.get(&id).filter(|it| it.responder.is_dropping);
+        if let Some(receives) = dropping.and_then(|it| it.settings.shared_receives.as_ref()) {
+            self.starved.add(id, receives);
+        }
+    }
+
+    /// Whether any request has yet to complete.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.busy > 0
+    }
+
+    pub fn has_channels(&self) -> bool {
+        !self.channels.is_empty()
+    }
+
+    /// Tells the peer exactly how much has been read. Returns whether it has read everything too, and
+    /// this end waits for nothing.
+    pub fn settle(&mut self) -> Result<bool, Violation> {
+        self.reader.publish();
+        self.settled_at = Some(self.progress());
+        Ok(self.writer.refresh()? && !self.is_waiting())
+    }
+
+    /// Whether anything has happened since [`settle`](Self::settle) returned true.
+    pub fn has_been_used(&self) -> bool {
+        self.settled_at != Some(self.progress()) || self.is_waiting()
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.has_unsent() || self.is_busy() || self.is_starved()
+    }
+
+    /// Nothing has come from the peer for this long, although requests are waiting. This asks for a
+    /// sign of life, and fails the channels whose timeout has passed.
+    pub fn on_silence(&mut self, silence: Duration) {
+        if self.control.is_empty() {
+            self.control.push_back(Header::new(kind::PING, 0));
+        }
+        let has_expired =
+            |it: &Channel| it.requester.is_busy() && it.settings.peer_timeout <= silence;
+        let expired = self.channels.iter().filter_map(|(&id, it)| has_expired(it).then_some(id));
+        for id in Vec::from_iter(expired) {
+            self.fail(id, Fault::peer_lost(Reason::Unstated));
+        }
+    }
+
+    /// Stops receiving and sending. The channels fail when the link is [ended](Self::end).
+    pub fn halt(&mut self) {
+        self.is_halted = true;
+    }
+
+    /// Ends the link. Returns the numbers of the queue pairs that have lost their peer by it.
+    pub fn end(&mut self, reason: Reason) -> Vec<u32> {
+        self.halt();
+        self.requests.clear();
+        let mut lost = Vec::new();
+        for (&id, channel) in &mut self.channels {
+            let number = channel.settings.number;
+            if channel.state == State::Joining {
+                channel.state = State::PeerClosed;
+                self.handshakes.push(Handshake::Answered {
+                    channel: id,
+                    number,
+                    is_accepted: false,
+                });
+            } else if channel.state == State::Open {
+                lost.push((id, number));
+            }
+        }
+        lost.iter().for_each(|&(id, _)| self.fail(id, Fault::peer_lost(reason)));
+        lost.into_iter().map(|(_, number)| number).collect()
+    }
+}
+
+#[inline]
+fn is_for_open_channel(header: &Header) -> bool {
+    (kind::CLOSE..=kind::RESEND).contains(&header.kind)
+}
+
+#[inline]
+fn mark_ready(ready: &mut VecDeque<u32>, id: u32, channel: &mut Channel) {
+    if !std::mem::replace(&mut channel.is_ready, true) {
+        ready.push_back(id);
+    }
+}
+
+/// Completes a request that was posted in the error state.
+#[cold]
+fn flush_one(id: WorkId, Fault { reason, .. }: Fault, output: &mut Output) {
+    output.completions.push(RawCompletion { reason, ..RawCompletion::of(id, Status::FLUSHED) });
+}
