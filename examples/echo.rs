@@ -29,6 +29,7 @@ async fn main() -> Outcome {
     println!("device {} ({}), on {}", device.name(), device.provider(), listener.local_addr());
     let client = Connection::connect_with(listener.local_addr(), &options).await?;
     let server = tokio::spawn(echo(listener.accept().await?));
+    println!("connected by {}", client.data_path());
 
     round_trips(&client).await?;
     throughput(&client).await?;

@@ -29,7 +29,7 @@ impl Server {
 fn echo_and_mio_echo_check_their_replies() {
     let device = rdma_async::Device::preferred().unwrap();
     let report = text_of_success(example("echo").output().unwrap());
-    for expected in [device.name(), "p99", "MB/s", "intact"] {
+    for expected in [device.name(), "connected by", "p99", "MB/s", "intact"] {
         assert!(report.contains(expected), "{report}");
     }
     let report = text_of_success(example("mio_echo").output().unwrap());

@@ -37,8 +37,9 @@ const EXAMPLES: &[&str] = &[
 
 const ENVIRONMENT: &str = "\
 Environment:
-  RDMA_DEVICE  A device's name, `verbs` for any adapter, or `soft` for the embedded provider
-  RUST_LOG     What to log on standard error, such as `debug` [default: warn]";
+  RDMA_DEVICE         A device's name, `verbs` for any adapter, or `soft` for the embedded provider
+  RDMA_SHARED_MEMORY  0 keeps the embedded provider's local peers on UDP; any-user shares with all
+  RUST_LOG            What to log on standard error, such as `debug` [default: warn]";
 
 fn listed<'a>(examples: impl Iterator<Item = &'a &'a str>) -> String {
     examples.fold("Examples:".to_owned(), |text, example| text + "\n  rdmactl " + example)

@@ -41,6 +41,7 @@ fn every_operation_gives_figures_that_agree_with_each_other() {
             assert!((figure("bytes_per_s").unwrap() / rate - size).abs() < 1e-6, "{report}");
             assert_eq!(figure("p50_us").is_some(), flags.contains("--latency"));
             assert_eq!(report["pipeline"], flags.contains("--pipeline"));
+            assert_eq!(report["path"], "shared-memory");
             assert!(figure("p50_us") <= figure("p99_us"));
         }
     }

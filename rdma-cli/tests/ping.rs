@@ -46,6 +46,15 @@ fn each_ping_is_timed_and_the_server_exits_with_its_client() {
 }
 
 #[test]
+fn the_summary_names_the_path() {
+    for (flag, path) in [("--count=1", "shared-memory"), ("--traffic-class=8", "udp")] {
+        let (server, address) = server();
+        assert_eq!(reports(ping(&[&address, flag, "--quiet", "--json"]))[0]["path"], path);
+        reports(server);
+    }
+}
+
+#[test]
 fn the_client_connects_from_the_address_that_it_is_given() {
     let (server, address) = server();
     reports(ping(&[&address, "--from", "127.0.0.9", "--traffic-class", "0x6A", "--json"]));

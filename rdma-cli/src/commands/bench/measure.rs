@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_async::{Connection, ExposedMemory, RemoteRegion};
+use rdma_async::{Connection, DataPath, ExposedMemory, RemoteRegion};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -25,6 +25,7 @@ const OFFER_REMARK_DELAY: Duration = Duration::from_secs(1);
 pub struct Client {
     plan: Plan,
     device: String,
+    path: Option<DataPath>,
     targets: Vec<Target>,
     /// A run of calls has these instead of targets.
     callers: Vec<rdma_rpc::Client>,
@@ -43,14 +44,16 @@ impl Client {
             targets.push(Target { peer: Arc::new(peer), remote });
         }
         let device = targets[0].peer.pair().domain().device().name().to_owned();
-        Ok(Self { plan, device, targets, callers: Vec::new(), _exposed: exposed })
+        let path = targets[0].peer.pair().data_path();
+        Ok(Self { plan, device, path, targets, callers: Vec::new(), _exposed: exposed })
     }
 
     pub fn of_calls(connections: Vec<Connection>, plan: Plan) -> Result<Self> {
         let device = connections[0].device().name().to_owned();
+        let path = Some(connections[0].data_path());
         let callers =
             connections.into_iter().map(|it| call::client(it, plan)).collect::<Result<_>>()?;
-        Ok(Self { plan, device, targets: Vec::new(), callers, _exposed: Vec::new() })
+        Ok(Self { plan, device, path, targets: Vec::new(), callers, _exposed: Vec::new() })
     }
 
     /// Warms up and then measures. After an interrupt it reports on the time until then.
@@ -93,7 +96,7 @@ impl Client {
             peer.send(&Control::Stop.to_bytes()).await?;
         }
         let reverse = reverse.join_all().await.into_iter().collect::<Result<Vec<_>>>()?;
-        Ok(Report::new(plan, &self.device, &forward, &reverse))
+        Ok(Report::new(plan, &self.device, &forward, &reverse).with_path(self.path))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use rdma_async::DataPath;
 use serde::Serialize;
 
 use super::load::Measurement;
@@ -28,6 +29,9 @@ pub struct Report {
     #[serde(flatten)]
     plan: Plan,
     device: String,
+    /// A run over rails has none, since each rail has its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
     operations: u64,
     ns_per_op: f64,
     ops_per_s: f64,
@@ -59,6 +63,7 @@ impl Report {
         Self {
             plan,
             device: device.to_owned(),
+            path: None,
             operations: server
                 .iter()
                 .fold(own.operations, |sum, part| sum.saturating_add(part.operations)),
@@ -77,6 +82,10 @@ impl Report {
         }
     }
 
+    pub fn with_path(self, path: Option<DataPath>) -> Self {
+        Self { path: path.map(|path| path.to_string()), ..self }
+    }
+
     pub fn with_rails(self, rails: RailsReport) -> Self {
         Self { rails, ..self }
     }
@@ -88,7 +97,9 @@ impl Report {
         if queue_pairs > 1 {
             write!(f, ", {queue_pairs} queue pairs")?;
         }
-        writeln!(f, "{}", if bidirectional { ", both ways" } else { "" })
+        write!(f, "{}", if bidirectional { ", both ways" } else { "" })?;
+        self.path.iter().try_for_each(|path| write!(f, ", by {path}"))?;
+        writeln!(f)
     }
 
     /// The gigabits per second of the client's operations and of the server's.

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use rdma_async::{
-    Connection, ConnectionOptions, Device, DeviceChoice, LinkLayer, Listener, PortState, Provider,
-    Result,
+    Connection, ConnectionOptions, DataPath, Device, DeviceChoice, LinkLayer, Listener, PortState,
+    Provider, Result, SharedMemory,
 };
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
@@ -27,7 +27,10 @@ pub struct Facts {
     pub locked_memory: Option<u64>,
     /// `net.core.rmem_max` and `wmem_max`, where this namespace shows them.
     pub socket_buffers: Option<(u64, u64)>,
+    /// Whether the embedded provider works over UDP.
     pub embedded: Result<()>,
+    /// The path that a local connection takes by default.
+    pub local_path: Result<DataPath>,
 }
 
 pub struct DriverFacts {
@@ -70,7 +73,8 @@ pub async fn gather() -> Facts {
         files: verbs_files.chain(has("misc/rdma_cm").then(|| "rdma_cm".into())).map(file).collect(),
         locked_memory: getrlimit(Resource::Memlock).current.filter(|_| !may_lock_all),
         socket_buffers: setting("rmem_max").zip(setting("wmem_max")),
-        embedded: message_over_loopback().await,
+        embedded: message_over_loopback(SharedMemory::Off).await.map(drop),
+        local_path: message_over_loopback(SharedMemory::default()).await,
     }
 }
 
@@ -109,14 +113,14 @@ fn setting(name: &str) -> Option<u64> {
     fs::read_to_string(format!("/proc/sys/net/core/{name}")).ok()?.trim().parse().ok()
 }
 
-async fn message_over_loopback() -> Result<()> {
+async fn message_over_loopback(shared_memory: SharedMemory) -> Result<DataPath> {
     let device = DeviceChoice::Device(Device::open(Device::SOFT)?);
-    let options = ConnectionOptions::new().device(device);
+    let options = ConnectionOptions::new().device(device).shared_memory(shared_memory);
     let listener = Listener::bind_with("127.0.0.1:0", &options).await?;
     let client = Connection::connect_with(listener.local_addr(), &options).await?;
     let _server = listener.accept().await?;
     client.send_slice(b"doctor").await?;
-    client.close().await
+    client.close().await.map(|()| client.data_path())
 }
 
 #[test]

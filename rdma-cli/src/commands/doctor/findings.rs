@@ -1,6 +1,6 @@
 //! What the facts mean, and the remedy for each.
 
-use rdma_async::{ErrorKind, LinkLayer, PortState};
+use rdma_async::{DataPath, ErrorKind, LinkLayer, PortState};
 use rustix::io::Errno;
 use serde::Serialize;
 
@@ -58,6 +58,7 @@ pub fn of(facts: &Facts) -> Vec<Finding> {
     verdicts.push(("memlock", locked_memory(facts.locked_memory, blocking)));
     verdicts.push(("udp-buffers", socket_buffers(facts.socket_buffers)));
     verdicts.push(("embedded", embedded(facts)));
+    verdicts.push(("local-peers", local_peers(facts)));
     let finding = |(check, (status, detail, remedy))| Finding { check, status, detail, remedy };
     verdicts.into_iter().map(finding).collect()
 }
@@ -221,6 +222,17 @@ fn embedded(facts: &Facts) -> Verdict {
     }
 }
 
+fn local_peers(facts: &Facts) -> Verdict {
+    let remedy = "unset RDMA_SHARED_MEMORY; if it is not set, RUST_LOG=debug shows the obstacle";
+    match &facts.local_path {
+        Ok(DataPath::SharedMemory) => fine("processes of this user connect through shared memory"),
+        Ok(_) => problem(Status::Warning, "they use UDP, and not shared memory", remedy),
+        Err(error) => {
+            problem(Status::Warning, error, "see `embedded`, or set RDMA_SHARED_MEMORY=0")
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use rdma_async::Error;
@@ -247,6 +259,7 @@ mod tests {
             locked_memory: None,
             socket_buffers: Some((4 << 20, 4 << 20)),
             embedded: Ok(()),
+            local_path: Ok(DataPath::SharedMemory),
         };
         change(&mut facts);
         let line = |f: Finding| Some(format!("{:?} {}: {}", f.status, f.check, f.remedy?));
@@ -274,6 +287,7 @@ mod tests {
         assert_only(|f| f.adapters[0].1 = unmanaged, "Failed port", "opensm");
         assert_only(|f| f.locked_memory = Some(64 << 10), "Failed memlock", "ulimit -l");
         assert_only(|f| f.socket_buffers = Some((212_992, 4 << 20)), "Warning udp", "rmem_max");
+        assert_only(|f| f.local_path = Ok(DataPath::Udp), "Warning local", "RDMA_SHARED_MEMORY");
     }
 
     #[test]

@@ -29,6 +29,7 @@ impl Statistics {
             count: self.count,
             server: connection.peer_addr(),
             device: connection.device().name().to_owned(),
+            path: connection.data_path().to_string(),
             min_us: micros(self.min?),
             mean_us: micros(self.total.div_f64(self.count as f64)),
             max_us: micros(self.max),
@@ -52,6 +53,7 @@ pub enum Report {
         count: u64,
         server: SocketAddr,
         device: String,
+        path: String,
         min_us: f64,
         mean_us: f64,
         max_us: f64,
@@ -74,10 +76,10 @@ impl fmt::Display for Report {
             Self::Ping { sequence, size, time_us } => {
                 write!(f, "ping {sequence}: {size} bytes came back in {time_us:.1} us")
             }
-            Self::Summary { count, server, device, min_us, mean_us, max_us } => write!(
+            Self::Summary { count, server, device, path, min_us, mean_us, max_us } => write!(
                 f,
                 "{server} answered {count} on {device}: min {min_us:.1} us, mean {mean_us:.1} us, \
-                 max {max_us:.1} us"
+                 max {max_us:.1} us, by {path}"
             ),
             Self::Served { count, client } => write!(f, "answered {count} from {client}"),
         }
