@@ -9,9 +9,10 @@ use std::str::FromStr;
 use crate::address::{DatagramAddress, Endpoint, Gid, Guid, Lid, Mac};
 use crate::buffer::{RemoteMemory, RemoteRegion};
 use crate::wire::cm::{Body, Message};
+use crate::wire::grh;
+use crate::wire::icrc::Icrc;
 use crate::wire::mad::MAD_LEN;
 use crate::wire::roce::{Header, padding};
-use crate::wire::{grh, icrc};
 
 /// Transport headers, the ICRC and the route header.
 pub fn roce(input: &[u8]) {
@@ -26,9 +27,10 @@ pub fn roce(input: &[u8]) {
     for source in ["192.0.2.1:49152", "[2001:db8::1]:49152"] {
         let source: SocketAddr = source.parse().unwrap();
         let destination = SocketAddr::new(source.ip(), 4791);
-        icrc::verify(source, destination, id, input);
-        let sealed = [input, &icrc::compute(source, destination, id, input).to_le_bytes()].concat();
-        assert_eq!(icrc::verify(source, destination, 0, &sealed), Some(input));
+        Icrc::new(source, destination).verify(id, input);
+        let sealed =
+            [input, &Icrc::new(source, destination).compute(id, input).to_le_bytes()].concat();
+        assert_eq!(Icrc::new(source, destination).verify(0, &sealed), Some(input));
     }
     if let Some(gid) = input.first_chunk().and_then(grh::source) {
         assert_eq!(grh::source(&grh::from_source(gid)), Some(gid));

@@ -5,6 +5,7 @@
 mod buffers;
 #[cfg(feature = "bytes")]
 mod bytes_interop;
+mod crc_copy;
 mod location;
 mod owned;
 mod remote;

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::cm::ConnectionManager;
+use super::deadline::earliest;
 use super::output::{Output, Reset};
 use super::packet::{Packet, SocketBuffers};
 use super::rc::{Fault, Scheduler};
@@ -97,6 +98,6 @@ impl Engine {
     /// When [`transmit`](Self::transmit) must next be called, even if nothing else happens.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.rc.deadline().into_iter().chain(self.cm.deadline()).min()
+        earliest(self.rc.deadline(), self.cm.deadline())
     }
 }

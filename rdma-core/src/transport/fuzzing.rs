@@ -14,10 +14,12 @@ use super::{
 use crate::address::{Guid, Mtu};
 use crate::buffer::{Access, Span};
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
-use crate::wire::extensions::{Extensions, SackBlock};
-use crate::wire::icrc;
+use crate::wire::extensions::{CarriedAck, Extensions, SackBlock};
+use crate::wire::icrc::Icrc;
 use crate::wire::mad::GSI_Q_KEY;
-use crate::wire::roce::{Aeth, GSI, Header, MASK_24, Operation, Reth, Syndrome, padding};
+use crate::wire::roce::{
+    Aeth, GSI, Header, MASK_24, MAX_OVERHEAD, Operation, Reth, Syndrome, padding,
+};
 use crate::work::{Reason, RequestKind, WorkId};
 
 const MTU: usize = Script::UNIT;
@@ -47,7 +49,7 @@ struct Harness {
 
 pub(crate) fn run(input: &[u8]) {
     let mut script = Script(input);
-    let mut harness = Harness::new(Extensions::parse(script.byte().into()));
+    let mut harness = Harness::new(Extensions::parse(u32::from(script.byte()) * 0x11));
     while !script.0.is_empty() {
         match script.byte() % 12 {
             0..=2 => harness.request(&mut script),
@@ -127,9 +129,10 @@ impl Harness {
     }
 
     fn deliver(&mut self, mut packet: Vec<u8>) {
-        packet.extend(icrc::compute(self.flow.remote, self.flow.local, 0, &packet).to_le_bytes());
+        packet
+            .extend(Icrc::new(self.flow.remote, self.flow.local).compute(0, &packet).to_le_bytes());
         let arrival = Arrival { flow: &self.flow, position: 0, timestamp: None };
-        if let Some(packet) = Packet::parse(arrival, &packet) {
+        if let Some(packet) = Packet::parse(arrival, &packet, &mut Icrc::default()) {
             let _ = self.engine.receive_unclaimed(&packet, self.now);
         }
     }
@@ -155,6 +158,11 @@ impl Harness {
         packet.extend((u32::from(script.byte()) << 30 | psn & MASK_24).to_be_bytes());
         packet.extend(extended);
         packet.resize(packet.len() + len + padding(len), 1);
+        if CarriedAck::fits(opcode) && script.byte() % 4 == 3 {
+            packet[0] |= CarriedAck::OPCODE_BITS;
+            packet.extend(FIRST_PSN.wrapping_add(script.number() as u32).to_be_bytes());
+            packet.extend([script.byte(), 0, 0, 0]);
+        }
         self.deliver(packet);
     }
 
@@ -233,7 +241,7 @@ impl Harness {
                 };
                 rc.post_send(CONNECTED, [(work, spans)].into_iter(), output);
             }
-            1 => rc.post_receive(CONNECTED, id, spans, output),
+            1 => rc.post_receives(CONNECTED, [(id, spans)], output),
             _ => ud.post_receive(DATAGRAMS, id, spans),
         }
     }
@@ -306,8 +314,11 @@ impl Harness {
             for group in &self.batch.groups {
                 let packets = self.batch.bytes[group.bytes.clone()].chunks(group.segment_len);
                 for (id, packet) in (0..).zip(packets) {
-                    let packet = icrc::verify(group.flow.local, group.flow.remote, id, packet);
-                    assert!(packet.and_then(Header::parse).is_some_and(|sent| sent.1.len() <= MTU));
+                    assert!(packet.len() <= MTU + MAX_OVERHEAD);
+                    let flow = &Flow::new(group.flow.remote, group.flow.local);
+                    let arrival = Arrival { flow, position: id, timestamp: None };
+                    let sent = Packet::parse(arrival, packet, &mut Icrc::default());
+                    assert!(sent.is_some_and(|sent| sent.payload.len() <= MTU));
                 }
             }
             self.batch.clear();

@@ -12,6 +12,7 @@
 #![forbid(unsafe_code)]
 
 mod cm;
+mod deadline;
 mod engine;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
@@ -32,6 +33,7 @@ mod tables;
 mod ud;
 
 pub(crate) use cm::{ManagerEvent, SessionEvent};
+pub(crate) use deadline::earliest;
 pub(crate) use engine::Engine;
 pub(crate) use packet::{Arrival, Flow, Packet, SocketBuffers};
 pub(crate) use rc::{Fault, PairSettings, Retries, SendRequest};

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use crate::wire::icrc;
+use crate::wire::extensions::CarriedAck;
+use crate::wire::icrc::Icrc;
 use crate::wire::roce::Header;
 
 /// The two ends of a packet, and its traffic class.
@@ -54,15 +55,18 @@ pub(crate) struct Packet<'a> {
     pub arrival: Arrival<'a>,
     pub header: Header,
     pub payload: &'a [u8],
+    pub ack: Option<CarriedAck>,
 }
 
 impl<'a> Packet<'a> {
     /// Checks the ICRC and parses the headers. This needs no protocol state, so a link does it
     /// before it locks an engine.
     #[inline]
-    pub fn parse(arrival: Arrival<'a>, bytes: &'a [u8]) -> Option<Self> {
+    pub fn parse(arrival: Arrival<'a>, bytes: &'a [u8], icrc: &mut Icrc) -> Option<Self> {
         let Arrival { flow, position, .. } = arrival;
-        let intact = icrc::verify(flow.remote, flow.local, position, bytes)?;
-        Header::parse(intact).map(|(header, payload)| Self { arrival, header, payload })
+        let intact = icrc.between(&flow.remote, &flow.local).verify(position, bytes)?;
+        let (opcode, standard, ack) = CarriedAck::split(intact)?;
+        let (header, payload) = Header::parse_as(opcode, standard)?;
+        Some(Self { arrival, header, payload, ack })
     }
 }

@@ -16,7 +16,7 @@ pub(crate) struct ReceiveQueue {
 
 impl ReceiveQueue {
     pub fn new(depth: usize, max_segments: usize) -> Self {
-        Self { posted: VecDeque::with_capacity(depth), buffers: SgQueue::new(depth * max_segments) }
+        Self { posted: VecDeque::with_capacity(depth), buffers: SgQueue::new(depth, max_segments) }
     }
 
     pub fn len(&self) -> usize {

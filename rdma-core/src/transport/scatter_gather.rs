@@ -4,12 +4,14 @@ use std::collections::VecDeque;
 
 use crate::buffer::Span;
 
-/// Where one request's scatter/gather list lies in an [`SgQueue`].
+/// One request's scatter/gather list. Most have only one span, and so need nothing of the [`SgQueue`].
 #[derive(Clone, Copy)]
 pub(super) struct SgList {
-    /// The index of the first span, counted from the first that was ever pushed. It may wrap.
-    start: usize,
-    count: usize,
+    first: Span,
+    /// The index of the second span, counted from the first that the queue ever held. It may wrap.
+    start: u32,
+    /// How many spans follow the first.
+    others: u32,
     /// The total length in bytes.
     pub len: usize,
 }
@@ -17,21 +19,24 @@ pub(super) struct SgList {
 pub(super) struct SgQueue {
     spans: VecDeque<Span>,
     /// How many spans have ever been removed.
-    popped: usize,
+    popped: u32,
 }
 
 impl SgQueue {
-    pub fn new(capacity: usize) -> Self {
-        Self { spans: VecDeque::with_capacity(capacity), popped: 0 }
+    /// Reserves room for `depth` lists.
+    pub fn new(depth: usize, max_segments: usize) -> Self {
+        Self { spans: VecDeque::with_capacity(depth * max_segments.saturating_sub(1)), popped: 0 }
     }
 
     #[inline]
     pub fn push(&mut self, spans: impl IntoIterator<Item = Span>) -> SgList {
-        let mut list =
-            SgList { start: self.popped.wrapping_add(self.spans.len()), count: 0, len: 0 };
+        let mut spans = spans.into_iter();
+        let first = spans.next().unwrap_or(Span::EMPTY);
+        let start = self.popped.wrapping_add(self.spans.len() as u32);
+        let mut list = SgList { first, start, others: 0, len: first.len() };
         for span in spans {
             self.spans.push_back(span);
-            list.count += 1;
+            list.others += 1;
             list.len += span.len();
         }
         list
@@ -40,8 +45,8 @@ impl SgQueue {
     /// Removes `list`, which must be the oldest.
     #[inline]
     pub fn pop(&mut self, list: SgList) {
-        (0..list.count).for_each(|_| _ = self.spans.pop_front());
-        self.popped = self.popped.wrapping_add(list.count);
+        (0..list.others).for_each(|_| _ = self.spans.pop_front());
+        self.popped = self.popped.wrapping_add(list.others);
     }
 
     /// Yields the parts of the list's spans that hold `len` bytes from `offset` on.
@@ -52,8 +57,9 @@ impl SgQueue {
         mut offset: usize,
         mut len: usize,
     ) -> impl Iterator<Item = Span> {
-        let first = list.start.wrapping_sub(self.popped);
-        self.spans.range(first..first + list.count).filter_map(move |span| {
+        let second = list.start.wrapping_sub(self.popped) as usize;
+        (0..1 + list.others as usize).filter_map(move |index| {
+            let span = if index == 0 { list.first } else { self.spans[second + index - 1] };
             let skipped = offset.min(span.len());
             let taken = len.min(span.len() - skipped);
             (offset, len) = (offset - skipped, len - taken);
@@ -63,6 +69,9 @@ impl SgQueue {
 
     #[inline]
     pub fn scatter(&self, list: SgList, offset: usize, mut bytes: &[u8]) {
+        if let Some(part) = list.first.get(offset, bytes.len()) {
+            return part.write(bytes);
+        }
         for part in self.parts(list, offset, bytes.len()) {
             part.write(bytes);
             bytes = &bytes[part.len()..];

@@ -65,7 +65,7 @@ impl DatagramPairs {
         let pair = QueuePair {
             settings,
             sends: VecDeque::with_capacity(send_depth),
-            buffers: SgQueue::new(send_depth * max_segments),
+            buffers: SgQueue::new(send_depth, max_segments),
             receives: ReceiveQueue::new(receive_depth, max_segments),
         };
         self.pairs.insert(number, pair);
@@ -112,7 +112,7 @@ impl DatagramPairs {
 
     pub(super) fn receive(
         &mut self,
-        &Packet { arrival, header, payload }: &Packet<'_>,
+        &Packet { arrival, header, payload, .. }: &Packet<'_>,
         output: &mut Output,
     ) -> Result<(), Counter> {
         let Operation::Datagram { q_key, source, immediate } = header.operation else {

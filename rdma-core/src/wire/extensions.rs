@@ -8,7 +8,7 @@
 use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::roce::{MASK_24, MAX_SOCKET_INDEX};
+use super::roce::{Aeth, Header, MASK_24, MAX_SOCKET_INDEX, Operation};
 
 /// The upper half of every embedded device's GUID; locally administered.
 pub const EMBEDDED_GUID_PREFIX: u32 = 0x0252_4153;
@@ -31,6 +31,8 @@ bitflags::bitflags! {
         const UNRESERVED_PORT = 1 << 2;
         /// Each packet repeats the [socket index](Extensions::socket_index) that its receiver gave.
         const STEERING = 1 << 8;
+        /// A request may [carry an acknowledgement](CarriedAck).
+        const CARRIED_ACK = 1 << 9;
     }
 }
 
@@ -80,6 +82,51 @@ impl SackBlock {
     pub fn parse_all(payload: &[u8]) -> impl Iterator<Item = (u32, u8)> {
         let words = payload.as_chunks().0.iter().take(Self::MAX_PER_PACKET);
         words.map(|word| (u32::from_be_bytes(*word) & MASK_24, word[0]))
+    }
+}
+
+/// An acknowledgement at the end of a SEND or WRITE packet, behind its padding. A reply and the
+/// acknowledgement of what it answers are then one datagram, which spares the kernel a segmented send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CarriedAck {
+    pub psn: u32,
+    pub aeth: Aeth,
+}
+
+impl CarriedAck {
+    pub const LEN: usize = 8;
+    /// The packet's opcode has these bits set, which puts it in the range for manufacturers.
+    pub const OPCODE_BITS: u8 = 0xe0;
+
+    /// Whether a packet with this standard opcode can carry one.
+    #[inline]
+    pub fn fits(opcode: u8) -> bool {
+        opcode < 12
+    }
+
+    /// The header of a packet that says the same. It names no queue pair.
+    #[inline]
+    pub fn header(self) -> Header {
+        Header::new(0, self.psn, Operation::Acknowledge(self.aeth))
+    }
+
+    #[inline]
+    pub fn emit(self) -> [u8; Self::LEN] {
+        (u64::from(self.psn & MASK_24) << 32 | u64::from(self.aeth.word())).to_be_bytes()
+    }
+
+    /// Returns a packet's standard opcode, its bytes up to any acknowledgement, and the
+    /// acknowledgement.
+    #[inline]
+    pub fn split(packet: &[u8]) -> Option<(u8, &[u8], Option<Self>)> {
+        let opcode = *packet.first()?;
+        if !Self::fits(opcode ^ Self::OPCODE_BITS) {
+            return Some((opcode, packet, None));
+        }
+        let (rest, &words) = packet.split_last_chunk()?;
+        let words = u64::from_be_bytes(words);
+        let ack = Self { psn: (words >> 32) as u32 & MASK_24, aeth: Aeth::parse(words as u32)? };
+        Some((opcode ^ Self::OPCODE_BITS, rest, Some(ack)))
     }
 }
 

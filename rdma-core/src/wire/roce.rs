@@ -155,7 +155,8 @@ pub fn rnr_delay(timer: u8) -> Duration {
 }
 
 impl Aeth {
-    fn parse(word: u32) -> Option<Self> {
+    #[inline]
+    pub(super) fn parse(word: u32) -> Option<Self> {
         let value = (word >> 24) as u8 & 0x1f;
         let syndrome = match word >> 29 & 3 {
             0 => Syndrome::Ack { credits: (value < 31).then(|| series(value) as u16) },
@@ -166,7 +167,8 @@ impl Aeth {
         Some(Self { syndrome, msn: word & MASK_24 })
     }
 
-    fn word(self) -> u32 {
+    #[inline]
+    pub(super) fn word(self) -> u32 {
         let syndrome = match self.syndrome {
             Syndrome::Ack { credits } => credits.map_or(31, credit_code),
             Syndrome::NotReady { timer } => 0x20 | timer,
@@ -249,10 +251,16 @@ impl Header {
         Self { destination, psn, ack_request: false, accepts_reset: false, operation }
     }
 
+    #[cfg(any(test, fuzzing))]
+    pub fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
+        Self::parse_as(*bytes.first()?, bytes)
+    }
+
     /// Splits a packet, without its ICRC, into the header and the payload without its padding.
+    /// `opcode` stands in for the packet's own, which an extension may have changed.
     #[inline]
-    pub fn parse(mut bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let [opcode, flags, pkey_high, pkey_low] = take(&mut bytes)?;
+    pub fn parse_as(opcode: u8, mut bytes: &[u8]) -> Option<(Self, &[u8])> {
+        let [_, flags, pkey_high, pkey_low] = take(&mut bytes)?;
         let (destination, sequence) = (take_word(&mut bytes)?, take_word(&mut bytes)?);
         let version = flags & 0xf;
         if version != 0 || u16::from_be_bytes([pkey_high, pkey_low]) | 0x8000 != DEFAULT_PKEY {

@@ -211,9 +211,7 @@ impl QueuePair {
         link.post(|Engine { rc, output, .. }| {
             rc.add(settings);
             output.completions.reserve(options.room());
-            for (id, spans) in receives {
-                rc.post_receive(self.number, id, spans, output);
-            }
+            rc.post_receives(self.number, receives, output);
         });
         link.add_route(Destination::Connected(self.number));
         if !sends.is_empty() {

@@ -283,7 +283,7 @@ impl api::ReceiveQueue for Arc<QueuePair> {
             chain.iter().map(|&(request, id)| (id, unsafe { spans_of(request.as_ref()) }));
         match self.link_or_lock() {
             Ok(ActiveLink::Udp(link)) => link.post(|Engine { rc, output, .. }| {
-                receives.for_each(|(id, spans)| rc.post_receive(self.number, id, spans, output));
+                rc.post_receives(self.number, receives, output);
             }),
             Ok(ActiveLink::SharedMemory(channel)) => channel.post_receives(receives),
             Err(mut inactive) => {

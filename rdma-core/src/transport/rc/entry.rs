@@ -6,8 +6,10 @@ use super::path::Path;
 use super::queue_pair::QueuePair;
 use super::requester::Stop;
 use super::send_buffer::{Claim, SendBuffer};
+use crate::transport::deadline::earliest;
 use crate::transport::output::Output;
 use crate::transport::send_batch::SendBatch;
+use crate::wire::roce::Header;
 
 /// Which of the scheduler's lists a queue pair is in.
 #[derive(Default)]
@@ -45,10 +47,7 @@ impl Entry {
 
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        match (self.pair.requester.recovery.deadline(), self.resume_at) {
-            (Some(first), Some(second)) => Some(first.min(second)),
-            (first, second) => first.or(second),
-        }
+        earliest(self.pair.requester.recovery.deadline(), self.resume_at)
     }
 
     #[inline]
@@ -79,8 +78,7 @@ impl Entry {
             false => (claim, buffer.allowance(claim, cost)),
         };
         // Requests leave half of the room to responses, so that neither starves the other.
-        let has_responses = self.pair.responder.response_packets(self.pair.settings.mtu) > 0;
-        let share = if has_responses { room.div_ceil(2) } else { room };
+        let share = if self.pair.responder.has_responses() { room.div_ceil(2) } else { room };
         let (mut has_more, mut lacks_room) = self.send_requests(path, share, batch, now);
 
         // The acknowledgement follows the requests, because only the last packet of a segmented
@@ -109,6 +107,24 @@ impl Entry {
             }
         }
         has_more
+    }
+
+    /// Takes an acknowledgement or a response. Returns whether a turn to send could now do anything
+    /// for this queue pair, or for those that wait for the path.
+    pub fn on_answer(
+        &mut self,
+        answer: (&Header, &[u8]),
+        path: &mut Path,
+        output: &mut Output,
+        now: Instant,
+    ) -> bool {
+        self.pair.on_answer(answer, path, output, now);
+        let needs_turn = self.pair.requester.queue.is_busy() || !path.waiting.is_empty();
+        // A turn updates the charge itself, and so sees whether that frees room for a waiter.
+        if !needs_turn {
+            self.update_charge(path);
+        }
+        needs_turn
     }
 
     /// Whether there is only a short message or response to send.

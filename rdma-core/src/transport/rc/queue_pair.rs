@@ -12,7 +12,7 @@ use super::settings::PairSettings;
 use crate::buffer::Span;
 use crate::transport::output::Output;
 use crate::transport::packet::Packet;
-use crate::wire::roce::{Operation, ROCE_PORT};
+use crate::wire::roce::{Header, Operation, ROCE_PORT};
 use crate::work::{RawCompletion, Reason, Status, WorkId};
 
 pub(super) struct QueuePair {
@@ -75,7 +75,7 @@ impl QueuePair {
     #[inline]
     pub fn on_answer(
         &mut self,
-        &Packet { ref header, payload, .. }: &Packet<'_>,
+        (header, payload): (&Header, &[u8]),
         path: &mut Path,
         output: &mut Output,
         now: Instant,

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::fault::Fault;
 use super::rtt::{MAX_ACK_DELAY, RttEstimator};
 use super::settings::Retries;
+use crate::transport::deadline::earliest;
 use crate::work::{Reason, Status};
 
 /// However long the peer timeout, a peer that comes back is found this soon.
@@ -46,10 +47,7 @@ impl LossRecovery {
 
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        match (self.deadline, self.loss_check) {
-            (Some(first), Some(second)) => Some(first.min(second)),
-            (first, second) => first.or(second),
-        }
+        earliest(self.deadline, self.loss_check)
     }
 
     pub fn has_expired(&self, now: Instant) -> bool {

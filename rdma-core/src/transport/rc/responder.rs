@@ -16,7 +16,7 @@ use crate::transport::output::Output;
 use crate::transport::regions::RemoteRange;
 use crate::transport::send_batch::SendBatch;
 use crate::transport::stats::Counter;
-use crate::wire::extensions::SackBlock;
+use crate::wire::extensions::{CarriedAck, SackBlock};
 use crate::wire::roce::{
     Aeth, Header, MASK_24, Nak, Operation, Position, Syndrome, encodable_credits, psn_distance,
 };
@@ -115,8 +115,7 @@ impl Responder {
 
     /// Whether there is something to send that should not wait for the application.
     pub fn is_urgent(&self) -> bool {
-        !matches!(self.pending_ack, PendingAck::None | PendingAck::Delayed)
-            || !self.responses.is_empty()
+        !matches!(self.pending_ack, PendingAck::None | PendingAck::Delayed) || self.has_responses()
     }
 
     pub fn has_refused(&self) -> bool {
@@ -306,6 +305,11 @@ impl Responder {
         self.respond(response);
     }
 
+    #[inline]
+    pub fn has_responses(&self) -> bool {
+        !self.responses.is_empty()
+    }
+
     /// How many packets of responses wait to be sent, counted no further than 2.
     pub fn response_packets(&self, mtu: usize) -> u32 {
         self.responses.iter().take(2).map(|it| it.rest.packets(mtu)).sum::<u32>().min(2)
@@ -359,8 +363,14 @@ impl Responder {
         syndrome: Syndrome,
         batch: &mut SendBatch,
     ) {
-        let operation = Operation::Acknowledge(Aeth { syndrome, msn: self.msn });
-        batch.push(&settings.flow, &Header::new(settings.remote_number, psn, operation), 0, None);
+        let (aeth, PairSettings { flow, remote_number, mtu, .. }) =
+            (Aeth { syndrome, msn: self.msn }, settings);
+        let is_carried = settings.carries_acks()
+            && batch.carry(flow, (*remote_number, *mtu), CarriedAck { psn, aeth });
+        if !is_carried {
+            let header = Header::new(*remote_number, psn, Operation::Acknowledge(aeth));
+            batch.push_with(flow, &header, 0, |_| ());
+        }
     }
 
     fn send_selective_ack(

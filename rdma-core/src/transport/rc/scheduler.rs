@@ -22,7 +22,7 @@ use crate::transport::send_batch::SendBatch;
 use crate::transport::stats::Counter;
 use crate::transport::tables::shrink_if_sparse;
 use crate::wire::extensions::Features;
-use crate::wire::roce::ROCE_PORT;
+use crate::wire::roce::{Header, ROCE_PORT};
 use crate::work::{Posted, Reason, WorkId};
 
 /// Requests are no longer deferred once this many packets wait, which fill a segmented send.
@@ -143,15 +143,14 @@ impl Scheduler {
     }
 
     #[inline]
-    pub fn post_receive(
+    pub fn post_receives<I: IntoIterator<Item = Span>>(
         &mut self,
         number: u32,
-        id: WorkId,
-        spans: impl IntoIterator<Item = Span>,
+        receives: impl IntoIterator<Item = (WorkId, I)>,
         output: &mut Output,
     ) {
         let Some(entry) = self.pairs.get_mut(&number) else { return };
-        entry.pair.post_receive(id, spans, output);
+        receives.into_iter().for_each(|(id, spans)| entry.pair.post_receive(id, spans, output));
         if entry.pair.responder.has_delayed_ack() {
             self.lists.defer(entry);
         }
@@ -219,15 +218,29 @@ impl Scheduler {
             entry.pair.settings.stats.count(Counter::Stray);
             return Ok(());
         }
-        let (pair, room) = (&mut entry.pair, MAX_HELD_BYTES - self.held_bytes);
-        self.held_bytes -= pair.responder.early.bytes();
-        if packet.header.operation.is_request() {
-            pair.on_request(packet, room, output);
-        } else if let Some(path) = self.paths.get_mut(&pair.settings.flow.remote) {
-            pair.on_answer(packet, path, output, now);
+        if packet.ack.is_some() && !entry.pair.settings.carries_acks() {
+            return Err(Counter::Corrupt);
         }
-        self.held_bytes += pair.responder.early.bytes();
-        self.lists.mark_ready(entry);
+        let room = MAX_HELD_BYTES - self.held_bytes;
+        self.held_bytes -= entry.pair.responder.early.bytes();
+        let mut answer = |entry: &mut Entry, answer: (&Header, &[u8]), output: &mut Output| {
+            let path = self.paths.get_mut(&entry.pair.settings.flow.remote);
+            path.is_some_and(|path| entry.on_answer(answer, path, output, now))
+        };
+        let needs_turn = if packet.header.operation.is_request() {
+            entry.pair.on_request(packet, room, output);
+            packet.ack.is_some_and(|ack| answer(entry, (&ack.header(), &[]), output))
+        } else {
+            answer(entry, (&packet.header, packet.payload), output)
+        };
+        self.held_bytes += entry.pair.responder.early.bytes();
+        // In a ping-pong nothing is left to send now, and a turn that only found that out would
+        // delay the message's delivery.
+        if needs_turn || entry.pair.responder.is_urgent() {
+            self.lists.mark_ready(entry);
+        } else if entry.pair.responder.has_delayed_ack() {
+            self.lists.defer(entry);
+        }
         Ok(())
     }
 

@@ -140,7 +140,7 @@ impl SendQueue {
     pub fn new(settings: &PairSettings) -> Self {
         Self {
             wqes: VecDeque::with_capacity(settings.reserved(settings.send_depth)),
-            buffers: SgQueue::new(settings.reserved(settings.send_depth * settings.max_segments)),
+            buffers: SgQueue::new(settings.reserved(settings.send_depth), settings.max_segments),
             cursor: 0,
             unacked: 0,
             next_to_send: 0,

@@ -45,6 +45,11 @@ impl PairSettings {
         self.peer.features.contains(Features::SELECTIVE_ACK)
     }
 
+    #[inline]
+    pub(super) fn carries_acks(&self) -> bool {
+        self.peer.features.contains(Features::CARRIED_ACK)
+    }
+
     /// How much of a socket's buffer one full packet takes. The kernel rounds up to a power of two.
     #[inline]
     pub(super) fn packet_cost(&self) -> usize {

@@ -69,7 +69,7 @@ impl Requester {
     pub fn new(depth: usize, max_segments: usize, read_depth: u8) -> Self {
         Self {
             wqes: VecDeque::with_capacity(depth),
-            buffers: SgQueue::new(depth * max_segments),
+            buffers: SgQueue::new(depth, max_segments),
             executed: 0,
             sent: 0,
             offset: 0,

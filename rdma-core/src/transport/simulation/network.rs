@@ -14,6 +14,7 @@ use crate::transport::{
     Arrival, Engine, Flow, Packet, PairSettings, SendBatch, SendRequest, SocketBuffers,
 };
 use crate::wire::extensions::Features;
+use crate::wire::icrc::Icrc;
 use crate::work::{RawCompletion, WorkId};
 
 /// One queue pair's completions.
@@ -204,7 +205,7 @@ impl Network {
         spans: impl IntoIterator<Item = Span>,
     ) {
         let Engine { rc, output, .. } = &mut self.engines[end];
-        rc.post_receive(number, with_number(id, number), spans, output);
+        rc.post_receives(number, [(with_number(id, number), spans)], output);
     }
 
     fn collect_completions(&mut self) {
@@ -237,7 +238,7 @@ impl Network {
 
     pub fn deliver(&mut self, [from, to]: [usize; 2], position: u16, bytes: &[u8]) {
         let arrival = Arrival { flow: &self.flow(to, from), position, timestamp: None };
-        let Some(packet) = Packet::parse(arrival, bytes) else { return };
+        let Some(packet) = Packet::parse(arrival, bytes, &mut Icrc::default()) else { return };
         let _ = self.engines[to].receive_unclaimed(&packet, self.now);
         let Engine { rc, output, .. } = &mut self.engines[to];
         std::mem::take(&mut output.resets).into_iter().for_each(|reset| rc.on_reset(reset, output));

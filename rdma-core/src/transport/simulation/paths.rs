@@ -7,7 +7,7 @@ use super::transfers::{End, connect_with, statuses, work};
 use crate::buffer::Span;
 use crate::transport::SendRequest;
 use crate::wire::extensions::Features;
-use crate::wire::icrc;
+use crate::wire::icrc::Icrc;
 use crate::wire::roce::{Header, Operation};
 use crate::work::{RequestKind, Status};
 
@@ -152,7 +152,7 @@ fn congestion_notifications_slow_a_sender_down() {
     let (flow, mut packet) = (network.flow(1, 0), Vec::new());
     Header::new(2, 0, Operation::CongestionNotification).emit(16, &mut packet);
     packet.extend([0; 16]);
-    packet.extend(icrc::compute(flow.local, flow.remote, 0, &packet).to_le_bytes());
+    packet.extend(Icrc::new(flow.local, flow.remote).compute(0, &packet).to_le_bytes());
     assert!(run(&mut network, senders, 200 * MS)[0] > 0.7);
     for _ in 0..10 {
         network.deliver([1, 0], 0, &packet);

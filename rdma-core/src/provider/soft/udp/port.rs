@@ -176,17 +176,20 @@ impl Port {
         if has_backlog {
             self.process_backlog(shard, &mut receiver, now);
         }
-        let (packets, has_forwarded) = (receiver.batch.packets(), !receiver.forwarded.is_empty());
-        if has_forwarded {
-            let mut forwarded = receiver.forwarded.iter().peekable();
+        let Receiver { batch, forwarded, icrc, .. } = &mut *receiver;
+        let (packets, has_forwarded) = (batch.packets(), !forwarded.is_empty());
+        let must_transmit = if has_forwarded {
+            let mut forwarded = forwarded.iter().peekable();
             let own = packets.enumerate().filter(|(at, _)| forwarded.next_if_eq(&at).is_none());
-            shard.receive(own.map(|(_, packet)| packet), now);
+            shard.receive(own.map(|(_, packet)| packet), icrc, now)
         } else {
-            shard.receive(packets, now);
-        }
+            shard.receive(packets, icrc, now)
+        };
         self.fail_disconnected(shard, now);
         drop(receiver);
-        shard.transmit(now);
+        if must_transmit || has_backlog {
+            shard.transmit(now);
+        }
         Some(Read { polled, has_forwarded, now })
     }
 
@@ -251,7 +254,7 @@ impl Port {
     }
 
     fn process_backlog(&self, shard: &Shard, receiver: &mut Receiver, now: Instant) {
-        shard.receive(receiver.backlog.packets(), now);
+        shard.receive(receiver.backlog.packets(), &mut receiver.icrc, now);
         // Handshakes come in bursts, whose memory is given back. Other shards keep theirs, so that
         // their steady state allocates nothing.
         if shard.is_cm() {

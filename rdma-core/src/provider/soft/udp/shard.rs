@@ -17,7 +17,8 @@ use crate::description::DeviceEvent;
 use crate::log;
 use crate::provider::soft::link::{CompletionRing, DEVICE_EVENTS, DEVICE_STATS};
 use crate::sync::lock;
-use crate::transport::{Arrival, Counter, Engine, Packet, SendBatch};
+use crate::transport::{Arrival, Counter, Engine, Packet, SendBatch, earliest};
+use crate::wire::icrc::Icrc;
 
 /// While the application polls, the standby thread only checks this often that it still does. Each
 /// check can preempt the application, and two must fit in a peer's shortest retransmission timeout.
@@ -94,7 +95,7 @@ impl State {
             true => Some(now + ROOM_CHECK),
             false => {
                 let room_check = awaits_room.then(|| now + ROOM_CHECK);
-                own.into_iter().chain(room_check).chain(self.engine.deadline()).min()
+                earliest(earliest(own, room_check), self.engine.deadline())
             }
         };
         let earlier = deadline.filter(|&new| self.timer_set_for.is_none_or(|old| new < old));
@@ -110,6 +111,7 @@ pub(super) struct Receiver {
     pub forwarded: Vec<usize>,
     /// The shard's backlog is swapped with this one, so that it can refill while this is processed.
     pub backlog: Backlog,
+    pub icrc: Icrc,
 }
 
 pub(crate) struct Shard {
@@ -138,14 +140,14 @@ impl Shard {
             timer_set_for: None,
             is_watched: false,
         };
-        let (forwarded, backlog) = Default::default();
+        let (forwarded, backlog, icrc) = Default::default();
         Arc::new(Self {
             home: home.clone(),
             ring,
             state: Mutex::new(state),
             has_deferred: false.into(),
             was_polled: false.into(),
-            receiver: Mutex::new(Receiver { batch: ReceiveBatch::new(), forwarded, backlog }),
+            receiver: Mutex::new(Receiver { batch: ReceiveBatch::new(), forwarded, backlog, icrc }),
             backlog: Mutex::default(),
             has_backlog: false.into(),
         })
@@ -199,10 +201,11 @@ impl Shard {
     /// Runs a post on a connection. Most posts leave nothing new to send and no deadline to set.
     #[inline]
     pub fn post<R>(&self, post: impl FnOnce(&mut Engine) -> R) -> R {
-        let (result, needs_transmit) = self.locked(|State { engine, .. }| {
-            let had_deferred = engine.rc.has_deferred();
+        let (result, needs_transmit) = self.locked(|State { engine, is_watched, .. }| {
+            // What is deferred needs a timer, unless the standby thread or an earlier one covers it.
+            let is_covered = *is_watched || engine.rc.has_deferred();
             let result = post(engine);
-            (result, engine.rc.has_ready() || engine.rc.has_deferred() != had_deferred)
+            (result, engine.rc.has_ready() || (engine.rc.has_deferred() && !is_covered))
         });
         if needs_transmit {
             self.transmit(Instant::now());
@@ -234,14 +237,16 @@ impl Shard {
         self.locked(|state| state.is_watched = is_watched);
     }
 
-    /// Gives packets to the engine. The caller holds `receiver`, and transmits afterwards.
+    /// Gives packets to the engine. The caller holds `receiver`. Returns whether it must transmit
+    /// afterwards.
     #[inline]
     pub(super) fn receive<'a>(
         &self,
         mut arrivals: impl Iterator<Item = (Arrival<'a>, &'a [u8])>,
+        icrc: &mut Icrc,
         now: Instant,
-    ) {
-        let mut last_drop = None;
+    ) -> bool {
+        let (mut last_drop, mut must_transmit) = (None, self.is_cm());
         let mut count_drop = |arrival: Arrival<'_>, why| {
             DEVICE_STATS.count(why);
             last_drop = Some((arrival.flow.remote, why));
@@ -251,7 +256,7 @@ impl Shard {
             while !packets.is_full()
                 && let Some((arrival, bytes)) = arrivals.next()
             {
-                match Packet::parse(arrival, bytes) {
+                match Packet::parse(arrival, bytes, icrc) {
                     Some(packet) => packets.push(packet),
                     None => count_drop(arrival, Counter::Corrupt),
                 }
@@ -259,7 +264,7 @@ impl Shard {
             if packets.is_empty() {
                 break;
             }
-            self.locked(|State { engine, .. }| {
+            must_transmit |= self.locked(|State { engine, is_watched, .. }| {
                 for packet in &packets {
                     let received = match self.is_cm() {
                         true => engine.receive_unclaimed(packet, now),
@@ -269,6 +274,7 @@ impl Shard {
                         count_drop(packet.arrival, why);
                     }
                 }
+                engine.rc.has_ready() || (!*is_watched && engine.rc.has_deferred())
             });
             if !packets.is_full() {
                 break;
@@ -278,6 +284,7 @@ impl Shard {
         if let Some((from, why)) = last_drop {
             log::trace!(%from, ?why, "dropped");
         }
+        must_transmit
     }
 
     /// Sends what the engine has, and sets the timer for its next deadline. Returns false if it

@@ -12,8 +12,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrayvec::ArrayVec;
 use libc::{
-    IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, c_int, iovec, mmsghdr, msghdr, sockaddr_in, sockaddr_in6,
+    IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, c_int, c_long, iovec, mmsghdr, msghdr, sockaddr_in,
+    sockaddr_in6,
 };
+use rustix::net::{SendFlags, sendto};
 use socket2::{Domain, Type};
 
 use crate::host::canonical;
@@ -31,6 +33,9 @@ const BUFFER_ASSUMED: usize = 212_992;
 /// Each slot of a batch takes one datagram, or up to 64 KiB of them that the kernel merged (GRO).
 const SLOTS: usize = 16;
 const SLOT_LEN: usize = 64 * 1024;
+/// One read takes about this many bytes at most, so that they are still in the cache when they are
+/// checked and placed, and when the application gets them.
+const READ_LEN: usize = 192 * 1024;
 
 /// Which other sockets may have the same port.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,8 +68,8 @@ pub(super) struct ReceiveBatch {
     messages: Vec<mmsghdr>,
     _parts: Vec<(sockaddr_in6, iovec, Control)>,
     datagrams: ArrayVec<Received, SLOTS>,
-    /// How many slots the last call offered.
-    offered: usize,
+    /// How many datagrams like the last one make [`READ_LEN`].
+    fitting: usize,
 }
 
 // SAFETY: the pointers are into the batch's own vectors, whose elements never move.
@@ -90,22 +95,31 @@ impl ReceiveBatch {
         let mut _parts: Vec<_> = parts.collect();
         let messages =
             _parts.iter_mut().map(|(name, data, control)| message(name, data, control)).collect();
-        Self { bytes, messages, _parts, datagrams: ArrayVec::new(), offered: SLOTS }
+        Self { bytes, messages, _parts, datagrams: ArrayVec::new(), fitting: SLOTS }
     }
 
     pub fn is_empty(&self) -> bool {
         self.datagrams.is_empty()
     }
 
+    #[inline]
     pub fn packets(&self) -> impl Iterator<Item = (Arrival<'_>, &[u8])> {
-        self.datagrams.iter().zip(self.bytes.chunks(SLOT_LEN)).flat_map(|(received, slot)| {
-            let arrival = |position| Arrival {
-                flow: &received.flow,
-                position,
-                timestamp: received.timestamp,
-            };
-            let datagrams = slot[..received.len].chunks(received.segment_len).enumerate();
-            datagrams.map(move |(position, datagram)| (arrival(position as u16), datagram))
+        // This is `flat_map` over `chunks` written out, which compiles to far less.
+        let (mut slot, mut position) = (0, 0);
+        std::iter::from_fn(move || {
+            loop {
+                let &Received { ref flow, len, segment_len, timestamp } =
+                    self.datagrams.get(slot)?;
+                let start = position * segment_len;
+                if start < len {
+                    let packet =
+                        &self.bytes[slot * SLOT_LEN + start..][..segment_len.min(len - start)];
+                    let arrival = Arrival { flow, position: position as u16, timestamp };
+                    position += 1;
+                    return Some((arrival, packet));
+                }
+                (slot, position) = (slot + 1, 0);
+            }
         })
     }
 }
@@ -239,6 +253,13 @@ impl Socket {
     }
 
     fn send_as_set(&self, groups: &[GsoGroup], bytes: &[u8]) -> io::Result<usize> {
+        // The kernel takes a plain datagram sooner without a message header to copy and parse.
+        if let [group] = groups
+            && self.needs_no_control(group)
+        {
+            let (packet, flags) = (&bytes[group.bytes.clone()], SendFlags::empty());
+            return Ok(sendto(&self.socket, packet, flags, &group.flow.remote).map(|_| 1)?);
+        }
         let mut parts =
             ArrayVec::<(sockaddr_in6, iovec, Control), { SendBatch::MAX_GROUPS }>::new();
         for group in groups.iter().take(parts.capacity()) {
@@ -254,9 +275,43 @@ impl Socket {
             unsafe { self.describe(&mut message.msg_hdr, group) };
             messages.push(message);
         }
-        let (socket, count) = (self.socket.as_raw_fd(), messages.len() as u32);
         // SAFETY: each message points into `parts` and `bytes`, which outlive the call.
-        counted(unsafe { libc::sendmmsg(socket, messages.as_mut_ptr(), count, 0) })
+        unsafe { self.transfer([libc::SYS_sendmsg, libc::SYS_sendmmsg], &mut messages) }
+    }
+
+    /// Whether [`describe`](Self::describe) would add nothing, and the address needs no conversion.
+    #[inline]
+    fn needs_no_control(&self, GsoGroup { flow, bytes, segment_len, .. }: &GsoGroup) -> bool {
+        bytes.len() <= *segment_len
+            && flow.traffic_class == 0
+            && !self.address.ip().is_unspecified()
+            && self.address.is_ipv4() == flow.remote.is_ipv4()
+    }
+
+    /// Sends or receives with the first of `calls` if there is one message, which is quicker, and
+    /// otherwise with the second. Returns how many messages it transferred. The C library's wrappers
+    /// are left out, since each takes two atomic steps to let its thread be cancelled.
+    ///
+    /// # Safety
+    ///
+    /// The calls must be `sendmsg` and `sendmmsg`, or their counterparts that receive. Each message
+    /// must point to as much memory as it says.
+    #[inline]
+    unsafe fn transfer(
+        &self,
+        [one, many]: [c_long; 2],
+        messages: &mut [mmsghdr],
+    ) -> io::Result<usize> {
+        let (socket, none) = (c_long::from(self.socket.as_raw_fd()), 0 as c_long);
+        // SAFETY: the caller's promise. The last arguments are no flags and no timeout.
+        unsafe {
+            if let [message] = messages {
+                let len = counted(libc::syscall(one, socket, &raw mut message.msg_hdr, none))?;
+                message.msg_len = len as u32;
+                return Ok(1);
+            }
+            counted(libc::syscall(many, socket, messages.as_mut_ptr(), messages.len(), none, none))
+        }
     }
 
     /// # Safety
@@ -305,14 +360,12 @@ impl Socket {
     pub fn receive(&self, batch: &mut ReceiveBatch, mode: PollMode) -> Polled {
         // The first packet after an empty poll usually comes alone. Asking for more would delay it,
         // because the kernel would look for a second before returning.
-        batch.offered = if mode == PollMode::Busy && batch.is_empty() { 1 } else { SLOTS };
+        let slots = if mode == PollMode::Busy && batch.is_empty() { 1 } else { batch.fitting };
         batch.datagrams.clear();
-        let (socket, slots) = (self.socket.as_raw_fd(), batch.offered as u32);
-        // SAFETY: there are so many messages, each pointing to as much of the batch as it says.
-        let count = unsafe {
-            libc::recvmmsg(socket, batch.messages.as_mut_ptr(), slots, 0, ptr::null_mut())
-        };
-        let count = match counted(count) {
+        let offered = &mut batch.messages[..slots];
+        // SAFETY: each message points to as much of the batch as it says.
+        let count = match unsafe { self.transfer([libc::SYS_recvmsg, libc::SYS_recvmmsg], offered) }
+        {
             Ok(count) => count,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Polled::Nothing,
             // Any other error stands for an entry in the error queue. Packets may still be waiting.
@@ -345,7 +398,9 @@ impl Socket {
                 timestamp,
             });
         }
-        if count == batch.offered { Polled::Partly } else { Polled::Everything }
+        let last_len = batch.datagrams.last().map_or(0, |last| last.len);
+        batch.fitting = READ_LEN / last_len.max(READ_LEN / SLOTS);
+        if count == slots { Polled::Partly } else { Polled::Everything }
     }
 
     /// The next entry of the error queue: where a packet was going, and why it did not get there.
