@@ -82,9 +82,13 @@ fn the_death_of_a_crowd_spares_a_neighbour(count: usize) {
     let [mut server, mut crowd] = [(); 2].map(|()| peer(keep_alive, Duration::from_secs(30)));
     server.ask(&format!("backlog {count}"));
     let (address, start) = (server.listen(), server.usage());
+    let before = [start.descriptors, crowd.descriptors()];
     crowd.ask(&format!("open {address} {count}"));
-    // Each end of a connection takes one descriptor.
-    assert!([&mut server, &mut crowd].iter_mut().all(|end| end.usage().descriptors < count + 50));
+    // Each end of a connection takes one descriptor, and each completion queue up to five. After
+    // three small queues, each holds 800 connections.
+    let most = count + 5 * (3 + count.div_ceil(800));
+    let added = [server.descriptors() - before[0], crowd.descriptors() - before[1]];
+    assert!(added.iter().all(|&added| added <= most), "{added:?} descriptors, not {most}");
     run(async {
         let neighbour = [Connection::connect_with(address, &options()).await.unwrap()];
         crowd.signal(Signal::KILL);
