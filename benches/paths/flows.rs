@@ -51,6 +51,7 @@ fn block_on<T>(future: impl Future<Output = T>) -> T {
 /// Runs the flows together, and measures for `time` once they have had 20 round trips, and at least
 /// a second, to start.
 pub fn measure(link: Link, flows: &[Flow], time: Duration) -> Outcome {
+    let time = if rdma_benches::is_quick() { time / 30 } else { time };
     let received = Vec::from_iter(flows.iter().map(|_| AtomicU64::new(0)));
     let (ready, finished) = (Barrier::new(2), [Notify::new(), Notify::new()]);
     let read = || Vec::from_iter(received.iter().map(|bytes| bytes.load(Relaxed) as f64));

@@ -26,13 +26,14 @@ fn main() {
     for (name, table) in tables {
         if chosen.is_empty() || chosen.iter().any(|word| word == name) {
             table();
+            println!();
         }
     }
 }
 
 fn clean() {
     print_heading();
-    for milliseconds in [1, 10, 50, 160] {
+    for milliseconds in [1, 10, 50, 160].into_iter().take(rdma_benches::rounds(4)) {
         print_row(&format!("{milliseconds} ms, 400 Mbit/s"), Link::clean(milliseconds, 400));
     }
 }
@@ -46,23 +47,26 @@ fn faulty() {
 }
 
 fn print_heading() {
-    println!("\n| Path | Ours (sent again) | With default socket buffers | BBR | CUBIC |");
+    println!("| Path | Ours (sent again) | With default socket buffers | BBR | CUBIC |");
+    println!("|---|---|---|---|---|");
 }
 
 fn print_row(name: &str, link: Link) {
+    // A loss holds back a round trip or two of data, which must not sway the figure.
+    let time = TIME.max(50 * link.round_trip);
     let [large, default] = [false, true].map(|default_buffers| {
         hosts::DEFAULT_BUFFERS.store(default_buffers, Relaxed);
-        let Outcome { rates, retransmitted } = measure(link, &[Flow::Ours], TIME);
+        let Outcome { rates, retransmitted } = measure(link, &[Flow::Ours], time);
         hosts::DEFAULT_BUFFERS.store(false, Relaxed);
         format!("{:.1} ({:.2}%)", rates[0], 100.0 * retransmitted)
     });
-    let [bbr, cubic] = [BBR, CUBIC].map(|flow| measure(link, &[flow], TIME).rates[0]);
+    let [bbr, cubic] = [BBR, CUBIC].map(|flow| measure(link, &[flow], time).rates[0]);
     println!("| {name} | {large} | {default} | {bbr:.1} | {cubic:.1} |");
 }
 
 fn shared() {
     let link = Link::clean(10, 100);
-    println!("\n| 10 ms, 100 Mbit/s | Together, MB/s | |");
+    println!("| 10 ms, 100 Mbit/s | Together, MB/s | Shares |\n|---|---|---|");
     for (name, tcp) in [("BBR", BBR), ("CUBIC", CUBIC)] {
         let rates = measure(link, &[Flow::Ours, tcp], 2 * TIME).rates;
         let sum = rates[0] + rates[1];
@@ -78,6 +82,6 @@ fn shared() {
 fn copy() {
     let link = Link::clean(10, 400);
     let [bbr, cubic] = [BBR, CUBIC].map(|flow| measure(link, &[flow], TIME).rates[0]);
-    println!("\n| Path | rdmactl copy | BBR | CUBIC |");
+    println!("| Path | `rdmactl copy` of 200 MiB | BBR | CUBIC |\n|---|---|---|---|");
     println!("| 10 ms, 400 Mbit/s | {:.1} | {bbr:.1} | {cubic:.1} |", flows::copy(link, 200 << 20));
 }

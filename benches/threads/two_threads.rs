@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 use rdma_async::{Connection, ConnectionOptions, Device, RequestListener, Result};
-use rdma_benches::quartiles;
-use tokio::runtime::{Builder, Runtime};
+use rdma_benches::table::{Probe, Unit, compare};
+use tokio::runtime::Runtime;
 
-const ROUNDS: usize = 21;
-const PERIOD: Duration = Duration::from_millis(150);
+use crate::runtime;
+
+const PERIOD: Duration = Duration::from_millis(100);
 const CONNECTIONS_PER_THREAD: usize = 2;
 
 /// A name, the length of each message, and how many each connection has in flight.
@@ -25,21 +26,14 @@ const LOADS: [Load; 3] = [
     ("64 KiB messages, 4 in flight", 64 * 1024, 4),
 ];
 
-fn main() -> Result<()> {
+pub fn run() {
     for load @ (name, ..) in LOADS {
-        let round = || Ok([rate(load, 1, 1)?, rate(load, 2, 1)?, rate(load, 2, 2)?]);
-        let rounds = (0..ROUNDS).map(|_| round()).collect::<Result<Vec<_>>>()?;
-        println!("{name}: {:.0}/s on one thread", quartiles(rounds.iter().map(|r| r[0]))[1]);
-        for (column, case) in [(1, "one listener"), (2, "a listener each")] {
-            let [low, median, high] = quartiles(rounds.iter().map(|r| r[column] / r[0]));
-            println!("  two threads, {case}: {median:.2} times that ({low:.2} to {high:.2})");
-        }
+        let probe = |threads, listeners| -> Probe<'_> {
+            Box::new(move || (1e9 / rate(load, threads, listeners).expect("the load runs")).into())
+        };
+        let baselines = [("One thread", probe(1, 1)), ("A listener for each", probe(2, 2))];
+        compare(&format!("Two threads: {name}"), Unit::Rate, probe(2, 1), &baselines);
     }
-    Ok(())
-}
-
-fn runtime() -> Runtime {
-    Builder::new_current_thread().enable_all().build().expect("a runtime")
 }
 
 /// Returns the messages a second of all threads together.
