@@ -179,7 +179,9 @@ impl api::CompletionQueue for CompletionQueue {
         if self.ring.len() < POLL_BATCH {
             self.poll_links();
         }
-        Ok(std::iter::from_fn(|| self.ring.pop()).take(POLL_BATCH).map(each).count())
+        // A pop that finds nothing costs a fence, so the length is read first.
+        let count = self.ring.len().min(POLL_BATCH);
+        Ok(std::iter::from_fn(|| self.ring.pop()).take(count).map(each).count())
     }
 
     fn arrivals(&self) -> u64 {

@@ -368,7 +368,11 @@ impl<M: RingMemory> Engine<M> {
     /// Whether the caller must now wake the peer.
     #[inline]
     pub fn take_sleeper(&mut self) -> bool {
-        std::mem::take(&mut self.has_published) && self.writer.take_sleeper()
+        std::mem::take(&mut self.has_published) && {
+            let is_asleep = self.writer.take_sleeper();
+            self.writer.prepare();
+            is_asleep
+        }
     }
 
     /// Where the next record will appear in the incoming ring.

@@ -62,6 +62,7 @@ impl End {
         self.writer.push(Header { len, address: number, ..Header::new(kind::FETCH_ADD, 0) });
         self.writer.publish();
         self.wake_peer();
+        self.writer.prepare();
     }
 
     fn expect(&mut self, number: u64) {

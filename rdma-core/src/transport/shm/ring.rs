@@ -8,12 +8,16 @@
 //! record that starts near the end runs on into the overhang, so none is ever split. Each end keeps
 //! its position to itself, and copies what it reads from the other before it checks it.
 
+use std::hint::black_box;
+
 use crate::buffer::Span;
 use crate::sync::primitive::{Ordering, fence};
 use crate::wire::shm::Header;
 
 /// Processors fetch cache lines in pairs, so words that different ends write are this far apart.
 const LINE: usize = 128;
+/// A short record and the zero after it reach into the cache lines at these distances from its start.
+const FOLLOWING_LINES: [usize; 2] = [64, 128];
 
 /// The memory of one ring. It starts as zeros. Offsets of words are multiples of 8.
 pub(crate) trait RingMemory {
@@ -37,7 +41,12 @@ pub(crate) trait RingMemory {
     /// A hint, for a reader that has not taken its lock, at the offset that it last watched.
     #[inline]
     fn has_record(&self, offset: usize) -> bool {
-        self.load(offset, Ordering::Relaxed) != 0
+        let has_record = self.load(offset, Ordering::Relaxed) != 0;
+        if has_record {
+            // Reading these now lets them travel from the writer's core together, and not in turn.
+            black_box(FOLLOWING_LINES.map(|at| self.load(offset + at, Ordering::Relaxed)));
+        }
+        has_record
     }
 
     /// The reader asks to be woken by the next record, or by more room in the ring that runs the
@@ -166,6 +175,18 @@ impl<M: RingMemory> Writer<M> {
         self.memory.store(offset_of::<M>(self.written), 0, Ordering::Relaxed);
         self.memory.store(offset_of::<M>(first), word, Ordering::Release);
         true
+    }
+
+    /// Takes the next record's cache lines from the reader's core ahead of time. Otherwise the reader,
+    /// which is watching that record's first line, would take it back while the others arrive.
+    #[inline]
+    pub fn prepare(&self) {
+        if self.has_room(2 * LINE) {
+            let next = offset_of::<M>(self.written);
+            FOLLOWING_LINES
+                .iter()
+                .for_each(|at| self.memory.store(next + at, 0, Ordering::Relaxed));
+        }
     }
 
     /// Call this after publishing records here, or a position in the ring that runs the other way.

@@ -55,9 +55,9 @@ pub(super) fn map(file: &OwnedFd) -> io::Result<[MappedRing; 2]> {
         unsafe { rustix::mm::mmap(ptr::null_mut(), FILE_LEN, access, MapFlags::SHARED, file, 0)? };
     let start = NonNull::new(start.cast::<u8>()).ok_or(io::ErrorKind::OutOfMemory)?;
     let mapping = Arc::new(Mapping(start));
-    // SAFETY: the offsets are within the mapping.
-    Ok([0, RING_LEN]
-        .map(|at| MappedRing { start: unsafe { start.add(at) }, _mapping: mapping.clone() }))
+    // SAFETY: the offset is within the mapping.
+    let second = unsafe { start.add(RING_LEN) };
+    Ok([start, second].map(|start| MappedRing { start, _mapping: mapping.clone() }))
 }
 
 struct Mapping(NonNull<u8>);

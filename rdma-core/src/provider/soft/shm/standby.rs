@@ -263,7 +263,9 @@ impl Standby {
         let link = ShmLink::new(key, socket, rings, &self.inbox);
         self.links
             .insert(key, Entry { link: link.clone(), peer, is_listed: false, released_at: 0 });
-        self.activate(key, now).map(|upkeep| upkeep.serve(false, now));
+        if let Some(upkeep) = self.activate(key, now) {
+            upkeep.serve(false, now);
+        }
         link
     }
 
