@@ -2,10 +2,11 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_async::{ConnectRequest, Connection, ConnectionOptions, Device, ErrorKind, Peer};
+use rdma_async::{
+    ConnectRequest, Connection, ConnectionOptions, Device, ErrorKind, Peer, RecvHalf,
+};
 use serde::Serialize;
 use tokio::task::JoinSet;
 
@@ -34,7 +35,7 @@ pub trait Session: Send + 'static {
     }
 
     /// Serves the client until it disconnects, or until the future is dropped.
-    fn serve(&mut self, connection: Arc<Connection>) -> impl Future<Output = Outcome> + Send;
+    fn serve(&mut self, receiver: RecvHalf) -> impl Future<Output = Outcome> + Send;
 
     /// The same for a client that has several rails.
     fn serve_rails(&mut self, _: &Peer) -> impl Future<Output = Outcome> + Send {
@@ -155,8 +156,9 @@ async fn serve<S: Session>(
     connection: Connection,
     interrupt: Interrupt,
 ) -> (SocketAddr, Result<S::Report>) {
-    let connection = Arc::new(connection);
-    let outcome = interrupt.unless_arrived(session.serve(connection.clone())).await;
+    let (_, receiver) = connection.into_split();
+    let connection = receiver.connection().clone();
+    let outcome = interrupt.unless_arrived(session.serve(receiver)).await;
     if outcome.is_none() {
         _ = tokio::time::timeout(CLOSE_TIMEOUT, connection.close()).await;
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use rdma_async::{Connection, ConnectionOptions, Device, ErrorKind};
+use rdma_async::{ConnectionOptions, Device, ErrorKind, RecvHalf};
 use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
@@ -54,11 +54,14 @@ impl Session for Admitted {
         Run { id: self.plan.run_id, connections: self.plan.queue_pairs }
     }
 
-    async fn serve(&mut self, connection: Arc<Connection>) -> Outcome {
+    async fn serve(&mut self, receiver: RecvHalf) -> Outcome {
         // In a task of its own, a message's wake-up does not also poll the server's wait for Ctrl-C.
-        let mut task = JoinSet::new();
+        let (mut task, connection) = (JoinSet::new(), receiver.connection().clone());
         match self.plan.operation {
             Operation::Call => task.spawn(call::serve(connection, self.plan)),
+            Operation::Send if !self.plan.echoes() && !self.plan.bidirectional => {
+                task.spawn(discard(receiver, self.plan))
+            }
             _ => task.spawn(serve(Arc::new(Peer::Connected(connection)), self.plan)),
         };
         task.join_all().await.into_iter().collect()
@@ -90,6 +93,13 @@ pub async fn serve(peer: Arc<Peer>, plan: Plan) -> Outcome {
             }
         }
     }
+    Ok(())
+}
+
+/// Takes messages that flow one way as a fast receiver would, on a half that posts receives in chains.
+async fn discard(mut receiver: RecvHalf, plan: Plan) -> Outcome {
+    let _memory = Peer::Connected(receiver.connection().clone()).offer_memory(plan).await?;
+    while receiver.recv().await?.is_some() {}
     Ok(())
 }
 

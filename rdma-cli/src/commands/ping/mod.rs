@@ -4,10 +4,9 @@ mod protocol;
 mod report;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rdma_async::{Connection, ConnectionOptions, Device};
+use rdma_async::{ConnectionOptions, Device, RecvHalf};
 
 use self::protocol::{Client, MAX_SIZE};
 use self::report::{Report, Statistics};
@@ -86,8 +85,8 @@ impl Session for Answered {
         options
     }
 
-    async fn serve(&mut self, connection: Arc<Connection>) -> Outcome {
-        Ok(protocol::serve(&connection, &mut self.0).await?)
+    async fn serve(&mut self, receiver: RecvHalf) -> Outcome {
+        Ok(protocol::serve(receiver.connection(), &mut self.0).await?)
     }
 
     fn report(self, client: SocketAddr, _: &Device) -> Report {
