@@ -4,6 +4,7 @@ mod baseline;
 mod cases;
 mod counts;
 mod load;
+mod local;
 mod plot;
 mod programs;
 mod publish;
@@ -20,13 +21,15 @@ enum Command {
     Doorbells,
     /// The verbs provider on Soft-RoCE
     Guest,
+    /// The embedded provider through shared memory, between two processes
+    Local,
     /// The embedded provider over UDP, between two processes
     Embedded,
     /// Latency and throughput by message size, as a plot
     Sizes { path: String },
     /// Puts standard input on the performance page as a part's tables, and updates the README's
     Publish { part: String },
-    /// One end of a run over bare UDP or tokio's TCP
+    /// One end of a run over bare UDP, a bare ring, or a stream on tokio
     Baseline(baseline::Arguments),
     /// A fixed number of operations, with both ends in this process
     Overhead(load::Arguments),
@@ -38,6 +41,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         Command::Instructions => counts::instructions(),
         Command::Doorbells => counts::doorbells(),
         Command::Guest => cases::guest(),
+        Command::Local => local::local(),
         Command::Embedded => cases::embedded(),
         Command::Sizes { path } => plot::draw(&path)?,
         Command::Publish { part } => publish::publish(&part)?,

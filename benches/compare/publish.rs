@@ -8,6 +8,8 @@ const README: &str = "README.md";
 
 /// The README's rows: a name, and the part, the case and the start of the baseline on the page.
 const HEADLINES: &[[&str; 4]] = &[
+    ["Round trip on one host, both spinning", "shared_memory", "64-byte round trip", "UCX"],
+    ["The same, both sleeping", "shared_memory", "The same, sleeping at once", "tokio"],
     ["Round trip over UDP, both spinning", "udp", "64-byte round trip", "UCX over TCP"],
     ["The same, both sleeping", "udp", "The same, sleeping at once", "tokio TCP"],
     ["1 MiB WRITEs over UDP", "udp", "1 MiB WRITEs, 4 in flight", "tokio TCP"],

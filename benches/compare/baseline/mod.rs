@@ -1,6 +1,7 @@
 //! Baselines between two processes. The end that can count what arrived prints the result.
 
-mod tcp;
+mod ring;
+mod stream;
 mod udp;
 
 use std::io;
@@ -10,7 +11,11 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Transport {
     Udp,
+    Ring,
     Tcp,
+    Unix,
+    /// Ours, which is here so that it runs the same loop as the other two streams.
+    ByteStream,
 }
 
 #[derive(clap::Args)]
@@ -37,10 +42,11 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> io::Result<()> {
     match arguments.transport {
         Transport::Udp => udp::run(arguments),
-        Transport::Tcp => tokio::runtime::Builder::new_current_thread()
-            .enable_io()
+        Transport::Ring => ring::run(arguments),
+        _ => tokio::runtime::Builder::new_current_thread()
+            .enable_all()
             .build()?
-            .block_on(tcp::run(arguments)),
+            .block_on(stream::run(arguments)),
     }
 }
 
