@@ -6,8 +6,9 @@ use std::task::{Context, Wake, Waker};
 
 use rdma_async::vnic::{CarrierOptions, DatagramCarrier, ExtendedLid, Peers, PortConfig, Vnic};
 use rdma_async::{
-    Buffers, Connection, DataPath, Device, ErrorKind, Listener, ProtectionDomain, QueuePair,
-    QueuePairOptions, RemoteRegion, Request, WriteCounter,
+    Buffers, CompletionQueue, CompletionQueueOptions, Connection, DataPath, Device, Endpoint,
+    ErrorKind, Listener, ProtectionDomain, QueuePair, QueuePairOptions, RemoteRegion, Request,
+    WriteCounter,
 };
 use rdma_tests::*;
 
@@ -119,6 +120,31 @@ fn a_successor_takes_calls_while_the_old_server_drains() {
     });
 }
 
+fn with_wrong_psn(endpoint: &Endpoint) -> Endpoint {
+    let change = |field: &str| match field.strip_prefix("psn=") {
+        Some(psn) => format!("psn={}", psn.parse::<u32>().unwrap() ^ 1),
+        None => field.to_owned(),
+    };
+    Vec::from_iter(endpoint.to_string().split(',').map(change)).join(",").parse().unwrap()
+}
+
+#[test]
+fn a_misled_queue_pair_does_not_end_the_others_on_its_link() {
+    run(async {
+        let queue = &CompletionQueue::new(&device(), &CompletionQueueOptions::new()).unwrap();
+        let (left, right) = queue_pairs_on(queue, &QueuePairOptions::new());
+        let domain = left.domain();
+        let [asking, misled] = [(); 2]
+            .map(|()| QueuePair::with_queue(domain, queue, &QueuePairOptions::new()).unwrap());
+        let [asking_line, misled_line] = [&asking, &misled].map(|it| it.endpoint().unwrap());
+        asking.connect(&misled_line).unwrap();
+        misled.connect(&with_wrong_psn(&asking_line)).unwrap();
+        assert_eq!(asking.data_path(), Some(DataPath::Udp));
+        right.post_recv(domain.allocate(1).unwrap()).unwrap();
+        left.send(filled(domain, b"x")).await.unwrap();
+    });
+}
+
 #[test]
 fn a_stranger_that_knows_only_the_rendezvous_and_the_number_gets_no_channel() {
     run(async {
@@ -126,12 +152,7 @@ fn a_stranger_that_knows_only_the_rendezvous_and_the_number_gets_no_channel() {
         let [target, peer, stranger] =
             [(); 3].map(|()| QueuePair::new(&domain, &QueuePairOptions::new()).unwrap());
         let [line, peer_line, _] = [&target, &peer, &stranger].map(|it| it.endpoint().unwrap());
-        let guess = |field: &str| match field.strip_prefix("psn=") {
-            Some(psn) => format!("psn={}", psn.parse::<u32>().unwrap() ^ 1),
-            None => field.to_owned(),
-        };
-        let guessed = Vec::from_iter(line.to_string().split(',').map(guess)).join(",");
-        stranger.connect(&guessed.parse().unwrap()).unwrap();
+        stranger.connect(&with_wrong_psn(&line)).unwrap();
         while stranger.data_path().is_none() {
             tokio::task::yield_now().await;
         }

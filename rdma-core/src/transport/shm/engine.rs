@@ -19,9 +19,10 @@ use crate::transport::tables::shrink_if_sparse;
 use crate::wire::shm::{Header, RESENT, kind};
 use crate::work::{RawCompletion, Reason, Status, WorkId};
 
-/// A link has at most this many channels. The same number bounds the `JOIN`s that have not been
-/// answered, and a few times it bounds the answers that the peer has not read.
+/// A link has at most this many channels, and as many `JOIN`s that have not been answered.
 const MAX_CHANNELS: usize = 1 << 17;
+/// So many refusals may wait behind a full ring, beyond the records that channels account for.
+const MAX_UNREAD_REFUSALS: usize = 4096;
 
 /// A step in connecting a channel, for the queue pair called `number`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +39,7 @@ pub(crate) struct Engine<M> {
     reader: Reader<M>,
     writer: Writer<M>,
     channels: FxHashMap<u32, Channel>,
+    most_channels: usize,
     next_id: u32,
     /// The peer's `JOIN`s that have no answer yet, each with its flags until the peer gives it up.
     requests: FxHashMap<u32, Option<u8>>,
@@ -66,6 +68,7 @@ impl<M: RingMemory> Engine<M> {
             reader: Reader::new(incoming),
             writer: Writer::new(outgoing),
             channels: FxHashMap::default(),
+            most_channels: 0,
             next_id: 0,
             requests: FxHashMap::default(),
             control: VecDeque::with_capacity(4),
@@ -126,6 +129,7 @@ impl<M: RingMemory> Engine<M> {
         let PairSettings { send_depth, receive_depth, .. } = channel.settings;
         self.output.completions.reserve(send_depth + receive_depth);
         self.channels.insert(id, channel);
+        self.most_channels = self.most_channels.max(self.channels.len());
         self.ready.reserve(self.channels.len());
     }
 
@@ -175,6 +179,7 @@ impl<M: RingMemory> Engine<M> {
         }
         receives.for_each(|(id, spans)| channel.responder.post(id, spans));
         if channel.responder.owes_credits() {
+            self.is_urgent = true;
             mark_ready(&mut self.ready, id, channel);
         }
     }
@@ -232,7 +237,7 @@ impl<M: RingMemory> Engine<M> {
                         mark_ready(&mut self.ready, id, channel);
                     }
                     if let Some(receives) = &channel.settings.shared_receives {
-                        if header.flags & RESENT != 0 {
+                        if header.flags & RESENT != 0 || channel.state != State::Open {
                             self.starved.remove(id, receives);
                         }
                         if placed == Ok(Placed::Starved) {
@@ -248,7 +253,8 @@ impl<M: RingMemory> Engine<M> {
             }
             self.has_published |= self.reader.pop(&header);
         }
-        match self.control.len() > 4 * MAX_CHANNELS {
+        // A channel has at most a greeting, a `RESEND` and a `CLOSE` waiting.
+        match self.control.len() > MAX_UNREAD_REFUSALS + 3 * self.most_channels {
             true => Err(Violation("it asks without reading the answers")),
             false => Ok(()),
         }
@@ -274,7 +280,10 @@ impl<M: RingMemory> Engine<M> {
         let id = header.channel;
         let joining = self.channels.get_mut(&id).filter(|it| it.state == State::Joining);
         match (header.kind, joining) {
-            (kind::PING, _) => self.control.push_back(Header::new(kind::PONG, 0)),
+            // Any other record that is waiting will do as a sign of life.
+            (kind::PING, _) if self.control.is_empty() => {
+                self.control.push_back(Header::new(kind::PONG, 0))
+            }
             (kind::JOIN, _) => {
                 let is_new = self.requests.insert(id, Some(header.flags)).is_none();
                 if !is_new || self.channels.contains_key(&id) || self.requests.len() > MAX_CHANNELS
@@ -291,13 +300,15 @@ impl<M: RingMemory> Engine<M> {
                 });
             }
             (kind::ACCEPT | kind::CLOSE, Some(channel)) => {
-                let is_accepted = header.kind == kind::ACCEPT;
-                if is_accepted && header.immediate != channel.settings.first_psn {
-                    return Err(Violation("it accepts a connection that it knows nothing of"));
-                }
+                // An honest peer gives a wrong proof if a third process has misled it. So that ends
+                // only this channel, and not the link.
+                let has_agreed = header.kind == kind::ACCEPT;
+                let is_accepted = has_agreed && header.immediate == channel.settings.first_psn;
                 channel.state = State::PeerClosed;
                 if is_accepted {
                     channel.open(header.flags);
+                } else if has_agreed {
+                    self.control.push_back(Header::new(kind::CLOSE, id));
                 }
                 let number = channel.settings.number;
                 self.handshakes.push(Handshake::Answered { channel: id, number, is_accepted });
@@ -428,6 +439,8 @@ impl<M: RingMemory> Engine<M> {
     /// this end waits for nothing.
     pub fn settle(&mut self) -> Result<bool, Violation> {
         self.reader.publish();
+        self.control.shrink_to(MAX_UNREAD_REFUSALS / 64);
+        shrink_if_sparse(&mut self.requests);
         self.settled_at = Some(self.progress());
         Ok(self.writer.refresh()? && !self.is_waiting())
     }

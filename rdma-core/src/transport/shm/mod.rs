@@ -16,6 +16,8 @@ mod ring;
 mod starved;
 #[cfg(any(test, fuzzing))]
 mod test_memory;
+#[cfg(all(test, not(rdma_loom)))]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;
