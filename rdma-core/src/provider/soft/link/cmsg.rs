@@ -31,6 +31,19 @@ pub(crate) fn get(socket: &impl AsRawFd, level: c_int, name: c_int) -> io::Resul
     Ok(value)
 }
 
+/// The user at the other end of a Unix socket. rustix's call for this takes the peer's process id
+/// to be non-zero, which it is not when the peer is in another PID namespace.
+pub(super) fn peer_user(socket: &impl AsRawFd) -> io::Result<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (socket, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+    // SAFETY: the value is as long as it is said to be, and any bytes are three integers.
+    counted(unsafe {
+        libc::getsockopt(socket, level, name, (&raw mut peer).cast(), &raw mut len)
+    })?;
+    Ok(peer.uid)
+}
+
 /// When the kernel got the packet, in nanoseconds of the real-time clock.
 ///
 /// # Safety

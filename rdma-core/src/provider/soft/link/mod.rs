@@ -1,11 +1,12 @@
 //! What the embedded device's links have in common.
 //!
 //! A link is a source of completions that has to be polled: `udp/` carries RoCE v2, `shm/` the
-//! connections within a host, and `packet/` raw Ethernet frames. A completion queue polls the links of its queue pairs, and they put
-//! their completions in its [`CompletionRing`].
+//! connections within a host, and `packet/` raw Ethernet frames. A completion queue polls the links
+//! of its queue pairs, and they put their completions in its [`CompletionRing`].
 
 pub(super) mod cmsg;
 mod ring;
+pub(super) mod unix;
 
 use std::io;
 use std::os::fd::BorrowedFd;

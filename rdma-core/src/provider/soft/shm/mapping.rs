@@ -25,6 +25,16 @@ const MAX_PAGE: usize = 64 * 1024;
 const RING_LEN: usize = MappedRing::LEN.next_multiple_of(MAX_PAGE);
 const FILE_LEN: usize = 2 * RING_LEN;
 
+/// With strict accounting, the first write to a shared page raises SIGBUS if no memory is left, and
+/// the peer can make any page new again.
+pub(super) fn check_overcommit() -> io::Result<()> {
+    match std::fs::read_to_string("/proc/sys/vm/overcommit_memory").is_ok_and(|it| it.trim() == "2")
+    {
+        true => Err(io::Error::other("vm.overcommit_memory is 2")),
+        false => Ok(()),
+    }
+}
+
 /// Makes the memory of a new link.
 pub(super) fn create() -> io::Result<OwnedFd> {
     // Growing a file past this limit raises SIGXFSZ.

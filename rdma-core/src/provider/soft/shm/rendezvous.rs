@@ -13,6 +13,7 @@ use arrayvec::ArrayVec;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 
 use super::inbox::{Inbox, Notice};
+use super::mapping;
 use super::standby::{Member, Polling, Standby};
 use crate::event_fd::EventFd;
 use crate::host;
@@ -33,6 +34,7 @@ pub(crate) struct Rendezvous {
 
 impl Rendezvous {
     pub fn open(ring: &Arc<CompletionRing>, has_starved: &Arc<AtomicBool>) -> io::Result<Self> {
+        mapping::check_overcommit()?;
         let id = RendezvousId::new(host::random()? as u32).unwrap_or(RendezvousId::MAX);
         let (ring, has_starved) = (ring.clone(), has_starved.clone());
         let inbox = Arc::new(Inbox {

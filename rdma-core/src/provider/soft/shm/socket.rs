@@ -6,19 +6,19 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use rustix::process::{Resource, geteuid, getrlimit};
+use rustix::process::{Resource, getrlimit};
 
+use crate::provider::soft::link::unix::{self, UnixSocket};
 use crate::wire::shm::{HELLO, RendezvousId};
 
 /// A process has at most this many links, and they take at most this share of its descriptors.
 const MAX_LINKS: u64 = 4096;
 const DESCRIPTOR_SHARE: u64 = 8;
-/// The kernel shows every user that a user namespace does not map as this one.
-const OVERFLOW_USER: u32 = 65534;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
@@ -26,30 +26,27 @@ const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 static LINKS: AtomicU64 = AtomicU64::new(0);
 
 fn open(id: RendezvousId) -> io::Result<(OwnedFd, SocketAddrUnix)> {
+    unix::check_room()?;
     let name = SocketAddrUnix::new_abstract_name(format!("rdma-shm/{id:08x}").as_bytes())?;
     Ok((net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?, name))
 }
 
-pub(super) fn listen(id: RendezvousId) -> io::Result<OwnedFd> {
+pub(super) fn listen(id: RendezvousId) -> io::Result<UnixSocket> {
     let (socket, name) = open(id)?;
     net::bind(&socket, &name)?;
     net::listen(&socket, MAX_LINKS as i32)?;
-    Ok(socket)
-}
-
-pub(super) fn accept(listener: &OwnedFd) -> rustix::io::Result<OwnedFd> {
-    net::accept_with(listener, FLAGS)
+    Ok(UnixSocket::unchecked(socket))
 }
 
 /// A link's socket. It counts towards the process's limit of links.
 pub(super) struct LinkSocket {
-    socket: OwnedFd,
+    socket: UnixSocket,
     pub is_same_user: bool,
 }
 
 impl LinkSocket {
-    pub fn new(socket: OwnedFd) -> io::Result<Self> {
-        let is_same_user = is_own_user(net::sockopt::socket_peercred(&socket)?.uid.as_raw());
+    pub fn new(socket: UnixSocket) -> io::Result<Self> {
+        let is_same_user = socket.is_same_user();
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let limit = MAX_LINKS.min(descriptors / DESCRIPTOR_SHARE);
         match LINKS.fetch_update(Relaxed, Relaxed, |links| (links < limit).then_some(links + 1)) {
@@ -63,12 +60,12 @@ impl LinkSocket {
     pub fn connect(id: RendezvousId) -> io::Result<Self> {
         let (socket, name) = open(id)?;
         net::connect(&socket, &name).map_err(|error| match error {
-            rustix::io::Errno::CONNREFUSED => {
+            Errno::CONNREFUSED => {
                 io::Error::other("the peer is in another network namespace, or has ended")
             }
             error => error.into(),
         })?;
-        Self::new(socket)
+        Self::new(UnixSocket::connected(socket))
     }
 
     pub fn send_hello(&self, memory: &OwnedFd) -> io::Result<()> {
@@ -119,12 +116,4 @@ impl Drop for LinkSocket {
     fn drop(&mut self) {
         LINKS.fetch_sub(1, Relaxed);
     }
-}
-
-fn is_own_user(user: u32) -> bool {
-    let maps_everyone = || {
-        let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
-        map.split_whitespace().eq(["0", "0", "4294967295"])
-    };
-    user == geteuid().as_raw() && (user != OVERFLOW_USER || maps_everyone())
 }

@@ -13,7 +13,6 @@ use std::time::Instant;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::io::Errno;
 
 use super::inbox::{Inbox, LinkKey, Notice};
 use super::mapping::{self, MappedRing};
@@ -22,6 +21,7 @@ use super::socket::{self, LinkSocket};
 use super::upkeep::{TICK, Upkeep, Verdict};
 use crate::log;
 use crate::provider::soft::link::PollMode;
+use crate::provider::soft::link::unix::UnixSocket;
 use crate::sync::lock;
 use crate::transport::shm::{Handshake, PairSettings};
 use crate::transport::shrink_if_sparse;
@@ -71,7 +71,7 @@ pub(crate) struct Standby {
     polling: Arc<Polling>,
     /// An epoll descriptor over the listener and every socket.
     events: Arc<OwnedFd>,
-    listener: Option<OwnedFd>,
+    listener: Option<UnixSocket>,
     /// The sockets whose hello has yet to come.
     accepted: HashMap<LinkKey, LinkSocket>,
     links: HashMap<LinkKey, Entry>,
@@ -196,9 +196,9 @@ impl Standby {
 
     fn accept(&mut self, now: Instant) {
         for _ in 0..BATCH {
-            match self.listener.as_ref().map(socket::accept) {
-                None | Some(Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED)) => return,
-                Some(Ok(socket)) => {
+            match self.listener.as_ref().map(UnixSocket::accept) {
+                None | Some(Ok(None)) => return,
+                Some(Ok(Some(socket))) => {
                     if let Err(error) = self.admit(socket, now) {
                         log::debug!(%error, "a link through shared memory is refused");
                     }
@@ -207,13 +207,13 @@ impl Standby {
                 Some(Err(error)) => {
                     log::debug!(%error, "cannot accept links through shared memory");
                     self.polling.is_listening.store(false, Relaxed);
-                    self.listener = None;
+                    self.listener.take().inspect(|it| _ = epoll::delete(&self.events, it));
                 }
             }
         }
     }
 
-    fn admit(&mut self, socket: OwnedFd, now: Instant) -> io::Result<()> {
+    fn admit(&mut self, socket: UnixSocket, now: Instant) -> io::Result<()> {
         let (socket, key) = (LinkSocket::new(socket)?, self.next_key());
         if !socket.is_same_user && !self.polling.admits_other_users.load(Relaxed) {
             return Err(io::Error::other("the peer is another user"));
@@ -373,6 +373,7 @@ impl Standby {
                 }
             }
         }
+        notices.shrink_to(BATCH);
         self.notices = notices;
     }
 

@@ -11,7 +11,7 @@ use std::io::{self, Read};
 use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self, UnixListener, UnixStream};
+use std::os::unix::net::{self, UnixListener};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
@@ -26,6 +26,7 @@ use super::socket::{Sharing, Socket};
 use crate::error::{Error, Result};
 use crate::event_fd::EventFd;
 use crate::log;
+use crate::provider::soft::link::unix::{self, UnixSocket};
 use crate::transport::Flow;
 
 /// This many earlier processes can have connections on one address at a time.
@@ -44,12 +45,13 @@ fn names(address: SocketAddr) -> impl Iterator<Item = String> {
 /// Asks the processes that no longer listen on `address` to let it be bound. Returns whether any has.
 pub(super) fn request(address: SocketAddr) -> bool {
     let ask = |name: String| {
+        unix::check_room()?;
         let socket = socket2::Socket::new(Domain::UNIX, Type::STREAM, None)?;
         socket.set_write_timeout(Some(ANSWER_TIMEOUT))?;
         socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
         socket.connect(&SockAddr::unix(format!("\0{name}"))?)?;
-        let mut answer = [0];
-        (&socket).read_exact(&mut answer).map(|()| answer == AGREED)
+        let (socket, mut answer) = (UnixSocket::connected(socket.into()), [0]);
+        (&*socket2::SockRef::from(&socket)).read_exact(&mut answer).map(|()| answer == AGREED)
     };
     names(address).map(ask).filter(|answer| matches!(answer, Ok(true))).count() > 0
 }
@@ -70,6 +72,7 @@ impl Handover {
             let requests = names(address).find_map(|name| bind(name).ok());
             let requests = requests.ok_or(io::ErrorKind::AddrInUse)?;
             requests.set_nonblocking(true)?;
+            let requests = UnixSocket::unchecked(requests);
             let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
             watch(&events, &*stop).and_then(|()| watch(&events, &requests))?;
             let (peers, stop) = (HashMap::new(), stop.clone());
@@ -91,7 +94,7 @@ impl Drop for Handover {
 
 struct Server {
     port: Arc<Port>,
-    requests: UnixListener,
+    requests: UnixSocket,
     stop: Arc<EventFd>,
     events: OwnedFd,
     peers: HashMap<RawFd, (Ends, Socket)>,
@@ -133,10 +136,9 @@ impl Server {
     }
 
     fn answer(&mut self, on_handed_over: impl Fn()) -> io::Result<()> {
-        let (successor, _) = self.requests.accept()?;
-        if !is_trusted(&successor)? {
-            return Ok(());
-        }
+        // Whoever shares a port can take its packets, so only this user and root may.
+        let is_trusted = |peer: &UnixSocket| peer.is_same_user() || peer.is_root();
+        let Some(successor) = self.requests.accept()?.filter(is_trusted) else { return Ok(()) };
         // From here on nothing in this process can listen on the port, so no peer is added.
         let peers = self.port.cm.locked(|state| {
             let was_handed_over = state.channels.is_handed_over;
@@ -176,13 +178,6 @@ impl Server {
 
 fn ends_of(flows: impl Iterator<Item = Flow>) -> HashSet<Ends> {
     flows.map(|flow| (flow.local, flow.remote)).collect()
-}
-
-/// Abstract sockets have no permissions. Whoever shares a port can take its packets, so only this
-/// user and root may.
-fn is_trusted(successor: &UnixStream) -> io::Result<bool> {
-    let user = rustix::net::sockopt::socket_peercred(successor)?.uid;
-    Ok(user.is_root() || user == rustix::process::geteuid())
 }
 
 fn watch(events: &OwnedFd, source: &impl AsFd) -> io::Result<()> {
