@@ -45,8 +45,9 @@ pub fn doorbells() {
         ("A pipeline, depth 16", 1, "--way pipeline --depth 16"),
         ("A pipeline, depth 64", 1, "--way pipeline --depth 64"),
         ("`SendHalf`, `send_depth` 64", 1, "--way messages --depth 64"),
-        ("A byte stream, flushed after each 64 bytes", 1, "--way stream"),
-        ("A byte stream in full messages, its credits included", 1, "--way stream --size 32764"),
+        ("A byte stream, flushed after each 64 bytes", 1, "--way stream --depth 16"),
+        ("A byte stream in full messages", 1, "--way stream --size 32764 --depth 16"),
+        ("The same with a window of 64, not 16", 1, "--way stream --size 32764 --depth 64"),
         ("Calls of 64 bytes, 64 in flight", 2, "--way calls --depth 64"),
         ("Calls that each fill a message, 64 in flight", 2, "--way calls --depth 64 --size 8000"),
     ] {

@@ -51,8 +51,9 @@ pub async fn messages(device: &Device, arguments: &Arguments) -> Result<Duration
 }
 
 pub async fn stream(device: &Device, arguments: &Arguments) -> Result<Duration> {
-    let &Arguments { count, size, .. } = arguments;
-    let [near, far] = connect(device, ConnectionOptions::for_streams()).await?;
+    let &Arguments { count, size, depth, .. } = arguments;
+    let options = ConnectionOptions::for_streams().receive_depth(depth + 4);
+    let [near, far] = connect(device, options).await?;
     let (mut writer, mut reader) = (ByteStream::new(near)?, ByteStream::new(far)?);
     let read = async move {
         let mut message = vec![0; size];

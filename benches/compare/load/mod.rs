@@ -43,7 +43,7 @@ pub struct Arguments {
     size: usize,
     #[arg(long, default_value_t = 1)]
     batch: usize,
-    /// In flight on each queue pair
+    /// In flight on each queue pair, or a byte stream's window
     #[arg(long, default_value_t = 1)]
     depth: usize,
     /// On each thread's completion queue
