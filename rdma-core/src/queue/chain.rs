@@ -22,7 +22,17 @@ pub(super) struct Chain {
 
 impl Chain {
     pub fn new() -> Self {
-        Self { requests: Vec::new(), kind: WorkKind::Probe, bytes: 0 }
+        Self::reusing(Vec::new())
+    }
+
+    /// `requests` must be empty.
+    pub fn reusing(requests: Vec<Request>) -> Self {
+        Self { requests, kind: WorkKind::Probe, bytes: 0 }
+    }
+
+    /// The `Vec` of an empty chain, if it is worth reusing.
+    pub fn into_spare(self) -> Option<Vec<Request>> {
+        (self.requests.capacity() > 0).then_some(self.requests)
     }
 
     #[inline(always)]

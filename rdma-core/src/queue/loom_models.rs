@@ -362,6 +362,26 @@ fn a_future_that_changes_its_waker_is_woken_through_the_new_one() {
 }
 
 #[test]
+fn a_pipeline_that_posts_while_it_waits_for_room_gets_it_from_whoever_drains() {
+    check(2, || {
+        let (host, mut channel) = Host::new(1, true);
+        assert!(host.send(1).now_or_never().is_none());
+        let mut pipeline = host.pair.pipeline();
+        pipeline.push(send(2)).unwrap();
+        assert!(pipeline.next().now_or_never().is_none());
+        host.device.complete_one();
+        let drainer = host.spawn(Host::drain);
+        while pipeline.unposted() > 0 {
+            loom::thread::yield_now();
+            pipeline.post();
+        }
+        drainer.join().unwrap();
+        host.device.complete_one();
+        assert_is_own(&host.run(&mut channel, pipeline.next()).unwrap().unwrap(), 2);
+    });
+}
+
+#[test]
 fn a_receiver_that_drains_wakes_another_for_the_message_that_it_leaves() {
     check(3, || {
         let (host, _channel) = Host::with_receives(1, 2, true);

@@ -11,7 +11,7 @@ use super::chain::{Chain, MAX_CHAIN};
 use super::operation::Operation;
 use super::work_queues::WorkQueues;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sync::{Acquire, Permit};
+use crate::sync::Acquire;
 use crate::work::{Completion, Failure, Report, Request, Status, Work};
 
 /// While this many requests are in flight, a shorter chain waits for more.
@@ -39,13 +39,14 @@ const MIN_CHAIN: usize = 8;
 #[must_use = "a pipeline posts its last requests only when polled"]
 pub struct Pipeline<'a> {
     queues: &'a WorkQueues,
-    /// The send depth, less the requests in `unposted`, `posted` and `finished`.
+    /// The send depth, less the requests in `unposted`, `waiting`, `posted` and `finished`.
     room: usize,
     /// A push does not consider posting while `unposted` is shorter than this.
     chain_len: usize,
     unposted: Chain,
-    /// The place among those who wait, while other tasks fill the send queue.
-    acquire: Option<Acquire<'a>>,
+    /// While other tasks fill the send queue: the chain before `unposted`, and its place among those
+    /// who wait. It takes no more requests, since a wait for more room would start from the back.
+    waiting: Option<(Chain, Acquire<'a>)>,
     /// Each chain's length, with its operation or the reason why it could not be posted.
     posted: VecDeque<(usize, Result<Operation<'a>, Failure<Work>>)>,
     /// The rest of the chain that finished last.
@@ -74,7 +75,7 @@ impl<'a> Pipeline<'a> {
             room: queues.rules.send_depth,
             chain_len: MIN_CHAIN,
             unposted: Chain::new(),
-            acquire: None,
+            waiting: None,
             posted: VecDeque::new(),
             finished: VecDeque::new(),
             successes: 0,
@@ -107,7 +108,7 @@ impl<'a> Pipeline<'a> {
     /// if other tasks fill the send queue, and polling the pipeline then posts them.
     #[inline]
     pub fn unposted(&self) -> usize {
-        self.unposted.len()
+        self.unposted.len() + self.waiting.as_ref().map_or(0, |(chain, _)| chain.len())
     }
 
     /// Appends a request, or each request of a batch. It is posted when its chain is full, when the
@@ -138,7 +139,7 @@ impl<'a> Pipeline<'a> {
     #[inline(never)]
     fn post_if_due(&mut self) {
         self.chain_len = self.len().div_ceil(2).clamp(MIN_CHAIN, MAX_CHAIN);
-        if self.acquire.is_some() || self.unposted.len() >= self.chain_len {
+        if self.unposted.len() >= self.chain_len {
             self.post();
         }
     }
@@ -160,47 +161,58 @@ impl<'a> Pipeline<'a> {
     /// for anything but the pipeline itself.
     #[inline(never)]
     pub fn post(&mut self) {
-        // Any wait for room was for a shorter chain.
-        (self.acquire, self.chain_len) = (None, MIN_CHAIN);
-        let (state, count) = (&*self.queues.state, self.unposted.len());
+        self.chain_len = MIN_CHAIN;
+        if self.waiting.is_some() && !self.post_waiting(Acquire::try_collect) {
+            return;
+        }
+        let (queues, count) = (self.queues, self.unposted.len());
         if count == 0 {
             return;
         }
-        if let Some(cause) = state.cause.get() {
+        if let Some(cause) = queues.state.cause.get() {
             let failure = Failure::new(cause.clone(), self.unposted.take(|| None).0);
             self.posted.push_back((count, Err(failure)));
-        } else if let Some(permit) = state.send_slots.try_acquire(count) {
-            self.post_with(permit);
+        } else if let Some(permit) = queues.state.send_slots.try_acquire(count) {
+            let operation = self.unposted.post(queues, permit, || self.spare_chains.pop());
+            self.posted.push_back((count, operation));
         }
     }
 
-    fn post_with(&mut self, permit: Permit) {
-        let count = self.unposted.len();
-        let operation = self.unposted.post(self.queues, permit, || self.spare_chains.pop());
+    /// Posts the waiting chain if it `has_room`, or fails it if the queue pair has failed. Returns
+    /// false if it still waits.
+    #[cold]
+    fn post_waiting(&mut self, has_room: impl FnOnce(&mut Acquire<'a>) -> bool) -> bool {
+        let (queues, Some((chain, acquire))) = (self.queues, &mut self.waiting) else {
+            return true;
+        };
+        let count = chain.len();
+        let operation = if has_room(acquire) {
+            chain.post(queues, queues.state.send_slots.take_slot(), || Some(Vec::new()))
+        } else if let Some(cause) = queues.state.cause.get() {
+            Err(Failure::new(cause.clone(), chain.take(|| Some(Vec::new())).0))
+        } else {
+            return false;
+        };
+        self.spare_chains.extend(self.waiting.take().and_then(|(chain, _)| chain.into_spare()));
         self.posted.push_back((count, operation));
+        true
     }
 
-    /// Posts the only requests that the pipeline has, waiting its turn for room.
+    /// Posts the pipeline's first chain, waiting its turn for room.
     fn poll_post(&mut self, waker: &Waker) -> Poll<()> {
-        let (state, count) = (&*self.queues.state, self.unposted.len());
-        if self.acquire.is_none() {
-            self.post();
-        }
-        if self.unposted.is_empty() {
+        self.post();
+        if !self.posted.is_empty() {
             return Poll::Ready(());
         }
-        // The wait is for this many requests, so the next push has to end it.
-        self.chain_len = 0;
-        let acquire = self.acquire.get_or_insert_with(|| state.send_slots.semaphore.acquire(count));
-        if acquire.poll(waker).is_ready() {
-            self.acquire = None;
-            self.post_with(state.send_slots.take_slot());
-        } else if state.cause.get().is_some() {
-            self.post();
-        } else {
-            return Poll::Pending;
+        self.waiting.get_or_insert_with(|| {
+            let next = Chain::reusing(self.spare_chains.pop().unwrap_or_default());
+            let acquire = self.queues.state.send_slots.semaphore.acquire(self.unposted.len());
+            (std::mem::replace(&mut self.unposted, next), acquire)
+        });
+        match self.post_waiting(|acquire| acquire.poll(waker).is_ready()) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
         }
-        Poll::Ready(())
     }
 
     /// Waits until the next result is in `finished` or `failures`, unless the pipeline is empty.
@@ -301,7 +313,7 @@ impl Stream for Pipeline<'_> {
 
 impl fmt::Debug for Pipeline<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unposted = self.unposted.len();
+        let unposted = self.unposted();
         f.debug_struct("Pipeline").field("len", &self.len()).field("unposted", &unposted).finish()
     }
 }

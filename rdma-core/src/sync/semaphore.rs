@@ -161,6 +161,13 @@ impl Acquire<'_> {
         self.poll_queued(waker)
     }
 
+    /// Returns whether a wait that has begun has been granted its permits, which the caller then
+    /// owns. Otherwise the wait keeps its place and its waker.
+    pub fn try_collect(&mut self) -> bool {
+        let list = lock(&self.semaphore.wait_list);
+        self.ticket.take_if(|ticket| list.position(*ticket).is_none()).is_some()
+    }
+
     #[cold]
     fn poll_queued(&mut self, waker: &Waker) -> Poll<()> {
         let waker = waker.clone();

@@ -1,5 +1,7 @@
 //! Ordered pipelines and sinks, on queue pairs that are connected by hand.
 
+use std::pin::pin;
+
 use futures::{FutureExt, SinkExt, TryStreamExt};
 use rdma_async::{
     Access, BufferPool, Error, ErrorKind, ProtectionDomain, QueuePair, QueuePairOptions,
@@ -58,6 +60,25 @@ fn a_pipeline_sends_and_yields_in_order_while_others_crowd_the_send_queue() {
             tokio::join!(sending, receive_in_order(&right, count));
             crowd.iter().for_each(|task| task.abort());
         }
+    });
+}
+
+#[test]
+fn a_pipeline_that_waits_for_room_keeps_its_place_when_more_is_pushed_and_posted() {
+    run(async {
+        let (left, right) = pairs(2);
+        let pool = BufferPool::new(left.domain(), 8, 6).unwrap();
+        let two = |first| left.execute(vec![numbered(&pool, first), numbered(&pool, first + 1)]);
+        let (mut earlier, mut pipeline, mut later) = (pin!(two(0)), left.pipeline(), pin!(two(3)));
+        assert!((&mut earlier).now_or_never().is_none());
+        pipeline.push(numbered(&pool, 2)).unwrap();
+        assert!(pipeline.next().now_or_never().is_none());
+        assert!((&mut later).now_or_never().is_none());
+        pipeline.push(numbered(&pool, 5)).unwrap();
+        pipeline.post();
+        assert_eq!(pipeline.unposted(), 2);
+        let sending = async { tokio::try_join!(earlier, later, pipeline.try_collect::<Vec<_>>()) };
+        tokio::join!(sending, receive_in_order(&right, 6)).0.unwrap();
     });
 }
 
