@@ -8,12 +8,15 @@ const README: &str = "README.md";
 
 /// The README's rows: a name, and the part, the case and the start of the baseline on the page.
 const HEADLINES: &[[&str; 4]] = &[
+    ["Call of 64 bytes on one host", "calls_shared_memory", "64 bytes, one at a time", "tarpc"],
+    ["The same, 64 in flight", "calls_shared_memory", "64 bytes, 64 in flight", "tarpc"],
     ["Round trip on one host, both spinning", "shared_memory", "64-byte round trip", "UCX"],
     ["The same, both sleeping", "shared_memory", "The same, sleeping at once", "tokio"],
     ["Round trip over UDP, both spinning", "udp", "64-byte round trip", "UCX over TCP"],
     ["The same, both sleeping", "udp", "The same, sleeping at once", "tokio TCP"],
     ["1 MiB WRITEs over UDP", "udp", "1 MiB WRITEs, 4 in flight", "tokio TCP"],
     ["Awaited WRITE, on a libibverbs double", "overhead", "One awaited WRITE, depth 1", "Bare"],
+    ["The same in a pipeline", "overhead", "A pipeline, depth 64", "Bare"],
 ];
 
 pub fn publish(part: &str) -> Result<(), Box<dyn Error>> {
@@ -40,7 +43,12 @@ fn replace(text: &str, part: &str, tables: &str) -> Result<String, String> {
 fn headlines(page: &str) -> Result<String, String> {
     let mut table = "| | Ours | Baseline |\n|---|---|---|\n".to_owned();
     for &[name, part, case, baseline] in HEADLINES {
-        let (ours, theirs) = find(split(page, part)?[1], case, baseline)
+        let tables = split(page, part)?[1];
+        // A new part has no table until its first run.
+        if tables.is_empty() {
+            continue;
+        }
+        let (ours, theirs) = find(tables, case, baseline)
             .ok_or(format!("{part} has no row for \"{case}\" beside {baseline}"))?;
         table += &format!("| {name} | {ours} | {theirs} |\n");
     }
