@@ -169,12 +169,16 @@ pub(super) fn choose(
     let measured = |load: &Load| load.rate.filter(is_trusted).and(load.bytes_per_second());
     let best = rails.clone().filter_map(|it| measured(it.load)).reduce(f64::max);
     let rate = |it: &Candidate<'_>| measured(it.load).or(best).unwrap_or(FIRST_GUESS);
+    // A rail that has carried no slice has only its handshake's latency, which can be far too long.
+    let least = rails.clone().map(|it| it.load.latency()).fold(f64::INFINITY, f64::min);
+    let is_untried = |it: &Candidate<'_>| it.load.rate.is_none() && unposted > PIECE;
+    let latency = |it: &Candidate<'_>| if is_untried(it) { least } else { it.load.latency() };
     let share = (unposted / rails.clone().count().max(1) as u64).max(PIECE).min(unposted);
 
     let has_room = |it: &&Candidate<'_>| it.load.queued < it.load.window(measured(it.load));
     let offers = rails.clone().filter(|it| is_idle || has_room(it)).map(|it| {
         let len = it.load.slice(measured(it.load)).min(share);
-        let finish = it.load.latency() + (it.load.queued + len) as f64 / rate(it);
+        let finish = latency(it) + (it.load.queued + len) as f64 / rate(it);
         let penalty = if it.affinity == Affinity::Far { FAR_PENALTY } else { 1.0 };
         (it.rail, len, finish, finish * penalty)
     });
@@ -183,7 +187,7 @@ pub(super) fn choose(
     // Near the end, a slow rail would finish this slice after the others had finished all the rest.
     let others = rails.filter(|it| it.rail != rail);
     let rest = others.clone().map(|it| it.load.queued).sum::<u64>() + unposted;
-    let latency = others.clone().map(|it| it.load.latency()).fold(f64::INFINITY, f64::min);
+    let latency = others.clone().map(latency).fold(f64::INFINITY, f64::min);
     let without_it = latency + rest as f64 / others.map(rate).sum::<f64>().max(1.0);
     (is_idle || finish <= without_it).then_some((rail, len))
 }
@@ -244,6 +248,18 @@ mod tests {
         assert!(simulate(&[(1e9, Far), (1e9, Near)], 100 << 20).1[0] > 40 << 20);
         assert_eq!(simulate(&[(1e9, LastResort), (1e8, Near)], 1 << 24).1, [0, 1 << 24]);
         assert_eq!(simulate(&[(1e9, LastResort)], 1 << 24).1, [1 << 24]);
+    }
+
+    #[test]
+    fn a_rail_whose_handshake_was_slow_is_still_tried() {
+        let (now, mut loads) = (Instant::now(), [Load::default(), Load::default()]);
+        loads[0].acknowledge(0, now, now + Duration::from_micros(5));
+        loads[1].acknowledge(0, now, now + Duration::from_millis(5));
+        loads[0].add(PIECE, now);
+        let candidates =
+            [0, 1].map(|rail| Candidate { rail, load: &loads[rail], affinity: Affinity::Near });
+        assert_eq!(choose(&candidates, 4 * PIECE, false, now), Some((1, PIECE)));
+        assert_eq!(choose(&candidates, PIECE, false, now), Some((0, PIECE)));
     }
 
     #[test]
