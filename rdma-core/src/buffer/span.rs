@@ -70,6 +70,22 @@ impl Span {
         }
     }
 
+    /// Like [`write`](Self::write), for a packet that the next will probably follow in memory. A
+    /// processor's own prefetching stops at the end of a page, and this starts it on the next.
+    #[inline]
+    pub fn write_packet(self, bytes: &[u8]) {
+        self.write(bytes);
+        #[cfg(target_arch = "x86_64")]
+        if bytes.len() >= 1024 {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            for line in 0..8 {
+                let ahead = self.as_ptr().wrapping_add(bytes.len() + 64 * line);
+                // SAFETY: every x86-64 processor has the instruction, and it accesses nothing.
+                unsafe { _mm_prefetch::<_MM_HINT_T1>(ahead.cast()) };
+            }
+        }
+    }
+
     /// Copies out of memory that an adapter may be writing by DMA, reading each byte once.
     pub fn read_volatile(self, bytes: &mut [u8]) {
         let (head, rest) = bytes.split_at_mut(self.unaligned_head(bytes.len()));

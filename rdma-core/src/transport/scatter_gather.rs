@@ -70,7 +70,7 @@ impl SgQueue {
     #[inline]
     pub fn scatter(&self, list: SgList, offset: usize, mut bytes: &[u8]) {
         if let Some(part) = list.first.get(offset, bytes.len()) {
-            return part.write(bytes);
+            return part.write_packet(bytes);
         }
         for part in self.parts(list, offset, bytes.len()) {
             part.write(bytes);

@@ -144,7 +144,8 @@ fn write(
     if len > rest.len || last != (len == rest.len) {
         return Err(INVALID);
     }
-    let written = settings.keys.with_range(*rest, Access::WRITE, |memory| memory.write(payload));
+    let written =
+        settings.keys.with_range(*rest, Access::WRITE, |memory| memory.write_packet(payload));
     written.ok_or(NO_ACCESS)?;
     rest.split_off_front(len);
     Ok(())
