@@ -165,6 +165,8 @@ fn measure<T: Transport>(threads: usize, size: usize, count: u64) -> Duration {
         }
         start.elapsed()
     });
+    // A client of calls has its connection in a task, and the server waits for that to close.
+    drop(near);
     far_thread.into_iter().for_each(|thread| thread.join().unwrap());
     elapsed
 }
