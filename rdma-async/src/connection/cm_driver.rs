@@ -91,8 +91,9 @@ impl CmTask {
 
     async fn keep_alive(&self, interval: Option<Duration>) {
         if let Some(interval) = interval {
+            let mut wait = first_wait(interval, self.pair.number());
             let failure = loop {
-                sleep(interval).await;
+                sleep(std::mem::replace(&mut wait, interval)).await;
                 if let Err(failure) = self.pair.execute(Request::probe()).await {
                     break failure;
                 }
@@ -102,6 +103,13 @@ impl CmTask {
         }
         std::future::pending().await
     }
+}
+
+/// Connections that were made together would probe together. If their peer has died, they would then
+/// all end at once, and hold up the runtime's other tasks. So the first wait is shortened by up to
+/// half, by a hash of the queue pair's number.
+fn first_wait(interval: Duration, number: u32) -> Duration {
+    interval - interval / 1024 * ((number.wrapping_mul(0x9e37_79b9) >> 16) % 512)
 }
 
 impl Drop for CmTask {
