@@ -80,7 +80,9 @@ fn sweep() {
     let subnet = Subnet::start(&["--hosts", "648"]);
     subnet.console(r#"PerformanceSet "h600"[1] PortCounters.SymbolErrorCounter=42"#);
     let theirs = || {
-        let (_, printed) = subnet.run_with_status("ibqueryerrors", "");
+        // On one core, ibqueryerrors now and then crashes on ibsim. That is too rare to move the median.
+        let mut runs = (0..3).map(|_| subnet.run_with_status("ibqueryerrors", ""));
+        let (_, printed) = runs.find(|(output, _)| output.status.code().is_some()).unwrap();
         assert!(printed.contains("SymbolErrorCounter == 42"), "{printed}");
     };
     let ours = || {
