@@ -2,6 +2,7 @@
 
 mod statistics;
 pub mod table;
+pub mod transport;
 
 use std::time::Duration;
 

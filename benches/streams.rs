@@ -2,21 +2,20 @@
 //! tokio's TCP with `TCP_NODELAY`. Each end has a thread of its own, unless a case says otherwise.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
-use futures::{FutureExt, SinkExt, StreamExt, TryFutureExt};
+use futures::{SinkExt, StreamExt};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rdma_async::{ByteStream, StreamListener};
+use rdma_async::ByteStream;
 use rdma_benches::cpu_time;
 use rdma_benches::table::{Probe, Sample, Unit, compare, heading};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream};
+use rdma_benches::transport::{LOOPBACK, Transport};
+use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 use tonic_prost::ProstCodec;
@@ -35,42 +34,6 @@ enum Case {
     Hyper,
     /// Unary calls on one connection, from so many callers at once.
     Tonic(usize),
-}
-
-trait Transport: AsyncRead + AsyncWrite + Send + Unpin + Sized + 'static {
-    /// An address, and the future of the first stream that connects to it.
-    async fn listen() -> Result<(SocketAddr, impl Opening<Self>), Error>;
-    fn connect(address: SocketAddr) -> impl Opening<Self>;
-}
-
-trait Opening<T>: Future<Output = Result<T, Error>> + Send + 'static {}
-
-impl<T, F: Future<Output = Result<T, Error>> + Send + 'static> Opening<T> for F {}
-
-impl Transport for ByteStream {
-    async fn listen() -> Result<(SocketAddr, impl Opening<Self>), Error> {
-        let listener = StreamListener::bind("127.0.0.1:0").await?;
-        Ok((listener.local_addr(), async move { Ok(listener.accept().await?) }))
-    }
-
-    fn connect(address: SocketAddr) -> impl Opening<Self> {
-        ByteStream::connect(address).err_into()
-    }
-}
-
-impl Transport for TcpStream {
-    async fn listen() -> Result<(SocketAddr, impl Opening<Self>), Error> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        Ok((listener.local_addr()?, async move { without_delay(listener.accept().await?.0) }))
-    }
-
-    fn connect(address: SocketAddr) -> impl Opening<Self> {
-        TcpStream::connect(address).map(|stream| without_delay(stream?))
-    }
-}
-
-fn without_delay(stream: TcpStream) -> Result<TcpStream, Error> {
-    Ok(stream.set_nodelay(true).map(|()| stream)?)
 }
 
 fn main() {
@@ -100,9 +63,9 @@ fn probe<T: Transport>(case: Case, shares_runtime: bool) -> Probe<'static> {
 }
 
 fn run<T: Transport>(case: Case, server: &Runtime, client: &Runtime) -> Result<Sample, Error> {
-    let (address, accepted) = server.block_on(T::listen())?;
+    let (address, listener) = server.block_on(T::listen(LOOPBACK))?;
     let (finished, until_finished) = tokio::sync::oneshot::channel::<()>();
-    server.spawn(async move { serve(case, accepted.await?).await });
+    server.spawn(async move { serve(case, T::accept(&listener).await?).await });
     std::thread::scope(|scope| {
         scope.spawn(|| server.block_on(until_finished));
         let measuring = async move { drive(case, T::connect(address).await?).await };

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use rdma_async::{ByteStream, StreamListener};
+use futures::future::try_join_all;
+use rdma_async::ByteStream;
 use rdma_benches::table::{Probe, Sample, Unit, compare};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use rdma_benches::transport::{LOOPBACK, Transport};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::sync::watch;
 
 use crate::runtime;
@@ -17,7 +19,6 @@ const STREAMS: usize = 32;
 const CHUNK: usize = 64 * 1024;
 const WARM_UP: Duration = Duration::from_millis(150);
 const PERIOD: Duration = Duration::from_millis(300);
-const LOOPBACK: &str = "127.0.0.1:0";
 
 pub fn run() {
     for (name, threads) in [("one thread", 1), ("a thread each", STREAMS)] {
@@ -28,38 +29,10 @@ pub fn run() {
     }
 }
 
-trait Transport: AsyncRead + AsyncWrite + Send + Unpin + Sized + 'static {
-    /// An address, and the function that accepts a stream there.
-    async fn listen() -> (SocketAddr, impl AsyncFn() -> Self);
-    async fn connect(address: SocketAddr) -> Self;
-}
-
-impl Transport for ByteStream {
-    async fn listen() -> (SocketAddr, impl AsyncFn() -> Self) {
-        let listener = StreamListener::bind(LOOPBACK).await.unwrap();
-        (listener.local_addr(), async move || listener.accept().await.unwrap())
-    }
-
-    async fn connect(address: SocketAddr) -> Self {
-        ByteStream::connect(address).await.unwrap()
-    }
-}
-
-impl Transport for TcpStream {
-    async fn listen() -> (SocketAddr, impl AsyncFn() -> Self) {
-        let listener = TcpListener::bind(LOOPBACK).await.unwrap();
-        (listener.local_addr().unwrap(), async move || listener.accept().await.unwrap().0)
-    }
-
-    async fn connect(address: SocketAddr) -> Self {
-        TcpStream::connect(address).await.unwrap()
-    }
-}
-
 /// The time for each byte that is received, while `threads` share the sending.
 fn measure<T: Transport>(threads: usize) -> Sample {
     let (receiver, received) = (runtime(), Arc::new(AtomicU64::new(0)));
-    let (address, accept) = receiver.block_on(T::listen());
+    let (address, listener) = receiver.block_on(T::listen(LOOPBACK)).unwrap();
     std::thread::scope(|scope| {
         // The senders start at this channel's first message, and stop when it closes.
         let (start, started) = watch::channel(());
@@ -69,7 +42,7 @@ fn measure<T: Transport>(threads: usize) -> Sample {
         }
         receiver.block_on(async {
             for _ in 0..STREAMS {
-                tokio::spawn(drain(accept().await, received.clone()));
+                tokio::spawn(drain(T::accept(&listener).await.unwrap(), received.clone()));
             }
             start.send_replace(());
             tokio::time::sleep(WARM_UP).await;
@@ -81,7 +54,7 @@ fn measure<T: Transport>(threads: usize) -> Sample {
 }
 
 async fn send<T: Transport>(address: SocketAddr, count: usize, mut started: watch::Receiver<()>) {
-    let streams = futures::future::join_all((0..count).map(|_| T::connect(address))).await;
+    let streams = try_join_all((0..count).map(|_| T::connect(address))).await.unwrap();
     let _ = started.changed().await;
     for mut stream in streams {
         tokio::spawn(async move {

@@ -8,6 +8,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use rdma_async::ByteStream;
+use tokio::net::{TcpStream, UnixStream};
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Transport {
     Udp,
@@ -40,13 +43,13 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> io::Result<()> {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match arguments.transport {
         Transport::Udp => udp::run(arguments),
         Transport::Ring => ring::run(arguments),
-        _ => tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?
-            .block_on(stream::run(arguments)),
+        Transport::Tcp => runtime()?.block_on(stream::run::<TcpStream>(arguments)),
+        Transport::Unix => runtime()?.block_on(stream::run::<UnixStream>(arguments)),
+        Transport::ByteStream => runtime()?.block_on(stream::run::<ByteStream>(arguments)),
     }
 }
 

@@ -1,13 +1,15 @@
 //! A fixed number of operations with both ends on one thread, so that their cost can be counted.
 
+// A dependency on the tests would turn tokio's test features on in the programs that are measured.
+#[path = "../../../tests/src/allocator.rs"]
+mod allocator;
 mod connections;
 mod queue_pairs;
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::Barrier;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use allocator::{Counting, allocations};
 use rdma_async::Device;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
@@ -59,27 +61,8 @@ pub struct Arguments {
     fields: bool,
 }
 
-struct Counting;
-
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
-
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-#[allow(unsafe_code)]
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is passed on.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let device = Device::open(match arguments.way {
@@ -100,7 +83,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let longest = times.into_iter().max().unwrap_or_default();
     let report = serde_json::json!({
         "ns_per_op": longest.as_nanos() as f64 / (arguments.count * arguments.threads) as f64,
-        "allocations": ALLOCATIONS.load(Ordering::Relaxed),
+        "allocations": allocations(),
         "doorbells": device.counters().doorbells(),
     });
     println!("{report}");
