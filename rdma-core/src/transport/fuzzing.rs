@@ -13,6 +13,7 @@ use super::{
 };
 use crate::address::{Guid, Mtu};
 use crate::buffer::{Access, Span};
+use crate::transport::LocalSettings;
 use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
 use crate::wire::extensions::{CarriedAck, Extensions, SackBlock};
 use crate::wire::icrc::Icrc;
@@ -92,22 +93,19 @@ impl Harness {
             harness.constant.extend((!access.contains(Access::WRITE)).then_some(span));
         }
         let settings = PairSettings {
-            number: CONNECTED,
+            local: LocalSettings {
+                peer_timeout: Duration::from_secs(3),
+                keys,
+                ..LocalSettings::for_tests(CONNECTED, DEPTH)
+            },
             flow,
             remote_number: CONNECTED,
             send_psn: FIRST_PSN,
             receive_psn: FIRST_PSN,
             mtu: MTU,
             read_depth: 2,
-            peer_timeout: Duration::from_secs(3),
             retries: Retries { rnr_timer: 10, ..Retries::default() },
             peer,
-            send_depth: DEPTH,
-            receive_depth: DEPTH,
-            max_segments: 2,
-            keys,
-            stats: Arc::default(),
-            shared_receives: None,
         };
         harness.engine.rc.add(settings);
         let settings = DatagramSettings {

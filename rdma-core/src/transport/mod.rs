@@ -16,6 +16,7 @@ mod deadline;
 mod engine;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
+mod local_settings;
 mod output;
 mod packet;
 mod rc;
@@ -35,6 +36,7 @@ mod ud;
 pub(crate) use cm::{ManagerEvent, SessionEvent};
 pub(crate) use deadline::earliest;
 pub(crate) use engine::Engine;
+pub(crate) use local_settings::LocalSettings;
 pub(crate) use packet::{Arrival, Flow, Packet, SocketBuffers};
 pub(crate) use rc::{Fault, PairSettings, Retries, SendRequest};
 pub(crate) use receive_queue::{ReceiveQueue, SharedReceiveQueue};

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::work::RawCompletion;
+use crate::work::{RawCompletion, Reason, Status, WorkId};
 
 #[derive(Default)]
 pub(crate) struct Output {
@@ -15,6 +15,14 @@ pub(crate) struct Output {
     pub disconnected: Vec<u32>,
     /// These too may be about another engine's queue pairs, so the caller passes them to each.
     pub resets: Vec<Reset>,
+}
+
+impl Output {
+    /// Completes a request that was posted in the error state.
+    #[cold]
+    pub(super) fn flush(&mut self, id: WorkId, reason: Reason) {
+        self.completions.push(RawCompletion { reason, ..RawCompletion::of(id, Status::FLUSHED) });
+    }
 }
 
 /// The process at `remote` has no queue pair `remote_number`, for which it got the packet `psn`.

@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::options::{QueuePairOptions, SharedMemory};
 use crate::sync::lock;
-use crate::transport::{Engine, Flow, PairSettings, Retries, SendRequest, shm};
+use crate::transport::{Engine, Flow, LocalSettings, PairSettings, Retries, SendRequest, shm};
 use crate::wire::extensions::{Extensions, Features};
 use crate::wire::roce::Destination;
 use crate::wire::shm::RendezvousId;
@@ -138,14 +138,20 @@ impl QueuePair {
 
     fn channel_settings(&self, agreement: &Agreement) -> shm::PairSettings {
         shm::PairSettings {
-            number: self.number,
+            local: self.local_settings(),
             first_psn: self.first_psn,
             read_depth: agreement
                 .peer_read_depth
                 .min(self.read_depth())
                 .min(QueuePairOptions::MAX_READS),
-            peer_timeout: self.options.total_timeout(),
             is_managed: agreement.is_managed,
+        }
+    }
+
+    fn local_settings(&self) -> LocalSettings {
+        LocalSettings {
+            number: self.number,
+            peer_timeout: self.options.total_timeout(),
             send_depth: self.options.send_depth,
             receive_depth: self.options.receive_depth,
             max_segments: self.options.max_segments,
@@ -186,26 +192,19 @@ impl QueuePair {
             false => (self.first_psn, agreement.remote_first_psn),
         };
         let settings = PairSettings {
-            number: self.number,
+            local: self.local_settings(),
             flow: Flow { socket_index: agreement.peer.socket_index, ..agreement.flow },
             remote_number: agreement.remote_number,
             send_psn,
             receive_psn,
             mtu: agreement.mtu.bytes(),
             read_depth: agreement.peer_read_depth.min(self.read_depth()),
-            peer_timeout: options.total_timeout(),
             retries: Retries {
                 on_timeout: options.retry_count,
                 on_rnr: Some(options.rnr_retries()).filter(|&n| n != QueuePairOptions::RNR_RETRIES),
                 rnr_timer: options.rnr_timer_code(),
             },
             peer: agreement.peer,
-            send_depth: options.send_depth,
-            receive_depth: options.receive_depth,
-            max_segments: options.max_segments,
-            keys: self.keys.clone(),
-            stats: self.stats.clone(),
-            shared_receives: self.shared_receives.clone(),
         };
         let (receives, sends) = inactive.take_posted();
         link.post(|Engine { rc, output, .. }| {

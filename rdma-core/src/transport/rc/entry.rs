@@ -42,7 +42,7 @@ impl Entry {
 
     #[inline]
     pub fn number(&self) -> u32 {
-        self.pair.settings.number
+        self.pair.settings.local.number
     }
 
     #[inline]
@@ -103,7 +103,7 @@ impl Entry {
                 _ => (&mut self.listed.awaiting_room, &mut buffer.waiting),
             };
             if !std::mem::replace(is_listed, true) {
-                line.push_back(self.pair.settings.number);
+                line.push_back(self.pair.settings.local.number);
             }
         }
         has_more

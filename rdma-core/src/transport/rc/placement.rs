@@ -54,7 +54,8 @@ pub(super) struct Placement {
 impl Placement {
     pub fn new(settings: &PairSettings) -> Self {
         // With a shared receive queue, this one holds only the receive that is being filled.
-        let receives = ReceiveQueue::new(settings.receive_depth.max(1), settings.max_segments);
+        let receives =
+            ReceiveQueue::new(settings.local.receive_depth.max(1), settings.local.max_segments);
         Self { receives, unfinished: None }
     }
 
@@ -87,7 +88,7 @@ impl Placement {
                 if !last {
                     return Ok(Placed::Partial);
                 }
-                Report::received(settings.number, filled as u32, immediate, false)
+                Report::received(settings.local.number, filled as u32, immediate, false)
             }
             (Operation::Write { target, last, immediate }, unfinished) if is_right_length(last) => {
                 let (mut rest, len) = match (target, unfinished) {
@@ -103,10 +104,14 @@ impl Placement {
                 if immediate.is_none() {
                     return Ok(if last { Placed::Written } else { Placed::Partial });
                 }
-                Report::received(settings.number, len, immediate, true)
+                Report::received(settings.local.number, len, immediate, true)
             }
             (Operation::Read(source), None) if source.len.get() as usize <= MAX_LEN => {
-                settings.keys.with_range(source.into(), Access::READ, |_| ()).ok_or(NO_ACCESS)?;
+                settings
+                    .local
+                    .keys
+                    .with_range(source.into(), Access::READ, |_| ())
+                    .ok_or(NO_ACCESS)?;
                 return Ok(Placed::Read(source.into()));
             }
             (Operation::Atomic { swaps, operands }, None) => {
@@ -123,7 +128,7 @@ impl Placement {
     #[inline]
     fn find_receive(&mut self, settings: &PairSettings) -> Result<(), Refusal> {
         if self.receives.is_empty()
-            && let Some(shared) = &settings.shared_receives
+            && let Some(shared) = &settings.local.shared_receives
         {
             shared.move_oldest_to(&mut self.receives);
         }
@@ -145,7 +150,7 @@ fn write(
         return Err(INVALID);
     }
     let written =
-        settings.keys.with_range(*rest, Access::WRITE, |memory| memory.write_packet(payload));
+        settings.local.keys.with_range(*rest, Access::WRITE, |memory| memory.write_packet(payload));
     written.ok_or(NO_ACCESS)?;
     rest.split_off_front(len);
     Ok(())
@@ -162,5 +167,5 @@ fn atomic(settings: &PairSettings, swaps: bool, operands: AtomicEth) -> Result<u
         true if old == compare.get() => swap_or_add.get(),
         true => old,
     };
-    settings.keys.update_word(key.get(), address.get(), update).ok_or(NO_ACCESS)
+    settings.local.keys.update_word(key.get(), address.get(), update).ok_or(NO_ACCESS)
 }

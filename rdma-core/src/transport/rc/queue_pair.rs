@@ -13,7 +13,7 @@ use crate::buffer::Span;
 use crate::transport::output::Output;
 use crate::transport::packet::Packet;
 use crate::wire::roce::{Header, Operation, ROCE_PORT};
-use crate::work::{RawCompletion, Reason, Status, WorkId};
+use crate::work::{Reason, Status, WorkId};
 
 pub(super) struct QueuePair {
     pub settings: PairSettings,
@@ -38,7 +38,7 @@ impl QueuePair {
     ) {
         match self.fault {
             None => self.requester.queue.post(request, spans.into_iter(), self.settings.mtu),
-            Some(fault) => flush_one(request.id, fault, output),
+            Some(fault) => output.flush(request.id, fault.reason),
         }
     }
 
@@ -51,7 +51,7 @@ impl QueuePair {
     ) {
         match self.fault {
             None => self.responder.post(id, spans),
-            Some(fault) => flush_one(id, fault, output),
+            Some(fault) => output.flush(id, fault.reason),
         }
     }
 
@@ -121,14 +121,8 @@ impl QueuePair {
         self.requester.flush(fault.send, fault.reason, output);
         self.responder.flush(fault.receive, fault.reason, output);
         let has_refused = self.responder.has_refused() || fault.reason == Reason::AccessRefused;
-        if has_refused || self.settings.shared_receives.is_some() {
-            output.failed.push(self.settings.number);
+        if has_refused || self.settings.local.shared_receives.is_some() {
+            output.failed.push(self.settings.local.number);
         }
     }
-}
-
-/// Completes a request that was posted in the error state.
-#[cold]
-fn flush_one(id: WorkId, Fault { reason, .. }: Fault, output: &mut Output) {
-    output.completions.push(RawCompletion { reason, ..RawCompletion::of(id, Status::FLUSHED) });
 }

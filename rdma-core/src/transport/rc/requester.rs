@@ -59,9 +59,9 @@ impl Requester {
     pub fn new(settings: &PairSettings) -> Self {
         Self {
             queue: SendQueue::new(settings),
-            recovery: LossRecovery::new(settings.peer_timeout, settings.retries),
+            recovery: LossRecovery::new(settings.local.peer_timeout, settings.retries),
             scoreboard: Scoreboard::new(
-                settings.reserved(settings.send_depth.min(MAX_LOCAL_WINDOW as usize)),
+                settings.local.reserved(settings.local.send_depth.min(MAX_LOCAL_WINDOW as usize)),
             ),
             probe: None,
             is_tentative: false,
@@ -117,7 +117,7 @@ impl Requester {
             }
             let sent = queue.resend(lost, settings, batch);
             *quota -= (sent.end - sent.start) as i64;
-            settings.stats.count(Counter::Retransmission);
+            settings.local.stats.count(Counter::Retransmission);
             scoreboard.on_resent(sent, Attempt::Repair, now);
         }
         let most_outstanding = match self.is_tentative || recovery.is_stalled() {
@@ -217,7 +217,7 @@ impl Requester {
             // The requester has gone back already.
             _ if self.queue.next_to_send <= refused => return Ok(()),
             Syndrome::NotReady { timer } if refused == self.queue.unacked => {
-                settings.stats.count(Counter::RnrWait);
+                settings.local.stats.count(Counter::RnrWait);
                 self.go_back();
                 self.queue.clear_credits();
                 self.has_asked_for_credits = false;
@@ -332,7 +332,7 @@ impl Requester {
         let may_probe_tail = settings.retries.on_timeout.is_none()
             && (settings.is_selective() || !(is_lost || self.queue.has_reads_outstanding()));
         if may_probe_tail {
-            settings.stats.count(Counter::Retransmission);
+            settings.local.stats.count(Counter::Retransmission);
             self.probe = Some(Probe::Tail);
             return Ok(());
         }
@@ -376,7 +376,7 @@ impl Requester {
     }
 
     fn retransmit_all(&mut self, settings: &PairSettings) {
-        settings.stats.count(Counter::Retransmission);
+        settings.local.stats.count(Counter::Retransmission);
         self.go_back();
     }
 

@@ -76,7 +76,7 @@ pub(super) struct Responder {
 
 impl Responder {
     pub fn new(settings: &PairSettings) -> Self {
-        let reads = settings.reserved(QueuePairOptions::MAX_READS.into());
+        let reads = settings.local.reserved(QueuePairOptions::MAX_READS.into());
         Self {
             placement: Placement::new(settings),
             expected_psn: settings.receive_psn,
@@ -199,7 +199,7 @@ impl Responder {
                 self.early.clear();
             }
             Err(Refusal::Fatal(nak, fault)) => {
-                settings.stats.count(Counter::Refused);
+                settings.local.stats.count(Counter::Refused);
                 self.refusal = Some((nak, fault));
                 self.early.clear();
                 self.repeat_refusal();
@@ -345,7 +345,8 @@ impl Responder {
                 self.unacked_messages = 0;
                 self.advertised_credits = encodable_credits(self.placement.receives.len());
                 // A shared receive queue gives no credits, since another connection may take them.
-                let credits = settings.shared_receives.is_none().then_some(self.advertised_credits);
+                let credits =
+                    settings.local.shared_receives.is_none().then_some(self.advertised_credits);
                 let psn = self.expected_psn.wrapping_sub(1);
                 match settings.is_selective() && !self.early.is_empty() {
                     true => self.send_selective_ack(settings, psn, credits, batch),
@@ -408,7 +409,7 @@ impl Responder {
         };
         let header = Header::new(settings.remote_number, psn, operation);
         (response.psn, response.has_started) = ((psn + 1) & MASK_24, true);
-        let sent = settings.keys.with_range(source, Access::READ, |memory| {
+        let sent = settings.local.keys.with_range(source, Access::READ, |memory| {
             batch.push(&settings.flow, &header, memory.len(), Some(memory));
         });
         if position.last || sent.is_none() {

@@ -87,8 +87,8 @@ impl Scheduler {
     pub fn add(&mut self, settings: PairSettings) {
         let path = self.paths.entry(settings.flow.remote);
         let path = path.or_insert_with(|| Path::new(&settings, self.receive_buffer));
-        path.pairs.insert((settings.remote_number, settings.number));
-        self.pairs.insert(settings.number, Box::new(Entry::new(QueuePair::new(settings))));
+        path.pairs.insert((settings.remote_number, settings.local.number));
+        self.pairs.insert(settings.local.number, Box::new(Entry::new(QueuePair::new(settings))));
         // The lists get their room now, so that the steady state allocates nothing.
         let count = self.pairs.len();
         path.waiting.reserve(path.pairs.len());
@@ -215,7 +215,7 @@ impl Scheduler {
     ) -> Result<(), Counter> {
         let entry = self.pairs.get_mut(&packet.header.destination).ok_or(Counter::Stray)?;
         if !entry.pair.is_peer(packet.arrival.flow.remote) {
-            entry.pair.settings.stats.count(Counter::Stray);
+            entry.pair.settings.local.stats.count(Counter::Stray);
             return Ok(());
         }
         if packet.ack.is_some() && !entry.pair.settings.carries_acks() {

@@ -139,14 +139,17 @@ pub(super) struct SendQueue {
 impl SendQueue {
     pub fn new(settings: &PairSettings) -> Self {
         Self {
-            wqes: VecDeque::with_capacity(settings.reserved(settings.send_depth)),
-            buffers: SgQueue::new(settings.reserved(settings.send_depth), settings.max_segments),
+            wqes: VecDeque::with_capacity(settings.local.reserved(settings.local.send_depth)),
+            buffers: SgQueue::new(
+                settings.local.reserved(settings.local.send_depth),
+                settings.local.max_segments,
+            ),
             cursor: 0,
             unacked: 0,
             next_to_send: 0,
             highest_sent: 0,
             posted_end: 0,
-            reads: VecDeque::with_capacity(settings.reserved(settings.read_depth.into())),
+            reads: VecDeque::with_capacity(settings.local.reserved(settings.read_depth.into())),
             write_bounds: WriteBounds::default(),
             next_ssn: 0,
             ssn_limit: None,

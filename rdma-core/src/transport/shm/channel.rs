@@ -35,19 +35,18 @@ pub(super) struct Channel {
 
 impl Channel {
     pub fn new(settings: PairSettings, state: State) -> Self {
-        // Queue pairs that share their receives are many and mostly idle, so their queues grow as
-        // they are used.
-        let reserved = |limit: usize| if settings.shared_receives.is_some() { 1 } else { limit };
-        let (segments, reads) = (settings.max_segments, QueuePairOptions::MAX_READS.into());
-        let requester =
-            Requester::new(reserved(settings.send_depth), segments, settings.read_depth);
-        let responder = Responder::new(reserved(settings.receive_depth), segments, reserved(reads));
+        let PairSettings { local, read_depth, .. } = &settings;
+        let [sends, receives, reads] =
+            [local.send_depth, local.receive_depth, QueuePairOptions::MAX_READS.into()]
+                .map(|limit| local.reserved(limit));
+        let requester = Requester::new(sends, local.max_segments, *read_depth);
+        let responder = Responder::new(receives, local.max_segments, reads);
         Self { settings, state, requester, responder, is_ready: false }
     }
 
     /// This end's `JOIN` or `ACCEPT`, without what is particular to each.
     pub fn greeting(&self, kind: u8, id: u32) -> Header {
-        let flags = self.settings.shared_receives.as_ref().map_or(0, |_| SHARES_RECEIVES);
+        let flags = self.settings.local.shared_receives.as_ref().map_or(0, |_| SHARES_RECEIVES);
         Header { flags, ..Header::new(kind, id) }
     }
 
@@ -88,7 +87,7 @@ impl Channel {
             }
             kind::BLOCKED => responder.on_peer_blocked(),
             kind::RESEND => {
-                settings.stats.count(Counter::RnrWait);
+                settings.local.stats.count(Counter::RnrWait);
                 requester.on_resend();
             }
             kind::CLOSE => return self.on_close(header.immediate).map(|()| Placed::Nothing),
@@ -127,7 +126,7 @@ impl Channel {
                 false => Sent::Nothing,
             };
             let request =
-                requester.transmit(header, writer, || settings.stats.count(Counter::RnrWait));
+                requester.transmit(header, writer, || settings.local.stats.count(Counter::RnrWait));
             match (response, request) {
                 (Sent::NoRoom, _) | (_, Sent::NoRoom) => break Sent::NoRoom,
                 (Sent::Nothing, Sent::Nothing) => break Sent::Nothing,

@@ -12,6 +12,7 @@ use super::{Engine, Handshake, PairSettings, RingMemory};
 use crate::buffer::{Access, Span};
 use crate::sync::lock;
 use crate::sync::primitive::Ordering;
+use crate::transport::LocalSettings;
 use crate::transport::script::Script;
 use crate::transport::{Fault, KeyTable, SendRequest, SharedReceiveQueue};
 use crate::wire::shm::Header;
@@ -234,18 +235,11 @@ impl Harness {
 
 impl End {
     fn settings(&self, channel: u32) -> PairSettings {
-        PairSettings {
-            number: channel,
-            first_psn: 0,
-            read_depth: 2,
-            peer_timeout: Duration::MAX,
-            is_managed: true,
-            send_depth: DEPTH,
-            receive_depth: DEPTH,
-            max_segments: 2,
+        let local = LocalSettings {
             keys: self.keys.clone(),
-            stats: Arc::default(),
             shared_receives: (channel > 0).then(|| self.shared_receives.for_queue_pair()),
-        }
+            ..LocalSettings::for_tests(channel, DEPTH)
+        };
+        PairSettings { local, first_psn: 0, read_depth: 2, is_managed: true }
     }
 }

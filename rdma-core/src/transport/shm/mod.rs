@@ -19,31 +19,18 @@ mod test_memory;
 #[cfg(all(test, not(rdma_loom)))]
 mod tests;
 
-use std::sync::Arc;
-use std::time::Duration;
-
 pub(crate) use engine::{Engine, Handshake};
 pub(crate) use ring::{RingMemory, Violation};
 
-use super::receive_queue::SharedReceiveQueue;
-use super::regions::KeyTable;
-use super::stats::TransportStats;
+use super::local_settings::LocalSettings;
 
 /// What is fixed when a queue pair gets its channel.
 pub(crate) struct PairSettings {
-    pub number: u32,
+    pub local: LocalSettings,
     pub first_psn: u32,
     /// How many READ and atomic requests this end may have in flight.
     pub read_depth: u8,
-    /// How long the peer's process may stay silent before a request fails.
-    pub peer_timeout: Duration,
     /// Whether the connection manager has connected the queue pair. The end of the peer's queue
     /// pair is then a disconnect. One that was connected by hand finds out with its next request.
     pub is_managed: bool,
-    pub send_depth: usize,
-    pub receive_depth: usize,
-    pub max_segments: usize,
-    pub keys: Arc<KeyTable>,
-    pub stats: Arc<TransportStats>,
-    pub shared_receives: Option<Arc<SharedReceiveQueue>>,
 }

@@ -157,7 +157,12 @@ impl Responder {
         let needs_receive = !is_write || header.immediate().is_some();
         if needs_receive && self.receives.is_empty() {
             // A queue pair with receives of its own has given credits, which the peer has exceeded.
-            settings.shared_receives.as_ref().ok_or(INVALID)?.move_oldest_to(&mut self.receives);
+            settings
+                .local
+                .shared_receives
+                .as_ref()
+                .ok_or(INVALID)?
+                .move_oldest_to(&mut self.receives);
             if self.receives.is_empty() {
                 self.is_dropping = true;
                 return Ok(Placed::Starved);
@@ -167,7 +172,7 @@ impl Responder {
             // All of the rest is checked, so that a WRITE which runs out of bounds changes nothing.
             let rest = RemoteRange { key: header.key, address: header.address, len: remaining };
             let copy = |memory: Span| payload.copy_to(memory.get(0, header.len.into()));
-            settings.keys.with_range(rest, Access::WRITE, copy).ok_or(NO_ACCESS)?;
+            settings.local.keys.with_range(rest, Access::WRITE, copy).ok_or(NO_ACCESS)?;
         } else {
             let (offset, end) = ((len - remaining) as usize, len as usize);
             let parts = self.receives.parts_of_oldest(offset, header.len.into(), end);
@@ -180,7 +185,7 @@ impl Responder {
         let Some(id) = needs_receive.then(|| self.receives.pop()).flatten() else {
             return Ok(Placed::Executed);
         };
-        let report = Report::received(settings.number, len, header.immediate(), is_write);
+        let report = Report::received(settings.local.number, len, header.immediate(), is_write);
         done.push(RawCompletion::new(id, report));
         Ok(Placed::Received)
     }
@@ -196,7 +201,11 @@ impl Responder {
             return Err(INVALID);
         }
         let response = if header.kind == kind::READ && range.len as usize <= MAX_LEN {
-            settings.keys.with_range(range, Access::READ, |_| ()).map(|()| Response::Read(range))
+            settings
+                .local
+                .keys
+                .with_range(range, Access::READ, |_| ())
+                .map(|()| Response::Read(range))
         } else if header.kind != kind::READ && header.len == 16 && range.address.is_multiple_of(8) {
             let [first, second] = payload.operands();
             let update = |old: u64| match header.kind {
@@ -204,7 +213,7 @@ impl Responder {
                 _ if old == first => second,
                 _ => old,
             };
-            settings.keys.update_word(range.key, range.address, update).map(Response::Atomic)
+            settings.local.keys.update_word(range.key, range.address, update).map(Response::Atomic)
         } else {
             return Err(INVALID);
         };
@@ -235,7 +244,7 @@ impl Responder {
             Response::Read(rest) => {
                 let (part, copy) = (rest.split_off_front(len as u32), writer.payload());
                 let copy = |memory| copy.copy_from([memory]);
-                settings.keys.with_range(part, Access::READ, copy).ok_or(NO_ACCESS)?;
+                settings.local.keys.with_range(part, Access::READ, copy).ok_or(NO_ACCESS)?;
                 writer.push(Header { kind: kind::READ_RESPONSE, len: len as u16, ..header });
                 if rest.len > 0 {
                     return Ok(Sent::Record);

@@ -1,12 +1,12 @@
 //! Two engines whose steps the test orders.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::ring::Writer;
 use super::test_memory::TestMemory;
 use super::{Engine, Handshake, PairSettings};
 use crate::buffer::Span;
+use crate::transport::LocalSettings;
 use crate::transport::{SendRequest, SharedReceiveQueue};
 use crate::wire::shm::{Header, kind};
 use crate::work::{RequestKind, Status, WorkId};
@@ -14,19 +14,8 @@ use crate::work::{RequestKind, Status, WorkId};
 type Memory = TestMemory<128>;
 
 fn by_hand(shared_receives: Option<Arc<SharedReceiveQueue>>) -> PairSettings {
-    PairSettings {
-        number: 2,
-        first_psn: 0,
-        read_depth: 1,
-        peer_timeout: Duration::MAX,
-        is_managed: false,
-        send_depth: 1,
-        receive_depth: 1,
-        max_segments: 1,
-        keys: Arc::default(),
-        stats: Arc::default(),
-        shared_receives,
-    }
+    let local = LocalSettings { shared_receives, ..LocalSettings::for_tests(2, 1) };
+    PairSettings { local, first_psn: 0, read_depth: 1, is_managed: false }
 }
 
 fn step(engine: &mut Engine<Memory>) {

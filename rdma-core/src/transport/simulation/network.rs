@@ -179,7 +179,7 @@ impl Network {
     }
 
     pub fn add(&mut self, end: usize, settings: PairSettings) -> Completions {
-        let completions = self.completions.entry((end, settings.number.into())).or_default();
+        let completions = self.completions.entry((end, settings.local.number.into())).or_default();
         self.engines[end].rc.add(settings);
         completions.clone()
     }

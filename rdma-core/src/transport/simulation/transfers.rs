@@ -9,6 +9,7 @@ use fastrand::Rng;
 use super::for_each_seed;
 use super::network::{Completions, Faults, Network};
 use crate::buffer::{Access, Span};
+use crate::transport::LocalSettings;
 use crate::transport::{KeyTable, PairSettings, Retries, SendRequest};
 use crate::wire::extensions::Extensions;
 use crate::wire::roce::MASK_24;
@@ -61,22 +62,19 @@ pub fn connect_with(
         let end = usize::from(from == 1);
         let keys = Arc::<KeyTable>::default();
         let settings = PairSettings {
-            number,
+            local: LocalSettings {
+                peer_timeout: PEER_TIMEOUT,
+                keys: keys.clone(),
+                ..LocalSettings::for_tests(number, DEPTH)
+            },
             flow: network.flow(from, to),
             remote_number: number,
             send_psn: psns[end],
             receive_psn: psns[1 - end],
             mtu,
             read_depth,
-            peer_timeout: PEER_TIMEOUT,
             retries: Retries { rnr_timer: 10, ..Retries::default() },
             peer: Extensions { features: network.features, ..Extensions::default() },
-            send_depth: DEPTH,
-            receive_depth: DEPTH,
-            max_segments: 2,
-            keys: keys.clone(),
-            stats: Arc::default(),
-            shared_receives: None,
         };
         let completions = network.add(from, settings);
         End { number, completions, keys, memory: Vec::new() }

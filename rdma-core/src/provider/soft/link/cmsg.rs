@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use libc::{c_int, msghdr};
+use zerocopy::FromBytes;
 
 /// Room for a packet's control messages, aligned as they must be.
 pub(crate) type Control = [u64; 16];
@@ -22,9 +23,9 @@ pub(crate) fn set<T>(socket: &impl AsRawFd, level: c_int, name: c_int, value: T)
         .map(drop)
 }
 
-pub(crate) fn get(socket: &impl AsRawFd, level: c_int, name: c_int) -> io::Result<c_int> {
-    let (mut value, mut len) = (0, size_of::<c_int>() as libc::socklen_t);
-    // SAFETY: the value is as long as it is said to be, and any bytes are an integer.
+pub(crate) fn get<T: FromBytes>(socket: &impl AsRawFd, level: c_int, name: c_int) -> io::Result<T> {
+    let (mut value, mut len) = (T::new_zeroed(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the value is as long as it is said to be, and any bytes are a valid `T`.
     counted(unsafe {
         libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut value).cast(), &raw mut len)
     })?;
@@ -34,14 +35,8 @@ pub(crate) fn get(socket: &impl AsRawFd, level: c_int, name: c_int) -> io::Resul
 /// The user at the other end of a Unix socket. rustix's call for this takes the peer's process id
 /// to be non-zero, which it is not when the peer is in another PID namespace.
 pub(super) fn peer_user(socket: &impl AsRawFd) -> io::Result<u32> {
-    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let (socket, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
-    let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
-    // SAFETY: the value is as long as it is said to be, and any bytes are three integers.
-    counted(unsafe {
-        libc::getsockopt(socket, level, name, (&raw mut peer).cast(), &raw mut len)
-    })?;
-    Ok(peer.uid)
+    let [_process, user, _group]: [u32; 3] = get(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
+    Ok(user)
 }
 
 /// When the kernel got the packet, in nanoseconds of the real-time clock.

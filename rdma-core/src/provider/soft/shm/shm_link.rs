@@ -236,7 +236,7 @@ impl ShmLink {
         peer: (u32, u32),
     ) -> io::Result<Channel> {
         let id = self.run(|state| {
-            state.peer_timeout = state.peer_timeout.min(settings.peer_timeout);
+            state.peer_timeout = state.peer_timeout.min(settings.local.peer_timeout);
             state.engine.join(settings, peer)
         });
         let id =
@@ -256,13 +256,13 @@ pub(crate) struct JoinRequest {
 
 impl JoinRequest {
     pub fn is_same_user(&self) -> bool {
-        self.link.socket.is_same_user
+        self.link.socket.is_same_user()
     }
 
     /// Returns `None` if the peer has given the request up.
     pub fn accept(self, settings: PairSettings, peer_first_psn: u32) -> Option<Channel> {
         let is_wanted = self.link.run(|state| {
-            state.peer_timeout = state.peer_timeout.min(settings.peer_timeout);
+            state.peer_timeout = state.peer_timeout.min(settings.local.peer_timeout);
             state.engine.accept(self.id, settings, peer_first_psn)
         });
         is_wanted.then(|| Channel { link: self.link.clone(), id: self.id })

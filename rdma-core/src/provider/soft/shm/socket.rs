@@ -39,18 +39,14 @@ pub(super) fn listen(id: RendezvousId) -> io::Result<UnixSocket> {
 }
 
 /// A link's socket. It counts towards the process's limit of links.
-pub(super) struct LinkSocket {
-    socket: UnixSocket,
-    pub is_same_user: bool,
-}
+pub(super) struct LinkSocket(UnixSocket);
 
 impl LinkSocket {
     pub fn new(socket: UnixSocket) -> io::Result<Self> {
-        let is_same_user = socket.is_same_user();
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let limit = MAX_LINKS.min(descriptors / DESCRIPTOR_SHARE);
         match LINKS.fetch_update(Relaxed, Relaxed, |links| (links < limit).then_some(links + 1)) {
-            Ok(_) => Ok(Self { socket, is_same_user }),
+            Ok(_) => Ok(Self(socket)),
             Err(_) => Err(io::Error::other(format!(
                 "this process has {limit} links, which is an eighth of `ulimit -n` or {MAX_LINKS}"
             ))),
@@ -66,6 +62,10 @@ impl LinkSocket {
             error => error.into(),
         })?;
         Self::new(UnixSocket::connected(socket))
+    }
+
+    pub fn is_same_user(&self) -> bool {
+        self.0.is_same_user()
     }
 
     pub fn send_hello(&self, memory: &OwnedFd) -> io::Result<()> {
@@ -108,7 +108,7 @@ impl LinkSocket {
 
 impl AsFd for LinkSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.0.as_fd()
     }
 }
 

@@ -155,7 +155,7 @@ impl Standby {
         settings: PairSettings,
         proof: (u32, u32),
     ) -> io::Result<Channel> {
-        let check_user = |socket: &LinkSocket| match socket.is_same_user || admits_other_users {
+        let check_user = |socket: &LinkSocket| match socket.is_same_user() || admits_other_users {
             true => Ok(()),
             false => Err(io::Error::other("the peer is another user")),
         };
@@ -215,7 +215,7 @@ impl Standby {
 
     fn admit(&mut self, socket: UnixSocket, now: Instant) -> io::Result<()> {
         let (socket, key) = (LinkSocket::new(socket)?, self.next_key());
-        if !socket.is_same_user && !self.polling.admits_other_users.load(Relaxed) {
+        if !socket.is_same_user() && !self.polling.admits_other_users.load(Relaxed) {
             return Err(io::Error::other("the peer is another user"));
         }
         self.watch(&socket, key)?;

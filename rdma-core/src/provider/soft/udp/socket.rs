@@ -154,7 +154,7 @@ impl Socket {
         }
         this.set_if_present(IPPROTO_UDP, libc::UDP_GRO, 1);
         // gVisor accepts options that it does not have, but then cannot read them back.
-        this.has_gso = cmsg::get(&this.socket, IPPROTO_UDP, libc::UDP_SEGMENT).is_ok();
+        this.has_gso = cmsg::get::<c_int>(&this.socket, IPPROTO_UDP, libc::UDP_SEGMENT).is_ok();
         if sharing != Sharing::Exclusive {
             this.set_shared(true)?;
         }

@@ -1,37 +1,29 @@
 //! One end of a link: its two rings, and the channels that share them.
 
+mod handshake;
+
 use std::collections::VecDeque;
 use std::time::Duration;
 
+pub(crate) use handshake::Handshake;
 use rustc_hash::FxHashMap;
 
-use super::PairSettings;
 use super::channel::{Channel, Ending, State};
 use super::requester::Sent;
 use super::responder::Placed;
 use super::ring::{Reader, RingMemory, Violation, Writer};
 use super::starved::Starved;
 use crate::buffer::Span;
+use crate::transport::local_settings::LocalSettings;
 use crate::transport::output::Output;
 use crate::transport::rc::{Fault, SendRequest};
 use crate::transport::stats::Counter;
 use crate::transport::tables::shrink_if_sparse;
 use crate::wire::shm::{Header, RESENT, kind};
-use crate::work::{RawCompletion, Reason, Status, WorkId};
+use crate::work::{Reason, Status, WorkId};
 
-/// A link has at most this many channels, and as many `JOIN`s that have not been answered.
-const MAX_CHANNELS: usize = 1 << 17;
 /// So many refusals may wait behind a full ring, beyond the records that channels account for.
 const MAX_UNREAD_REFUSALS: usize = 4096;
-
-/// A step in connecting a channel, for the queue pair called `number`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Handshake {
-    /// The caller must [accept](Engine::accept) or [refuse](Engine::refuse) in the end.
-    Requested { channel: u32, number: u32, first_psn: u32, peer_number: u32 },
-    /// The peer has answered this end's [`join`](Engine::join), or the link has ended first.
-    Answered { channel: u32, number: u32, is_accepted: bool },
-}
 
 /// Like the engine for packets, this reports through `output` and `handshakes`, which its caller
 /// empties. It reads and writes the rings itself, so that each byte is copied only once at each end.
@@ -84,55 +76,6 @@ impl<M: RingMemory> Engine<M> {
         }
     }
 
-    /// Asks for a channel to the peer's queue pair. Knowing its number and its first sequence number
-    /// proves that this end has taken part in the handshake. Only the end that made the link asks.
-    pub fn join(&mut self, settings: PairSettings, (key, immediate): (u32, u32)) -> Option<u32> {
-        if self.is_halted || self.channels.len() >= MAX_CHANNELS {
-            return None;
-        }
-        let ids = std::iter::successors(Some(self.next_id), |id| Some(id.wrapping_add(1)));
-        let id = { ids }.find(|id| !self.channels.contains_key(id))?;
-        self.next_id = id.wrapping_add(1);
-        let (remaining, channel) = (settings.number, Channel::new(settings, State::Joining));
-        self.control.push_back(Header {
-            key,
-            immediate,
-            remaining,
-            ..channel.greeting(kind::JOIN, id)
-        });
-        self.add(id, channel);
-        Some(id)
-    }
-
-    /// Returns false if the peer has given the request up meanwhile.
-    pub fn accept(&mut self, id: u32, settings: PairSettings, peer_first_psn: u32) -> bool {
-        let Some(Some(flags)) = self.requests.remove(&id) else { return false };
-        shrink_if_sparse(&mut self.requests);
-        if self.channels.contains_key(&id) {
-            return false;
-        }
-        let mut channel = Channel::new(settings, State::Open);
-        channel.open(flags);
-        self.control
-            .push_back(Header { immediate: peer_first_psn, ..channel.greeting(kind::ACCEPT, id) });
-        self.add(id, channel);
-        true
-    }
-
-    pub fn refuse(&mut self, id: u32) {
-        if let Some(Some(_)) = self.requests.remove(&id) {
-            self.control.push_back(Header::new(kind::CLOSE, id));
-        }
-    }
-
-    fn add(&mut self, id: u32, channel: Channel) {
-        let PairSettings { send_depth, receive_depth, .. } = channel.settings;
-        self.output.completions.reserve(send_depth + receive_depth);
-        self.channels.insert(id, channel);
-        self.most_channels = self.most_channels.max(self.channels.len());
-        self.ready.reserve(self.channels.len());
-    }
-
     /// Fails the channel, if it has not failed, and forgets it.
     pub fn remove(&mut self, id: u32) {
         self.fail(id, Fault::flush(Reason::Unstated));
@@ -151,7 +94,7 @@ impl<M: RingMemory> Engine<M> {
     ) -> bool {
         let Some(channel) = self.channels.get_mut(&id) else { return false };
         if let State::Failed(fault) = channel.state {
-            requests.for_each(|(request, _)| flush_one(request.id, fault, &mut self.output));
+            requests.for_each(|(request, _)| self.output.flush(request.id, fault.reason));
             return false;
         }
         let (was_busy, mut count, mut len) = (channel.requester.is_busy(), 0, 0);
@@ -175,7 +118,7 @@ impl<M: RingMemory> Engine<M> {
     ) {
         let Some(channel) = self.channels.get_mut(&id) else { return };
         if let State::Failed(fault) = channel.state {
-            return receives.for_each(|(id, _)| flush_one(id, fault, &mut self.output));
+            return receives.for_each(|(id, _)| self.output.flush(id, fault.reason));
         }
         receives.for_each(|(id, spans)| channel.responder.post(id, spans));
         if channel.responder.owes_credits() {
@@ -208,7 +151,7 @@ impl<M: RingMemory> Engine<M> {
         }
         self.busy -= usize::from(channel.requester.is_busy());
         channel.fail(fault, &mut self.output);
-        let PairSettings { number, stats, shared_receives, .. } = &channel.settings;
+        let LocalSettings { number, stats, shared_receives, .. } = &channel.settings.local;
         refusal.inspect(|_| stats.count(Counter::Refused));
         shared_receives.as_ref().inspect(|receives| self.starved.remove(id, receives));
         if refusal.is_some() || shared_receives.is_some() {
@@ -236,7 +179,7 @@ impl<M: RingMemory> Engine<M> {
                         self.is_urgent |= is_urgent;
                         mark_ready(&mut self.ready, id, channel);
                     }
-                    if let Some(receives) = &channel.settings.shared_receives {
+                    if let Some(receives) = &channel.settings.local.shared_receives {
                         if header.flags & RESENT != 0 || channel.state != State::Open {
                             self.starved.remove(id, receives);
                         }
@@ -272,53 +215,6 @@ impl<M: RingMemory> Engine<M> {
                 Ok(Sent::Record)
             ) {}
         }
-    }
-
-    /// Takes a record that is for the link, or for a channel that is not open.
-    #[cold]
-    fn on_control(&mut self, header: &Header) -> Result<(), Violation> {
-        let id = header.channel;
-        let joining = self.channels.get_mut(&id).filter(|it| it.state == State::Joining);
-        match (header.kind, joining) {
-            // Any other record that is waiting will do as a sign of life.
-            (kind::PING, _) if self.control.is_empty() => {
-                self.control.push_back(Header::new(kind::PONG, 0))
-            }
-            (kind::JOIN, _) => {
-                let is_new = self.requests.insert(id, Some(header.flags)).is_none();
-                if !is_new || self.channels.contains_key(&id) || self.requests.len() > MAX_CHANNELS
-                {
-                    return Err(Violation("it asks for a channel twice, or for too many"));
-                }
-                let &Header { key: number, immediate: first_psn, remaining: peer_number, .. } =
-                    header;
-                self.handshakes.push(Handshake::Requested {
-                    channel: id,
-                    number,
-                    first_psn,
-                    peer_number,
-                });
-            }
-            (kind::ACCEPT | kind::CLOSE, Some(channel)) => {
-                // An honest peer gives a wrong proof if a third process has misled it. So that ends
-                // only this channel, and not the link.
-                let has_agreed = header.kind == kind::ACCEPT;
-                let is_accepted = has_agreed && header.immediate == channel.settings.first_psn;
-                channel.state = State::PeerClosed;
-                if is_accepted {
-                    channel.open(header.flags);
-                } else if has_agreed {
-                    self.control.push_back(Header::new(kind::CLOSE, id));
-                }
-                let number = channel.settings.number;
-                self.handshakes.push(Handshake::Answered { channel: id, number, is_accepted });
-            }
-            (kind::CLOSE, None) => _ = self.requests.get_mut(&id).map(Option::take),
-            // The rest were on their way when their channel ended here.
-            (kind::ACCEPT..=kind::PONG, _) => {}
-            _ => return Err(Violation("a record is of no known kind")),
-        }
-        Ok(())
     }
 
     /// Sends all that the ring has room for.
@@ -409,7 +305,7 @@ impl<M: RingMemory> Engine<M> {
         self.starved.resume(|id| {
             let may_take = |it: &&Channel| {
                 it.state == State::Open
-                    && it.settings.shared_receives.as_ref().is_some_and(|it| !it.is_paused())
+                    && it.settings.local.shared_receives.as_ref().is_some_and(|it| !it.is_paused())
             };
             let header = self.channels.get(&id).filter(may_take).map(|it| it.responder.header(id));
             self.control.extend(header.map(|header| Header { kind: kind::RESEND, ..header }));
@@ -420,7 +316,7 @@ impl<M: RingMemory> Engine<M> {
     /// The channel may take shared receives again.
     pub fn on_unpaused(&mut self, id: u32) {
         let dropping = self.channels.get(&id).filter(|it| it.responder.is_dropping);
-        if let Some(receives) = dropping.and_then(|it| it.settings.shared_receives.as_ref()) {
+        if let Some(receives) = dropping.and_then(|it| it.settings.local.shared_receives.as_ref()) {
             self.starved.add(id, receives);
         }
     }
@@ -461,7 +357,7 @@ impl<M: RingMemory> Engine<M> {
             self.control.push_back(Header::new(kind::PING, 0));
         }
         let has_expired =
-            |it: &Channel| it.requester.is_busy() && it.settings.peer_timeout <= silence;
+            |it: &Channel| it.requester.is_busy() && it.settings.local.peer_timeout <= silence;
         let expired = self.channels.iter().filter_map(|(&id, it)| has_expired(it).then_some(id));
         for id in Vec::from_iter(expired) {
             self.fail(id, Fault::peer_lost(Reason::Unstated));
@@ -479,7 +375,7 @@ impl<M: RingMemory> Engine<M> {
         self.requests.clear();
         let mut lost = Vec::new();
         for (&id, channel) in &mut self.channels {
-            let number = channel.settings.number;
+            let number = channel.settings.local.number;
             if channel.state == State::Joining {
                 channel.state = State::PeerClosed;
                 self.handshakes.push(Handshake::Answered {
@@ -506,10 +402,4 @@ fn mark_ready(ready: &mut VecDeque<u32>, id: u32, channel: &mut Channel) {
     if !std::mem::replace(&mut channel.is_ready, true) {
         ready.push_back(id);
     }
-}
-
-/// Completes a request that was posted in the error state.
-#[cold]
-fn flush_one(id: WorkId, Fault { reason, .. }: Fault, output: &mut Output) {
-    output.completions.push(RawCompletion { reason, ..RawCompletion::of(id, Status::FLUSHED) });
 }
