@@ -90,6 +90,18 @@ impl Chain {
         Ok(())
     }
 
+    /// Leaves the first `len` requests, and returns the rest in `spare`, which must be empty.
+    #[cold]
+    pub fn split_off(&mut self, len: usize, spare: Vec<Request>) -> Self {
+        let mut rest = Self::reusing(spare);
+        rest.requests.extend(self.requests.drain(len..));
+        for chain in [self, &mut rest].into_iter().filter(|chain| !chain.is_empty()) {
+            chain.kind = Work::kind_of(&chain.requests);
+            chain.bytes = chain.requests.iter().map(|it| it.buffers.total_len() as u64).sum();
+        }
+        rest
+    }
+
     /// Empties the chain. A batch takes the chain's `Vec` with it, and `spare` gives the next one.
     #[inline]
     pub fn take(&mut self, spare: impl FnOnce() -> Option<Vec<Request>>) -> (Work, Summary) {

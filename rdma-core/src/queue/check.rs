@@ -96,7 +96,7 @@ impl Rules {
         }
         requests.iter().try_for_each(|request| self.check_request(request, is_receive))?;
         let bytes = requests.iter().map(|request| request.buffers.total_len() as u64).sum();
-        Ok(Summary { kind: work.kind(), requests: requests.len(), bytes })
+        Ok(Summary { kind: Work::kind_of(requests), requests: requests.len(), bytes })
     }
 
     fn check_request(&self, request: &Request, is_receive: bool) -> Result<()> {

@@ -25,7 +25,8 @@ const MIN_CHAIN: usize = 8;
 ///
 /// Requests are posted in chains, each with one doorbell and one completion entry. With 16 or more
 /// in the pipeline, a chain has 8 to 32 of them. Only a chain's last [`Completion`] has the optional
-/// [`Fields`](crate::Fields). Other tasks may use the queue pair meanwhile.
+/// [`Fields`](crate::Fields). Other tasks may use the queue pair meanwhile, and chains are shorter
+/// while they fill its send queue.
 ///
 /// # Errors
 ///
@@ -205,9 +206,12 @@ impl<'a> Pipeline<'a> {
             return Poll::Ready(());
         }
         self.waiting.get_or_insert_with(|| {
-            let next = Chain::reusing(self.spare_chains.pop().unwrap_or_default());
-            let acquire = self.queues.state.send_slots.semaphore.acquire(self.unposted.len());
-            (std::mem::replace(&mut self.unposted, next), acquire)
+            // A future keeps its room until it is polled again, which may be after this pipeline has
+            // finished. So the chain is cut to the room that there is.
+            let room = &self.queues.state.send_slots.semaphore;
+            let len = room.available().clamp(1, self.unposted.len());
+            let rest = self.unposted.split_off(len, self.spare_chains.pop().unwrap_or_default());
+            (std::mem::replace(&mut self.unposted, rest), room.acquire(len))
         });
         match self.post_waiting(|acquire| acquire.poll(waker).is_ready()) {
             true => Poll::Ready(()),

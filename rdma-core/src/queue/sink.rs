@@ -19,7 +19,8 @@ use crate::work::Request;
 /// Requests are posted in chains of half the [`send_depth`](crate::QueuePairOptions::send_depth),
 /// and at most 32. A chain has one doorbell and one completion entry. Flushing or closing posts the
 /// rest, and waits only for room in the send queue: [`QueuePair::flush`](crate::QueuePair::flush)
-/// then waits for the peer. An idle sink holds neither room nor buffers.
+/// then waits for the peer. An idle sink holds neither room nor buffers. A chain waits for room as a
+/// whole, so futures that are no longer polled must not hold more than half of the send queue.
 ///
 /// # Errors
 ///

@@ -179,7 +179,7 @@ impl QueuePairState {
         let status = report.status();
         let error = (self.cause.get().cloned())
             .or_else(|| self.pair_type.explain(status, work.is_receive()))
-            .or_else(|| status.explain(Reason::Unstated, work.kind()))
+            .or_else(|| status.explain(Reason::Unstated, Work::kind_of(work.requests())))
             .unwrap_or_else(unexplained_flush);
         let completed = (work.requests().len() as u16 - 1).saturating_sub(report.followers());
         Failure::new(error, work).with_status(status, completed)

@@ -315,8 +315,8 @@ impl Work {
     }
 
     #[inline]
-    pub(crate) fn kind(&self) -> WorkKind {
-        match self.requests() {
+    pub(crate) fn kind_of(requests: &[Request]) -> WorkKind {
+        match requests {
             [only] if only.kind == RequestKind::Receive => WorkKind::Receive,
             [only] if only.is_probe() => WorkKind::Probe,
             all if all.iter().any(|request| request.kind == RequestKind::Send) => WorkKind::Message,

@@ -167,6 +167,22 @@ fn a_failure_in_a_pipeline_is_reported_for_that_request_and_those_after_it() {
 }
 
 #[test]
+fn a_pipeline_makes_do_with_the_room_that_paused_futures_leave() {
+    run(async {
+        let (left, right) = pairs(8);
+        let pool = BufferPool::new(left.domain(), 8, 10).unwrap();
+        let mut paused = [0, 1, 2, 3].map(|number| Box::pin(left.execute(numbered(&pool, number))));
+        assert!(paused.iter_mut().all(|send| send.now_or_never().is_none()));
+        let mut pipeline = left.pipeline();
+        (4..10).for_each(|number| pipeline.push(numbered(&pool, number)).unwrap());
+        let (sent, ()) =
+            tokio::join!(pipeline.try_collect::<Vec<_>>(), receive_in_order(&right, 10));
+        assert_eq!(sent.unwrap().len(), 6);
+        assert_eq!((left.counters().operations(), left.counters().bytes()), (10, 80));
+    });
+}
+
+#[test]
 fn a_pipeline_and_a_sink_that_wait_for_room_hear_of_a_failure() {
     run(async {
         let (left, _right) = pairs(1);
