@@ -69,9 +69,10 @@ impl CallLimits {
         Self { max_bytes: Some(max_bytes), ..self }
     }
 
-    /// How long the peer may take to say hello, or to take a message, before the connection is
-    /// ended. A client also has this long to read a large reply, and as long again for every 64 MiB
-    /// that the server then holds for it. 30 s by default.
+    /// How long the peer may take to say hello, or to take the messages that left together,
+    /// before the connection is ended. Those are at most 32. A client also has this long to read a
+    /// large reply, and as long again for every 64 MiB that the server then holds for it. 30 s by
+    /// default.
     pub fn stall_timeout(self, stall_timeout: Duration) -> Self {
         Self { stall_timeout, ..self }
     }

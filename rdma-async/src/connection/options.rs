@@ -240,7 +240,8 @@ impl ConnectionOptions {
     /// A connection stalls while its peer acknowledges none of the operations in flight, while all
     /// `max_held_buffers` are held, or while a byte stream's peer does not start or read the
     /// stream. Waiting for a message is not a stall. Progress means a whole operation, so allow for
-    /// the longest one. The failure can come late by half the timeout, and by 2 s at most.
+    /// the longest one. Messages that a byte stream, a half or a pipeline posts as one chain, up to
+    /// 32, count as one. The failure can come late by half the timeout, and by 2 s at most.
     pub fn stall_timeout(self, stall_timeout: Option<Duration>) -> Self {
         Self { stall_timeout, ..self }
     }
