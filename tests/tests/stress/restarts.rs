@@ -127,8 +127,26 @@ fn a_process_can_listen_again_on_a_port_that_it_gave_up() {
             assert_in_use(address).await;
             round_trip(&connect(address).await, 1).await;
             server.ask("unlisten");
-            drop(Listener::bind_with(address, &options()).await.unwrap());
+            // In this process, the socket could live on in a child that another test is starting.
+            peer(NEVER, NEVER).ask(&format!("listen {address}"));
         }
         round_trip(&old, 2).await;
+    });
+}
+
+#[test]
+fn a_successor_gets_the_port_while_the_last_connection_to_its_predecessor_ends() {
+    let mut servers = [(); 2].map(|()| peer(NEVER, NEVER));
+    let address = servers[0].listen();
+    run(async {
+        for round in 0..100 {
+            let last = connect(address).await;
+            round_trip(&last, round).await;
+            servers[0].ask("unlisten");
+            drop(last);
+            std::thread::sleep(Duration::from_micros(10 * round as u64));
+            servers[1].ask(&format!("listen {address}"));
+            servers.swap(0, 1);
+        }
     });
 }

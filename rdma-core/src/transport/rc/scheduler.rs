@@ -192,8 +192,15 @@ impl Scheduler {
 
     /// Fails the queue pair that a reset is about. Only someone who saw one of its unacknowledged
     /// packets can know the two random numbers that the reset has to repeat.
-    pub fn on_reset(&mut self, Reset { remote, remote_number, psn }: Reset, output: &mut Output) {
-        let Some(path) = self.paths.get(&remote) else { return };
+    pub fn on_reset(&mut self, reset: Reset, output: &mut Output) {
+        if let Some(number) = self.target_of(reset) {
+            self.fail(number, Fault::peer_lost(Reason::PeerReset), output);
+        }
+    }
+
+    /// The queue pair that this reset would fail.
+    pub fn target_of(&self, Reset { remote, remote_number, psn }: Reset) -> Option<u32> {
+        let path = self.paths.get(&remote)?;
         let mut named = path.pairs.range((remote_number, 0)..=(remote_number, u32::MAX));
         let is_meant = |(_, number): &&(u32, u32)| {
             let QueuePair { settings, requester, .. } = &self.pairs[number].pair;
@@ -201,9 +208,7 @@ impl Scheduler {
                 && requester.queue.is_busy()
                 && requester.queue.number_after(psn, settings).is_some()
         };
-        if let Some(&(_, number)) = named.find(is_meant) {
-            self.fail(number, Fault::peer_lost(Reason::PeerReset), output);
-        }
+        named.find(is_meant).map(|&(_, number)| number)
     }
 
     #[inline]

@@ -94,10 +94,11 @@ impl Drop for Handover {
 
 struct Server {
     port: Arc<Port>,
-    requests: UnixSocket,
     stop: Arc<EventFd>,
     events: OwnedFd,
     peers: HashMap<RawFd, (Ends, Socket)>,
+    /// This closes after the UDP sockets, so a successor that gets no answer finds the port free.
+    requests: UnixSocket,
 }
 
 /// The local and the remote address of a connected socket.

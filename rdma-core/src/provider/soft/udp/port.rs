@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 
 use super::backlog::Backlog;
 use super::port_socket::PortSocket;
-use super::shard::{Receiver, Shard};
+use super::shard::{Receiver, Shard, State};
 use super::socket::{Sharing, Socket};
 use super::steering::SocketGroup;
 use crate::log;
@@ -56,13 +56,18 @@ pub(crate) struct Port {
 impl Port {
     pub(super) fn bind(address: SocketAddr, sharing: Sharing) -> io::Result<Self> {
         let first = PortSocket::new(Socket::bind(address, sharing)?, 0)?;
+        let mut group = SocketGroup::default();
         if sharing == Sharing::Shared {
             first.socket.set_shared(false)?;
+            // The kernel looks at sockets on a single address before any on a wildcard.
+            if !address.ip().is_unspecified() {
+                group = SocketGroup::beside_connected(&first.socket);
+            }
         }
         let cm = Shard::new(&first, None);
         let by_destination = FxHashMap::from_iter([(Destination::Datagram(GSI), cm.clone())]);
         let routes = RwLock::new(Routes { shards: vec![cm.clone()], by_destination });
-        Ok(Self { first, group: Mutex::default(), cm, routes })
+        Ok(Self { first, group: Mutex::new(group), cm, routes })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -283,15 +288,14 @@ impl Port {
         if disconnected.is_empty() && resets.is_empty() {
             return;
         }
-        // The connection manager's packets all reach the first socket, whatever their connection's.
-        self.for_each_shard(|shard| {
-            if shard.home.index != 0 {
-                self.drain(shard);
-            }
-        });
+        // A connection's earlier packets may have reached another socket than these have.
+        let mut drained: Vec<Arc<Shard>> = Vec::new();
         for number in disconnected {
             let shard = self.routes().by_destination.get(&Destination::Connected(number)).cloned();
             let Some(shard) = shard else { continue };
+            if !drained.iter().any(|other| Arc::ptr_eq(other, &shard)) {
+                self.drain(drained.push_mut(shard.clone()));
+            }
             self.catch_up(&shard, now);
             let fault = Fault::flush(Reason::PeerDisconnected);
             shard.post(|engine| engine.rc.fail(number, fault, &mut engine.output));
@@ -299,8 +303,12 @@ impl Port {
         if resets.is_empty() {
             return;
         }
+        let is_concerned = |state: &mut State| {
+            resets.iter().any(|&reset| state.engine.rc.target_of(reset).is_some())
+        };
         self.for_each_shard(|shard| {
-            if !shard.is_cm() {
+            if shard.locked(is_concerned) {
+                self.drain(shard);
                 self.catch_up(shard, now);
                 shard.post(|Engine { rc, output, .. }| {
                     resets.iter().for_each(|&reset| rc.on_reset(reset, output));

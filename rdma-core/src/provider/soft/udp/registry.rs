@@ -21,9 +21,10 @@ static CLOSED: Condvar = Condvar::new();
 
 /// A bound UDP port that speaks RoCE. Dropping the last handle closes it.
 pub(crate) struct UdpPort {
-    handover: Mutex<Option<Handover>>,
     pub(super) standby: Standby,
     port: Arc<Port>,
+    /// This is dropped after the other users of the socket, so that it is the one to close it.
+    handover: Mutex<Option<Handover>>,
     /// This field is the last, so that it is dropped after the socket.
     _registered: Registered,
 }
@@ -39,17 +40,17 @@ impl UdpPort {
 
     /// Like [`at`](Self::at), but takes the port over from a process that no longer listens on it.
     pub fn for_service(address: SocketAddr) -> io::Result<Arc<Self>> {
-        Self::at(address).or_else(|error| {
-            match error.kind() == io::ErrorKind::AddrInUse && handover::request(address) {
-                true => Self::find_or_open(address, Sharing::Shared),
-                false => Err(error),
-            }
-        })
+        match Self::at(address) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            opened => return opened,
+        }
+        // If nobody agrees, the other process may have been closing the port meanwhile.
+        let has_agreed = handover::request(address);
+        Self::find_or_open(address, if has_agreed { Sharing::Shared } else { Sharing::Exclusive })
     }
 
     /// Lets another process take over the port of a service that no longer listens.
     pub fn offer_to_successor(self: &Arc<Self>) {
-        let has_connections = self.cm.locked(|state| state.engine.cm.flows().next().is_some());
         let has_datagrams = || {
             let is_users = |to: &Destination| matches!(to, Destination::Datagram(n) if *n != GSI);
             self.routes().by_destination.keys().any(is_users)
@@ -57,7 +58,7 @@ impl UdpPort {
         // Only embedded peers' connections can be told from new ones by their address.
         let is_possible = self.address().port() != ROCE_PORT && !has_datagrams();
         let mut handover = lock(&self.handover);
-        if handover.is_some() || Arc::strong_count(self) == 1 || !has_connections || !is_possible {
+        if handover.is_some() || Arc::strong_count(self) == 1 || !is_possible {
             return;
         }
         let own = Arc::downgrade(self);

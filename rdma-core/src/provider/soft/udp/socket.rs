@@ -199,6 +199,12 @@ impl Socket {
             .map(drop)
     }
 
+    /// Drops the packets that are waiting, and at most as many as the socket can hold.
+    pub fn discard_received(&self) {
+        const LEAST_COST: usize = 256;
+        (0..self.buffers.receive / LEAST_COST).all(|_| self.socket.recv(&mut []).is_ok());
+    }
+
     /// From now on the socket gets the packets from `remote`, even if others have its address too.
     pub fn connect(&self, remote: SocketAddr) -> io::Result<()> {
         self.socket.connect(&remote.into())

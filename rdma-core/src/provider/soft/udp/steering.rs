@@ -18,6 +18,7 @@ pub(super) struct SocketGroup {
     members: Vec<Member>,
     /// Another process may bind the port. A socket that was added now would take its packets.
     is_shared: bool,
+    cannot_grow: bool,
 }
 
 struct Member {
@@ -26,6 +27,19 @@ struct Member {
 }
 
 impl SocketGroup {
+    /// For a port whose address also has an earlier process's connected sockets. Nothing may have
+    /// read `first` yet.
+    ///
+    /// In Linux 6.12, the search for a packet's socket ends at the first group, and so misses those
+    /// sockets, unless a member of that group has ever been connected. So one is, for a moment.
+    pub fn beside_connected(first: &Socket) -> Self {
+        let marked = bind_beside(first).and_then(|member| member.connect(first.address));
+        let _ = first.set_grouped(false);
+        // Until then the group has taken the other process's packets, which would get resets.
+        first.discard_received();
+        Self { cannot_grow: marked.is_err(), ..Self::default() }
+    }
+
     /// A socket beside `first` that nobody else uses until it is [released](Self::release). `None` if
     /// there is none and none can be added.
     pub fn claim(&mut self, first: &PortSocket) -> Option<Arc<PortSocket>> {
@@ -34,7 +48,7 @@ impl SocketGroup {
             return Some(member.socket.clone());
         }
         let index = self.members.len() as u8 + 1;
-        if self.is_shared || index > MAX_SOCKET_INDEX {
+        if self.is_shared || self.cannot_grow || index > MAX_SOCKET_INDEX {
             return None;
         }
         let address = first.socket.address;
