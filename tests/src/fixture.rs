@@ -128,6 +128,15 @@ pub async fn message(connection: &Connection) -> Buffer {
     connection.recv().await.unwrap().expect("the peer disconnected")
 }
 
+/// Sends `region` to a peer that needs nothing more from this end. If the acknowledgement is lost,
+/// the peer may disconnect before the message has been repeated, and the send then fails although it
+/// has arrived.
+pub async fn send_region(connection: &Connection, region: RemoteRegion) {
+    if let Err(error) = connection.send_slice(&region.to_bytes()).await {
+        assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
+    }
+}
+
 /// The region that the peer's next message describes.
 pub async fn region(connection: &Connection) -> RemoteRegion {
     RemoteRegion::from_bytes(&message(connection).await).unwrap()

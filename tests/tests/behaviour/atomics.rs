@@ -3,7 +3,8 @@
 use futures::future::join_all;
 use rdma_async::{Access, ErrorKind, ExposedMemory, QueuePairOptions, Request, Wait};
 use rdma_tests::{
-    assert_fails, filled, message, options, queue_pairs, region, run, scaled, two_ended,
+    assert_fails, filled, message, options, queue_pairs, region, run, scaled, send_region,
+    two_ended,
 };
 
 fn word(memory: &ExposedMemory) -> u64 {
@@ -20,7 +21,7 @@ fn two_ended_atomics_each_take_effect_once() {
         async |server| {
             let counter = filled(server.domain(), &START.to_ne_bytes());
             let counter = server.domain().expose(counter, Access::ATOMIC).unwrap();
-            server.send_slice(&counter.remote().to_bytes()).await.unwrap();
+            send_region(&server, counter.remote()).await;
             assert_eq!(*message(&server).await, *b"done");
             assert_eq!(word(&counter), 41);
             assert!(server.recv().await.unwrap().is_none());

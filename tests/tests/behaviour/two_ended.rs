@@ -40,7 +40,7 @@ fn writes_and_reads_of_every_size_land_exactly() {
     let server = async |server: Connection| {
         let buffer = server.domain().allocate(LARGEST + 2).unwrap();
         let memory = server.domain().expose(buffer, Access::READ | Access::WRITE).unwrap();
-        server.send_slice(&memory.remote().to_bytes()).await.unwrap();
+        send_region(&server, memory.remote()).await;
         until_the_end(&server).await;
         let expected = [&[0], &*pattern(LARGEST, LARGEST), &[0]].concat();
         assert!(*memory.revoke().unwrap() == *expected);

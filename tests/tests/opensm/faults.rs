@@ -20,8 +20,9 @@ fn with_30_percent_loss_each_query_gets_its_own_answer_or_a_timeout() {
             subnet.console(&format!(r#"Error "{lossy}"[1] 30"#));
             subnet.console(&format!(r#"Error "{healed}"[1] 0"#));
             // Of 400 queries, 120 should time out with no retry, and 11 with two.
-            for (retries, likely_timeouts) in [(0, 60..200), (2, 0..50)] {
-                let options = subnet.options("h2").timeout(Duration::from_millis(250));
+            // A single try is longer, or a pause of the manager would count as loss.
+            for (retries, millis, likely_timeouts) in [(0, 1000, 60..200), (2, 250, 0..50)] {
+                let options = subnet.options("h2").timeout(Duration::from_millis(millis));
                 let client = Client::open_with(&options.retries(retries).max_outstanding(128))
                     .await
                     .unwrap();

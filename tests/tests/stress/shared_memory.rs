@@ -181,6 +181,9 @@ fn cycles_leave_nothing() {
     let starts = [server.usage(), client.usage()];
     client.ask(&format!("cycle {address} 300"));
     for _ in 0..5 {
+        // Two peers at once would need a second completion queue, and glibc may keep the stack of
+        // that queue's thread mapped.
+        assert_returns_to(starts[0], &mut server);
         peer().ask(&format!("open {address} 10"));
     }
     assert_returns_to(starts[0], &mut server);
