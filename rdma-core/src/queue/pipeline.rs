@@ -207,9 +207,12 @@ impl<'a> Pipeline<'a> {
         }
         self.waiting.get_or_insert_with(|| {
             // A future keeps its room until it is polled again, which may be after this pipeline has
-            // finished. So the chain is cut to the room that there is.
+            // finished. So the chain is cut to the room that there is. If there is none, it waits for
+            // half of the queue, as a sink does, since single requests would each cost a round trip.
             let room = &self.queues.state.send_slots.semaphore;
-            let len = room.available().clamp(1, self.unposted.len());
+            let half = self.queues.rules.send_depth / 2;
+            let len = Some(room.available()).filter(|&free| free > 0).unwrap_or(half);
+            let len = len.clamp(1, self.unposted.len());
             let rest = self.unposted.split_off(len, self.spare_chains.pop().unwrap_or_default());
             (std::mem::replace(&mut self.unposted, rest), room.acquire(len))
         });

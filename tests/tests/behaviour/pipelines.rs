@@ -64,6 +64,25 @@ fn a_pipeline_sends_and_yields_in_order_while_others_crowd_the_send_queue() {
 }
 
 #[test]
+fn a_pipeline_that_waits_for_a_full_send_queue_still_posts_chains() {
+    run(async {
+        let (left, right) = pairs(8);
+        let pool = BufferPool::new(left.domain(), 8, 16).unwrap();
+        let eight = |first| Vec::from_iter((first..first + 8).map(|it| numbered(&pool, it)));
+        let (mut earlier, mut pipeline) = (pin!(left.execute(eight(0))), left.pipeline());
+        assert!((&mut earlier).now_or_never().is_none());
+        pipeline.push(eight(8)).unwrap();
+        assert!(pipeline.next().now_or_never().is_none());
+        // This waits behind the pipeline's first chain, and so ahead of its second.
+        let mut later = pin!(left.execute(Vec::from_iter((0..8).map(|_| Request::probe()))));
+        assert!((&mut later).now_or_never().is_none());
+        tokio::join!(earlier, receive_in_order(&right, 8)).0.unwrap();
+        pipeline.post();
+        assert_eq!(pipeline.unposted(), 4);
+    });
+}
+
+#[test]
 fn a_pipeline_that_waits_for_room_keeps_its_place_when_more_is_pushed_and_posted() {
     run(async {
         let (left, right) = pairs(2);
