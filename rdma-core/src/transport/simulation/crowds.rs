@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::network::{Faults, Link, Network};
+use super::network::{Faults, Network, SimulatedLink};
 use super::transfers::{End, PEER_TIMEOUT, connect_with, statuses, work};
 use crate::transport::output::Reset;
 use crate::transport::{Engine, SendBatch};
@@ -53,7 +53,8 @@ fn senders_whose_peers_do_not_receive_cost_next_to_nothing() {
 
 #[test]
 fn a_thousand_connections_notice_a_partition_as_soon_as_one_does() {
-    let mut network = Network::between_hosts(2, Faults::default(), Link::new(10 * MS, 100));
+    let mut network =
+        Network::between_hosts(2, Faults::default(), SimulatedLink::new(10 * MS, 100));
     let ends = senders(&mut network, 1000, RequestKind::Write, 16_384);
     network.faults.loss = 1.0;
     let start = network.now;
@@ -65,7 +66,8 @@ fn a_thousand_connections_notice_a_partition_as_soon_as_one_does() {
 #[test]
 fn a_restarted_peer_is_noticed_within_a_round_trip_only_if_resets_were_agreed() {
     for features in [Features::all(), Features::empty()] {
-        let mut network = Network::between_hosts(2, Faults::default(), Link::new(10 * MS, 100));
+        let mut network =
+            Network::between_hosts(2, Faults::default(), SimulatedLink::new(10 * MS, 100));
         network.features = features;
         let ends = senders(&mut network, 1, RequestKind::Write, 8);
         network.engines[1] = Engine::new(network.buffers);
@@ -80,8 +82,11 @@ fn a_restarted_peer_is_noticed_within_a_round_trip_only_if_resets_were_agreed() 
 
 #[test]
 fn a_reset_must_repeat_the_address_the_number_and_a_current_sequence_number() {
-    let mut network =
-        Network::between_hosts(3, Faults { loss: 1.0, ..Faults::default() }, Link::new(MS, 100));
+    let mut network = Network::between_hosts(
+        3,
+        Faults { loss: 1.0, ..Faults::default() },
+        SimulatedLink::new(MS, 100),
+    );
     let _ends = senders(&mut network, 1, RequestKind::Write, 8);
     network.step();
     let right = Reset { remote: network.flow(0, 1).remote, remote_number: 2, psn: 7 };
@@ -102,7 +107,7 @@ fn a_reset_must_repeat_the_address_the_number_and_a_current_sequence_number() {
 
 #[test]
 fn resets_are_sent_at_a_limited_rate() {
-    let mut network = Network::between_hosts(2, Faults::default(), Link::new(MS, 100_000));
+    let mut network = Network::between_hosts(2, Faults::default(), SimulatedLink::new(MS, 100_000));
     let (_ends, mut batch) =
         (senders(&mut network, 1, RequestKind::Write, 8), SendBatch::new(false));
     network.engines[0].transmit(&mut batch, network.now);
@@ -119,7 +124,7 @@ fn resets_are_sent_at_a_limited_rate() {
 
 #[test]
 fn a_crowded_send_buffer_holds_back_bulk_data_and_not_a_short_message() {
-    let mut network = Network::between_hosts(3, Faults::default(), Link::new(MS, 100));
+    let mut network = Network::between_hosts(3, Faults::default(), SimulatedLink::new(MS, 100));
     let mut ends = senders(&mut network, 1, RequestKind::Write, 1 << 16);
     let (mut batch, half) = (SendBatch::new(false), network.buffers.send / 2);
     network.engines[0].rc.send_buffer.set_used(half);

@@ -5,7 +5,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use super::network::{Faults, Link, Network};
+use super::network::{Faults, Network, SimulatedLink};
 use super::transfers::{DEPTH, connect_with, statuses, work};
 use crate::wire::extensions::Features;
 use crate::work::{RequestKind, Status, WorkId};
@@ -25,7 +25,7 @@ fn measure(
     let mut network = Network::between_hosts(
         2,
         faults,
-        Link { queue: Duration::MAX, ..Link::new(round_trip, 10_000) },
+        SimulatedLink { queue: Duration::MAX, ..SimulatedLink::new(round_trip, 10_000) },
     );
     network.features = features;
     let [mut near, mut far] = connect_with(&mut network, (0, 2), [0, 0], 4096, 16);

@@ -51,7 +51,7 @@ impl Faults {
 
 /// The way to each end. Packets from all other ends share it.
 #[derive(Clone, Copy)]
-pub struct Link {
+pub struct SimulatedLink {
     /// The time that a packet takes from one end to the other, once it has been sent.
     pub latency: Duration,
     /// How long the link takes to send 1,000 bytes.
@@ -62,7 +62,7 @@ pub struct Link {
     pub lateness: Duration,
 }
 
-impl Link {
+impl SimulatedLink {
     const SHORT: Self = Self {
         latency: Duration::from_micros(20),
         time_per_kilobyte: Duration::ZERO,
@@ -103,7 +103,7 @@ pub struct Network {
     pub buffers: SocketBuffers,
     pub now: Instant,
     pub faults: Faults,
-    pub link: Link,
+    pub link: SimulatedLink,
     /// What the ends of new connections agree on.
     pub features: Features,
     /// How many packets the engines have sent, and how many bytes.
@@ -124,7 +124,7 @@ impl Network {
     pub fn random(mut rng: Rng) -> Self {
         let (mut network, faults) =
             (Self::new(rng.fork(), Faults::default()), Faults::random(&mut rng));
-        (network.faults, network.link) = (faults, Link::random(&mut rng));
+        (network.faults, network.link) = (faults, SimulatedLink::random(&mut rng));
         network.features = if rng.u8(..3) == 0 { Features::empty() } else { Features::all() };
         network
     }
@@ -141,7 +141,7 @@ impl Network {
     }
 
     /// Hosts whose sockets have Linux's default buffers.
-    pub fn between_hosts(count: u8, faults: Faults, link: Link) -> Self {
+    pub fn between_hosts(count: u8, faults: Faults, link: SimulatedLink) -> Self {
         let addresses = (1..=count).map(|last| ([192, 0, 2, last], 5000).into()).collect();
         let network =
             Self::with_addresses(Rng::with_seed(0), faults, addresses, DEFAULT_BUFFER, true);
@@ -163,7 +163,7 @@ impl Network {
             buffers,
             now,
             faults,
-            link: Link::SHORT,
+            link: SimulatedLink::SHORT,
             features: Features::all(),
             sent: 0,
             sent_bytes: 0,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::network::{Faults, Link, Network};
+use super::network::{Faults, Network, SimulatedLink};
 use super::transfers::{End, connect_with, statuses, work};
 use crate::buffer::Span;
 use crate::transport::SendRequest;
@@ -60,7 +60,7 @@ fn run(network: &mut Network, senders: &mut [Bulk], time: Duration) -> Vec<f64> 
 
 /// Returns the share of a link that one sender gets once it has started, and the bytes that were
 /// sent for each that counted.
-fn alone(kind: RequestKind, link: Link, faults: Faults, features: Features) -> (f64, f64) {
+fn alone(kind: RequestKind, link: SimulatedLink, faults: Faults, features: Features) -> (f64, f64) {
     let mut network = Network::between_hosts(2, faults, link);
     network.features = features;
     let round_trip = 2 * link.latency;
@@ -79,7 +79,7 @@ fn alone(kind: RequestKind, link: Link, faults: Faults, features: Features) -> (
 fn a_clean_path_is_filled_and_next_to_nothing_is_sent_twice() {
     for (round_trip, rate) in [(1, 200), (10, 100), (50, 100), (160, 50), (400, 10)] {
         for features in [Features::all(), Features::empty()] {
-            let link = Link::new(MS * round_trip, rate);
+            let link = SimulatedLink::new(MS * round_trip, rate);
             let (share, overhead) = alone(RequestKind::Write, link, Faults::default(), features);
             // Going back wastes a window each time that the queue overflows.
             let (least, most) = if features.is_empty() { (0.65, 1.25) } else { (0.85, 1.08) };
@@ -87,7 +87,7 @@ fn a_clean_path_is_filled_and_next_to_nothing_is_sent_twice() {
         }
     }
     for round_trip in [10, 40] {
-        let link = Link::new(MS * round_trip, 100);
+        let link = SimulatedLink::new(MS * round_trip, 100);
         let (share, overhead) = alone(RequestKind::Read, link, Faults::default(), Features::all());
         assert!(share > 0.85 && overhead < 1.08);
     }
@@ -99,7 +99,8 @@ fn random_loss_and_reordering_are_not_taken_for_congestion() {
         (Faults { loss: 0.01, ..Faults::default() }, Faults { delay: 0.01, ..Faults::default() });
     for faults in [loss, delay] {
         for (kind, least) in [(RequestKind::Write, 0.85), (RequestKind::Read, 0.7)] {
-            let (share, overhead) = alone(kind, Link::new(10 * MS, 100), faults, Features::all());
+            let (share, overhead) =
+                alone(kind, SimulatedLink::new(10 * MS, 100), faults, Features::all());
             // Headers take 3%, and behind a gap each packet's acknowledgement takes up to 4% more.
             assert!(share > least && overhead < 1.1);
         }
@@ -108,7 +109,7 @@ fn random_loss_and_reordering_are_not_taken_for_congestion() {
 
 #[test]
 fn a_buffer_too_small_to_show_is_not_flooded() {
-    let link = Link { queue: MS, ..Link::new(20 * MS, 100) };
+    let link = SimulatedLink { queue: MS, ..SimulatedLink::new(20 * MS, 100) };
     let (share, overhead) = alone(RequestKind::Write, link, Faults::default(), Features::all());
     assert!(share > 0.6 && overhead < 1.1);
 }
@@ -123,7 +124,7 @@ fn fairness(shares: &[f64]) -> f64 {
 fn senders_that_start_one_after_the_other_share_a_link_evenly() {
     for count in [2, 8, 32] {
         let mut network =
-            Network::between_hosts(count + 2, Faults::default(), Link::new(10 * MS, 100));
+            Network::between_hosts(count + 2, Faults::default(), SimulatedLink::new(10 * MS, 100));
         let mut senders = Vec::new();
         for client in 2..2 + usize::from(count) {
             senders.push(Bulk::new(&mut network, (client, client as u32), RequestKind::Write, 16));
@@ -138,7 +139,8 @@ fn senders_that_start_one_after_the_other_share_a_link_evenly() {
 
 #[test]
 fn connections_to_one_peer_take_turns() {
-    let mut network = Network::between_hosts(2, Faults::default(), Link::new(10 * MS, 100));
+    let mut network =
+        Network::between_hosts(2, Faults::default(), SimulatedLink::new(10 * MS, 100));
     let new = |number| Bulk::new(&mut network, (0, number), RequestKind::Write, 16);
     let mut senders: Vec<_> = (2..10).map(new).collect();
     let shares = run(&mut network, &mut senders, 1000 * MS);
@@ -147,7 +149,8 @@ fn connections_to_one_peer_take_turns() {
 
 #[test]
 fn congestion_notifications_slow_a_sender_down() {
-    let mut network = Network::between_hosts(2, Faults::default(), Link::new(10 * MS, 100));
+    let mut network =
+        Network::between_hosts(2, Faults::default(), SimulatedLink::new(10 * MS, 100));
     let senders = &mut [Bulk::new(&mut network, (0, 2), RequestKind::Write, 16)];
     let (flow, mut packet) = (network.flow(1, 0), Vec::new());
     Header::new(2, 0, Operation::CongestionNotification).emit(16, &mut packet);

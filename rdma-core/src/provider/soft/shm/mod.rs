@@ -10,7 +10,7 @@
 //! connected at all proves that both ends are in one network namespace, and its hang-up tells of the
 //! peer's death. The protocol in the rings is [`crate::transport::shm`].
 
-mod inbox;
+mod link_output;
 mod mapping;
 mod rendezvous;
 mod shm_link;

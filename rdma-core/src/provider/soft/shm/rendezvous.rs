@@ -12,7 +12,7 @@ use std::time::Instant;
 use arrayvec::ArrayVec;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 
-use super::inbox::{Inbox, Notice};
+use super::link_output::{LinkOutput, Notice};
 use super::mapping;
 use super::standby::{Member, Polling, Standby};
 use crate::event_fd::EventFd;
@@ -25,7 +25,7 @@ use crate::wire::shm::RendezvousId;
 /// Dropping this ends its thread, and closes its links.
 pub(crate) struct Rendezvous {
     pub id: RendezvousId,
-    inbox: Arc<Inbox>,
+    link_output: Arc<LinkOutput>,
     polling: Arc<Polling>,
     standby: Arc<Mutex<Standby>>,
     is_closing: Arc<AtomicBool>,
@@ -37,7 +37,7 @@ impl Rendezvous {
         mapping::check_overcommit()?;
         let id = RendezvousId::new(host::random()? as u32).unwrap_or(RendezvousId::MAX);
         let (ring, has_starved) = (ring.clone(), has_starved.clone());
-        let inbox = Arc::new(Inbox {
+        let link_output = Arc::new(LinkOutput {
             notices: Mutex::default(),
             event: EventFd::new()?,
             ring,
@@ -53,12 +53,12 @@ impl Rendezvous {
             is_listening: true.into(),
         });
         let events = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let standby = Standby::new(id, inbox.clone(), polling.clone(), events.clone())?;
+        let standby = Standby::new(id, link_output.clone(), polling.clone(), events.clone())?;
         let (standby, is_closing) = (Arc::new(Mutex::new(standby)), Arc::<AtomicBool>::default());
-        let shared = (standby.clone(), inbox.clone(), is_closing.clone());
+        let shared = (standby.clone(), link_output.clone(), is_closing.clone());
         let thread = std::thread::Builder::new().name("rdma-shm".into());
         let thread = thread.spawn(move || run(&shared.0, &events, &shared.1.event, &shared.2))?;
-        Ok(Self { id, inbox, polling, standby, is_closing, thread: Some(thread) })
+        Ok(Self { id, link_output, polling, standby, is_closing, thread: Some(thread) })
     }
 
     /// Once this is false, new queue pairs need a new rendezvous.
@@ -79,8 +79,8 @@ impl Rendezvous {
 
     /// Has [`Member::on_deadline`] called at `deadline`.
     pub fn set_deadline(&self, number: u32, deadline: Instant) {
-        lock(&self.inbox.notices).push(Notice::Deadline(deadline, number));
-        self.inbox.event.signal();
+        lock(&self.link_output.notices).push(Notice::Deadline(deadline, number));
+        self.link_output.event.signal();
     }
 
     /// Gives the members all that their peers have asked or answered so far. They hear of nothing
@@ -146,7 +146,7 @@ impl Link for Rendezvous {
 impl Drop for Rendezvous {
     fn drop(&mut self) {
         self.is_closing.store(true, Release);
-        self.inbox.event.signal();
+        self.link_output.event.signal();
         // The thread itself may be the last to hold a member, and through that this rendezvous.
         let other = self.thread.take().filter(|it| it.thread().id() != std::thread::current().id());
         other.map(JoinHandle::join);

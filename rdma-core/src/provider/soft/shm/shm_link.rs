@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::inbox::{Inbox, LinkKey, Notice};
+use super::link_output::{LinkKey, LinkOutput, Notice};
 use super::mapping::MappedRing;
 use super::socket::LinkSocket;
 use crate::buffer::Span;
@@ -45,7 +45,7 @@ pub(crate) struct ShmLink {
     pub(super) socket: LinkSocket,
     incoming: MappedRing,
     pub(super) outgoing: MappedRing,
-    inbox: Arc<Inbox>,
+    link_output: Arc<LinkOutput>,
     state: Mutex<State>,
     /// These three mirror the engine, so that a poll with nothing to do need not lock it.
     watched_offset: AtomicUsize,
@@ -59,7 +59,7 @@ impl ShmLink {
         key: LinkKey,
         socket: LinkSocket,
         [incoming, outgoing]: [MappedRing; 2],
-        inbox: &Arc<Inbox>,
+        link_output: &Arc<LinkOutput>,
     ) -> Arc<Self> {
         let state = Mutex::new(State {
             engine: Engine::new(incoming.clone(), outgoing.clone()),
@@ -73,7 +73,7 @@ impl ShmLink {
             socket,
             incoming,
             outgoing,
-            inbox: inbox.clone(),
+            link_output: link_output.clone(),
             state,
             watched_offset,
             has_unsent,
@@ -182,14 +182,14 @@ impl ShmLink {
             self.socket.wake_peer();
         }
         if has_completed {
-            self.inbox.ring.notify();
+            self.link_output.ring.notify();
         }
         progress
     }
 
     #[inline]
     fn deliver(&self, engine: &mut Engine<MappedRing>) -> bool {
-        let (completions, ring) = (&mut engine.output.completions, &self.inbox.ring);
+        let (completions, ring) = (&mut engine.output.completions, &self.link_output.ring);
         if completions.is_empty() {
             return false;
         }
@@ -203,7 +203,7 @@ impl ShmLink {
     #[cold]
     fn update_starved(&self, engine: &mut Engine<MappedRing>) {
         self.is_starved.store(true, Relaxed);
-        self.inbox.has_starved.store(true, Release);
+        self.link_output.has_starved.store(true, Release);
         engine.resume_starved();
         self.is_starved.store(engine.is_starved(), Relaxed);
     }
@@ -214,7 +214,7 @@ impl ShmLink {
         let failed = std::mem::take(&mut state.engine.output.failed);
         let handshakes = std::mem::take(&mut state.engine.handshakes);
         let has_notices = is_active_again || !handshakes.is_empty();
-        let mut notices = lock(&self.inbox.notices);
+        let mut notices = lock(&self.link_output.notices);
         if is_active_again {
             state.attention = Attention::Watched;
             notices.push(Notice::Active(self.key));
@@ -222,7 +222,7 @@ impl ShmLink {
         notices.extend(handshakes.into_iter().map(|step| Notice::Handshake(self.key, step)));
         drop((notices, state));
         if has_notices {
-            self.inbox.event.signal();
+            self.link_output.event.signal();
         }
         failed
             .into_iter()

@@ -14,7 +14,7 @@ use std::time::Instant;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::inbox::{Inbox, LinkKey, Notice};
+use super::link_output::{LinkKey, LinkOutput, Notice};
 use super::mapping::{self, MappedRing};
 use super::shm_link::{Channel, JoinRequest, ShmLink};
 use super::socket::{self, LinkSocket};
@@ -67,7 +67,7 @@ struct Entry {
 }
 
 pub(crate) struct Standby {
-    inbox: Arc<Inbox>,
+    link_output: Arc<LinkOutput>,
     polling: Arc<Polling>,
     /// An epoll descriptor over the listener and every socket.
     events: Arc<OwnedFd>,
@@ -90,7 +90,7 @@ pub(crate) struct Standby {
 impl Standby {
     pub(super) fn new(
         id: RendezvousId,
-        inbox: Arc<Inbox>,
+        link_output: Arc<LinkOutput>,
         polling: Arc<Polling>,
         events: Arc<OwnedFd>,
     ) -> io::Result<Self> {
@@ -98,7 +98,7 @@ impl Standby {
         epoll::add(&events, &listener, EventData::new_u64(LISTENER), EventFlags::IN)?;
         let (accepted, links, by_peer, active, deadlines) = Default::default();
         Ok(Self {
-            inbox,
+            link_output,
             polling,
             events,
             listener: Some(listener),
@@ -145,7 +145,7 @@ impl Standby {
         let links = lock(&self.polling.links).clone();
         links.iter().for_each(|link| _ = link.poll(PollMode::BeforeSleep));
         self.take_notices(now);
-        self.inbox.event.signal();
+        self.link_output.event.signal();
     }
 
     /// Asks for a channel to the queue pair at `peer`, over a link that is made if need be.
@@ -260,7 +260,7 @@ impl Standby {
         peer: Option<RendezvousId>,
         now: Instant,
     ) -> Arc<ShmLink> {
-        let link = ShmLink::new(key, socket, rings, &self.inbox);
+        let link = ShmLink::new(key, socket, rings, &self.link_output);
         self.links
             .insert(key, Entry { link: link.clone(), peer, is_listed: false, released_at: 0 });
         if let Some(upkeep) = self.activate(key, now) {
@@ -346,7 +346,7 @@ impl Standby {
 
     fn take_notices(&mut self, now: Instant) {
         let mut notices = std::mem::take(&mut self.notices);
-        notices.append(&mut lock(&self.inbox.notices));
+        notices.append(&mut lock(&self.link_output.notices));
         for notice in notices.drain(..) {
             match notice {
                 Notice::Active(key) => {

@@ -1,4 +1,4 @@
-//! What links and queue pairs tell their standby thread.
+//! Where the links of one rendezvous put their completions, and their notices for the standby thread.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
@@ -19,7 +19,7 @@ pub(super) enum Notice {
     Deadline(Instant, u32),
 }
 
-pub(super) struct Inbox {
+pub(super) struct LinkOutput {
     pub notices: Mutex<Vec<Notice>>,
     /// Whoever adds a notice signals this afterwards.
     pub event: EventFd,
