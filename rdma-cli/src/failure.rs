@@ -11,12 +11,14 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// The status for wrong arguments, which clap uses too.
 const USAGE: u8 = 2;
 
-/// The library's options that its errors name, and the flags that set them.
-const FLAGS: [(&str, &str); 4] = [
+/// The library's options that its errors name, and the flags that set them or else plain words.
+const FLAGS: [(&str, &str); 6] = [
     ("`connect_timeout`", "--connect-timeout"),
     ("`peer_timeout`", "--peer-timeout"),
     ("`local_address`", "--from"),
     ("`traffic_class`", "--traffic-class"),
+    ("`rail_timeout`", "time limit"),
+    ("`rejoin_timeout`", "time limit"),
 ];
 
 /// Arguments that are wrong in a way that clap cannot see.
@@ -56,7 +58,7 @@ pub struct Log;
 
 impl io::Write for Log {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        io::stderr().write_all(with_flags(String::from_utf8_lossy(line).into()).as_bytes())?;
+        io::stderr().write_all(reword_warning(&String::from_utf8_lossy(line)).as_bytes())?;
         Ok(line.len())
     }
 
@@ -76,6 +78,14 @@ pub fn explain(error: impl fmt::Display) -> String {
     with_flags(clauses.collect::<Vec<_>>().join("; "))
 }
 
+/// The advice after a stall is for whoever writes the program, so it is left out.
+fn reword_warning(line: &str) -> String {
+    match line.split_once("; ").filter(|(cause, _)| cause.contains("connection stalled")) {
+        Some((cause, _)) => format!("{cause}\n"),
+        None => with_flags(line.to_owned()),
+    }
+}
+
 fn with_flags(text: String) -> String {
     FLAGS.iter().fold(text, |text, (option, flag)| text.replace(option, flag))
 }
@@ -87,4 +97,10 @@ fn a_remedy_names_a_flag_and_not_an_option_of_the_library() {
         explain("too large; raise the peer's `max_message_size`, or send less"),
         "too large; check that both ends run the same command"
     );
+    assert_eq!(
+        explain("the `rejoin_timeout` of 10s has passed"),
+        "the time limit of 10s has passed"
+    );
+    let stalled = "connection stalled: the peer acknowledges nothing; raise `receive_depth`\n";
+    assert_eq!(reword_warning(stalled), "connection stalled: the peer acknowledges nothing\n");
 }

@@ -211,7 +211,7 @@ impl<'a> Serving<'a> {
             }
             _ if this.remote_domain.get().is_none() => return Err(violation("no greeting")),
             Message::Data { sequence, bytes } => {
-                if !shared.state().inbox.insert(sequence, bytes) {
+                if !shared.state().receive_window.insert(sequence, bytes) {
                     return Err(violation("more messages than there is room for"));
                 }
                 contain_panic(|| shared.messages_changed.notify_waiters());
@@ -243,13 +243,15 @@ impl<'a> Serving<'a> {
 
     fn bring_up(&self, addresses: Vec<SocketAddr>) {
         let Self { shared, this } = *self;
+        let data_path = Some(this.connection.data_path());
         let mut state = shared.state();
         let Some(rail) = state.rail_of(this) else { return };
-        rail.status.is_up = true;
+        (rail.status.is_up, rail.status.data_path) = (true, data_path);
         (state.advertised, state.has_been_up) = (addresses, true);
         // What was broadcast before may have gone only to rails that have failed.
         let missed = state.unfenced.iter().map(|&id| Message::End(id));
-        let taken = Some(state.inbox.taken()).filter(|&count| count > 0).map(Message::Taken);
+        let taken =
+            Some(state.receive_window.taken()).filter(|&count| count > 0).map(Message::Taken);
         let missed = Vec::from_iter(missed.chain(taken));
         drop(state);
         missed.into_iter().for_each(|message| this.queue(Task::Send(message)));

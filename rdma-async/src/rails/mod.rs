@@ -10,12 +10,12 @@
 mod connection;
 mod dial;
 mod grant;
-mod inbox;
 mod listener;
 mod load;
 mod monitor;
 mod options;
 mod peer;
+mod receive_window;
 mod report;
 mod state;
 mod transfer;

@@ -15,9 +15,9 @@ use tokio::sync::broadcast::error::RecvError;
 
 use super::connection::RailConnection;
 use super::dial::Dialler;
-use super::inbox::WINDOW;
 use super::listener::Membership;
 use super::monitor::Monitor;
+use super::receive_window::WINDOW;
 use super::state::Shared;
 use super::transfer::{self, keys_on, least_loaded};
 use super::wire::{MAX_MESSAGE, Message};
@@ -246,10 +246,11 @@ impl Peer {
     /// Cancelling loses no message.
     pub async fn recv(&self) -> Result<Option<Vec<u8>>> {
         let shared = &*self.shared;
-        let next = shared.until(&shared.messages_changed, |state| match state.inbox.take() {
-            Some(message) => Some(Ok((message, state.inbox.taken()))),
-            None => state.drained_end().cloned().map(Err),
-        });
+        let next =
+            shared.until(&shared.messages_changed, |state| match state.receive_window.take() {
+                Some(message) => Some(Ok((message, state.receive_window.taken()))),
+                None => state.drained_end().cloned().map(Err),
+            });
         match next.await {
             Ok((message, taken)) => {
                 if taken.is_multiple_of(WINDOW / 2) {

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use rdma_core::{Device, Error};
+use rdma_core::{DataPath, Device, Error};
 
 /// A change in a rail, which is named by its index in [`Peer::rails`](super::Peer::rails).
 #[derive(Clone, Debug)]
@@ -19,6 +19,7 @@ pub enum RailEvent {
 pub struct RailStatus {
     pub(super) is_up: bool,
     pub(super) device: Option<Device>,
+    pub(super) data_path: Option<DataPath>,
     pub(super) local_addr: Option<SocketAddr>,
     pub(super) peer_addr: Option<SocketAddr>,
     pub(super) bytes: u64,
@@ -35,6 +36,11 @@ impl RailStatus {
     /// This end's device, once the rail has connected.
     pub fn device(&self) -> Option<&Device> {
         self.device.as_ref()
+    }
+
+    /// What carries the rail's traffic, once it has been up.
+    pub fn data_path(&self) -> Option<DataPath> {
+        self.data_path
     }
 
     /// This end's address, once the rail has connected.

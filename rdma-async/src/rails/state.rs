@@ -11,8 +11,8 @@ use tokio::sync::{Notify, broadcast};
 
 use super::connection::{RailConnection, Task};
 use super::grant::Grants;
-use super::inbox::Inbox;
 use super::load::Load;
+use super::receive_window::ReceiveWindow;
 use super::wire::Message;
 use super::{PeerOptions, RailEvent, RailStatus};
 use crate::counter::WriteCounter;
@@ -43,7 +43,7 @@ pub(super) struct State {
     /// Connections that have ended here, and that the peer has not yet said it has ended too. Until
     /// then a delayed packet of theirs could still land.
     pub unfenced: HashSet<u64>,
-    pub inbox: Inbox,
+    pub receive_window: ReceiveWindow,
     /// How many of this end's messages the peer's user has taken.
     pub taken_by_peer: u64,
     /// The addresses that the server has named.

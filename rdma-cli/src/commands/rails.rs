@@ -71,6 +71,7 @@ pub struct RailsReport(Vec<Rail>);
 struct Rail {
     peer: Option<SocketAddr>,
     device: Option<String>,
+    path: Option<String>,
     up: bool,
     bytes: u64,
     failures: u64,
@@ -85,6 +86,7 @@ impl RailsReport {
             Rail {
                 peer: rail.peer_addr(),
                 device: rail.device().map(|device| device.name().to_owned()),
+                path: rail.data_path().map(|path| path.to_string()),
                 up: rail.is_up(),
                 bytes: rail.bytes() - before.bytes(),
                 failures: rail.failures() - before.failures(),
@@ -102,12 +104,13 @@ impl RailsReport {
 /// Each rail starts a new line.
 impl fmt::Display for RailsReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, Rail { peer, device, up, bytes, failures, last_error }) in
+        for (index, Rail { peer, device, path, up, bytes, failures, last_error }) in
             self.0.iter().enumerate()
         {
             write!(f, "\nrail {index}")?;
             peer.iter().try_for_each(|peer| write!(f, " to {peer}"))?;
             device.iter().try_for_each(|device| write!(f, " on {}", escape(device)))?;
+            path.iter().try_for_each(|path| write!(f, " by {path}"))?;
             write!(
                 f,
                 ": {}, {bytes} bytes, failures: {failures}",

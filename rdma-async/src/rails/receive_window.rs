@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 pub(super) const WINDOW: u64 = 64;
 
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct ReceiveWindow {
     taken: u64,
     waiting: BTreeMap<u64, Vec<u8>>,
 }
 
-impl Inbox {
+impl ReceiveWindow {
     /// Returns false if the sender has overstepped the window.
     pub fn insert(&mut self, sequence: u64, bytes: Vec<u8>) -> bool {
         match sequence.checked_sub(self.taken) {
@@ -38,12 +38,12 @@ mod tests {
 
     #[test]
     fn messages_come_out_once_and_in_order_within_the_window() {
-        let mut inbox = Inbox::default();
-        assert!(inbox.insert(1, vec![1]) && inbox.take().is_none());
-        assert!(inbox.insert(0, vec![0]) && !inbox.insert(WINDOW, vec![]));
-        assert_eq!(inbox.take(), Some(vec![0]));
-        assert!(inbox.insert(0, vec![0]) && inbox.insert(1, vec![1]));
-        assert_eq!((inbox.take(), inbox.take()), (Some(vec![1]), None));
-        assert!(inbox.insert(WINDOW, vec![]));
+        let mut receive_window = ReceiveWindow::default();
+        assert!(receive_window.insert(1, vec![1]) && receive_window.take().is_none());
+        assert!(receive_window.insert(0, vec![0]) && !receive_window.insert(WINDOW, vec![]));
+        assert_eq!(receive_window.take(), Some(vec![0]));
+        assert!(receive_window.insert(0, vec![0]) && receive_window.insert(1, vec![1]));
+        assert_eq!((receive_window.take(), receive_window.take()), (Some(vec![1]), None));
+        assert!(receive_window.insert(WINDOW, vec![]));
     }
 }
