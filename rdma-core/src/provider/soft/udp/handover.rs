@@ -151,7 +151,7 @@ impl Server {
         let Some(peers) = peers else { return Ok(()) };
         let mut connect_all = || {
             self.port.set_shared(true)?;
-            peers.iter().try_for_each(|&ends| self.connect(ends))
+            peers.iter().try_for_each(|&ends| self.connect(ends).or_else(unless_unreachable))
         };
         if let Err(error) = connect_all() {
             self.peers.clear();
@@ -174,6 +174,15 @@ impl Server {
         watch(&self.events, &socket)?;
         self.peers.insert(socket.as_fd().as_raw_fd(), (ends, socket));
         Ok(())
+    }
+}
+
+/// A peer whose route or local address has gone cannot be answered, and must not hold up the rest.
+fn unless_unreachable(error: io::Error) -> io::Result<()> {
+    use libc::{EACCES, EADDRNOTAVAIL, EHOSTUNREACH, EINVAL, ENETUNREACH, ENODEV};
+    match error.raw_os_error() {
+        Some(EACCES | EADDRNOTAVAIL | EHOSTUNREACH | EINVAL | ENETUNREACH | ENODEV) => Ok(()),
+        _ => Err(error),
     }
 }
 
