@@ -133,7 +133,7 @@ impl Port {
         };
         // Errors wait for the packets before them: a peer disconnects, and then its port closes.
         if had_errors && polled != Polled::Partly {
-            self.take_errors(socket, now);
+            self.take_errors(socket);
         }
         if home.timer.take_expired(now) {
             self.for_each_shard_on(home, |shard| {
@@ -159,8 +159,12 @@ impl Port {
     #[cold]
     fn drain(&self, shard: &Shard) {
         let read = || self.read_and_serve(&shard.home.socket, shard, PollMode::BeforeSleep);
-        let mut reads = std::iter::from_fn(read).take(MAX_DRAIN_READS);
-        reads.find(|read| read.polled != Polled::Partly);
+        // Peers can keep the socket full, but whatever follows a whole buffer's worth is new.
+        let mut left = shard.home.socket.buffers.receive;
+        std::iter::from_fn(read).take(MAX_DRAIN_READS).find(|read| {
+            left = left.saturating_sub(read.len);
+            read.polled != Polled::Partly || left == 0
+        });
     }
 
     /// Reads the socket once. Returns `None` if a busy poll found another thread at work.
@@ -171,7 +175,7 @@ impl Port {
         let polled = socket.receive(&mut receiver.batch, mode);
         if receiver.batch.is_empty() {
             drop(reading);
-            return Some(Read { polled, has_forwarded: false, now: Instant::now() });
+            return Some(Read { polled, len: 0, has_forwarded: false, now: Instant::now() });
         }
         let has_backlog = take_backlog(shard, &mut receiver);
         self.forward(shard, &mut receiver);
@@ -182,7 +186,7 @@ impl Port {
             self.process_backlog(shard, &mut receiver, now);
         }
         let Receiver { batch, forwarded, icrc, .. } = &mut *receiver;
-        let (packets, has_forwarded) = (batch.packets(), !forwarded.is_empty());
+        let (packets, len, has_forwarded) = (batch.packets(), batch.len(), !forwarded.is_empty());
         let must_transmit = if has_forwarded {
             let mut forwarded = forwarded.iter().peekable();
             let own = packets.enumerate().filter(|(at, _)| forwarded.next_if_eq(&at).is_none());
@@ -190,12 +194,12 @@ impl Port {
         } else {
             shard.receive(packets, icrc, now)
         };
-        self.fail_disconnected(shard, now);
+        self.fail_disconnected(shard);
         drop(receiver);
         if must_transmit || has_backlog {
             shard.transmit(now);
         }
-        Some(Read { polled, has_forwarded, now })
+        Some(Read { polled, len, has_forwarded, now })
     }
 
     /// Copies the packets of other shards to their backlogs. A packet for no known queue pair stays
@@ -240,18 +244,14 @@ impl Port {
                 return;
             }
             let Some(receiver) = lock_for(PollMode::Busy, &shard.receiver) else { return };
-            self.serve_backlog_once(shard, receiver, Instant::now());
+            self.serve_backlog_once(shard, receiver);
         }
         shard.home.timer.expire_by(Instant::now());
     }
 
-    fn serve_backlog_once(
-        &self,
-        shard: &Shard,
-        mut receiver: MutexGuard<'_, Receiver>,
-        now: Instant,
-    ) {
+    fn serve_backlog_once(&self, shard: &Shard, mut receiver: MutexGuard<'_, Receiver>) {
         if take_backlog(shard, &mut receiver) {
+            let now = Instant::now();
             self.process_backlog(shard, &mut receiver, now);
             drop(receiver);
             shard.transmit(now);
@@ -266,18 +266,18 @@ impl Port {
             receiver.backlog = Backlog::default();
         }
         receiver.backlog.clear();
-        self.fail_disconnected(shard, now);
+        self.fail_disconnected(shard);
     }
 
     /// Waits until a shard has processed all of its packets that have been read so far.
-    fn catch_up(&self, shard: &Shard, now: Instant) {
-        self.serve_backlog_once(shard, lock(&shard.receiver), now);
+    fn catch_up(&self, shard: &Shard) {
+        self.serve_backlog_once(shard, lock(&shard.receiver));
         self.serve_backlog(shard);
     }
 
     /// Fails the queue pairs whose peers have disconnected or reset, after the packets that came before.
     #[inline]
-    fn fail_disconnected(&self, shard: &Shard, now: Instant) {
+    fn fail_disconnected(&self, shard: &Shard) {
         if !shard.is_cm() {
             return;
         }
@@ -288,15 +288,15 @@ impl Port {
         if disconnected.is_empty() && resets.is_empty() {
             return;
         }
-        // A connection's earlier packets may have reached another socket than these have.
+        // These reach the first socket, so they may have overtaken a connection's packets on another.
         let mut drained: Vec<Arc<Shard>> = Vec::new();
         for number in disconnected {
             let shard = self.routes().by_destination.get(&Destination::Connected(number)).cloned();
             let Some(shard) = shard else { continue };
-            if !drained.iter().any(|other| Arc::ptr_eq(other, &shard)) {
+            if shard.home.index != 0 && !drained.iter().any(|other| Arc::ptr_eq(other, &shard)) {
                 self.drain(drained.push_mut(shard.clone()));
             }
-            self.catch_up(&shard, now);
+            self.catch_up(&shard);
             let fault = Fault::flush(Reason::PeerDisconnected);
             shard.post(|engine| engine.rc.fail(number, fault, &mut engine.output));
         }
@@ -308,8 +308,10 @@ impl Port {
         };
         self.for_each_shard(|shard| {
             if shard.locked(is_concerned) {
-                self.drain(shard);
-                self.catch_up(shard, now);
+                if shard.home.index != 0 {
+                    self.drain(shard);
+                }
+                self.catch_up(shard);
                 shard.post(|Engine { rc, output, .. }| {
                     resets.iter().for_each(|&reset| rc.on_reset(reset, output));
                 });
@@ -318,7 +320,7 @@ impl Port {
     }
 
     #[cold]
-    fn take_errors(&self, socket: &Socket, now: Instant) {
+    fn take_errors(&self, socket: &Socket) {
         socket.may_have_errors.store(false, Relaxed);
         let mut errors =
             Vec::from_iter(std::iter::from_fn(|| socket.next_error()).take(MAX_ERRORS));
@@ -334,11 +336,11 @@ impl Port {
                 self.drain(shard);
             }
         });
-        self.catch_up(&self.cm, now);
+        self.catch_up(&self.cm);
         self.for_each_shard(|shard| {
-            self.catch_up(shard, now);
+            self.catch_up(shard);
             errors.iter().for_each(|&(remote, errno)| shard.undeliverable(remote, errno));
-            shard.transmit(now);
+            shard.transmit(Instant::now());
         });
     }
 }
@@ -346,6 +348,7 @@ impl Port {
 /// The outcome of [`Port::read`].
 struct Read {
     polled: Polled,
+    len: usize,
     has_forwarded: bool,
     now: Instant,
 }

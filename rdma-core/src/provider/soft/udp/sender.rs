@@ -34,11 +34,15 @@ pub(super) fn send(
                 log::trace!(remote = %group.flow.remote, %error, "cannot send");
                 let is_segmented = group.bytes.len() > group.segment_len;
                 match error.raw_os_error().unwrap_or(0) {
-                    libc::EINVAL if is_segmented && is_too_large(socket, group, &batch.bytes) => {
-                        undeliverable(group.flow.remote, libc::EMSGSIZE);
-                    }
+                    libc::EINVAL if is_segmented => match send_first(socket, group, &batch.bytes) {
+                        Ok(_) => batch.has_gso = false,
+                        Err(error) if error.raw_os_error() == Some(libc::EMSGSIZE) => {
+                            undeliverable(group.flow.remote, libc::EMSGSIZE)
+                        }
+                        Err(_) => {}
+                    },
                     // Some routes and devices cannot segment.
-                    libc::EIO | libc::EINVAL if is_segmented => batch.has_gso = false,
+                    libc::EIO if is_segmented => batch.has_gso = false,
                     // This comes from the error queue, and may be about any peer.
                     libc::ECONNREFUSED => {}
                     errno => undeliverable(group.flow.remote, errno),
@@ -53,11 +57,11 @@ pub(super) fn send(
     batch.clear();
 }
 
-/// Older kernels call a segmented send invalid if its packets exceed the path's MTU. Sending the
-/// first one alone tells whether that is the reason.
+/// A segmented send is also called invalid if its route is a black hole, and by older kernels if its
+/// packets exceed the path's MTU. Sending the first one alone tells whether segmenting is the reason.
 #[cold]
-fn is_too_large(socket: &Socket, group: &GsoGroup, bytes: &[u8]) -> bool {
+fn send_first(socket: &Socket, group: &GsoGroup, bytes: &[u8]) -> io::Result<usize> {
     let first =
         GsoGroup { bytes: group.bytes.start..group.bytes.start + group.segment_len, ..*group };
-    socket.send(&[first], bytes).is_err_and(|error| error.raw_os_error() == Some(libc::EMSGSIZE))
+    socket.send(&[first], bytes)
 }

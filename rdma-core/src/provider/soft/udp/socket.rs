@@ -102,6 +102,11 @@ impl ReceiveBatch {
         self.datagrams.is_empty()
     }
 
+    /// How many bytes were received.
+    pub fn len(&self) -> usize {
+        self.datagrams.iter().map(|datagram| datagram.len).sum()
+    }
+
     #[inline]
     pub fn packets(&self) -> impl Iterator<Item = (Arrival<'_>, &[u8])> {
         // This is `flat_map` over `chunks` written out, which compiles to far less.
