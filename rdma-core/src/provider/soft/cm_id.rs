@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use super::activation::Agreement;
 use super::device::GUID;
@@ -58,6 +59,8 @@ struct State {
     request: Option<Request>,
     may_try_standard: bool,
     may_change_port: bool,
+    /// When the peer's standard port refused.
+    refused_at: Option<Instant>,
     /// The port number in a connector's local address.
     source_port: Option<SourcePort>,
     source_ports_left: u8,
@@ -109,6 +112,7 @@ impl CmId {
             request: Some(request),
             may_try_standard,
             may_change_port: true,
+            refused_at: None,
             source_port: Some(source_port),
             source_ports_left: MAX_SOURCE_PORTS,
         };
@@ -176,9 +180,22 @@ impl CmId {
                 format!("{refused} (only an embedded listener could be tried: {error})"),
             )
         })?;
-        // A host that answers on the standard port has answered for all of its services.
-        let is_final = state.sessions.is_empty() || tried.flow.local.port() == ROCE_PORT;
-        if is_final { Err(nobody_listens(self.peer)) } else { Ok(()) }
+        if tried.flow.remote.port() == ROCE_PORT {
+            state.refused_at = Some(Instant::now());
+        }
+        if state.sessions.is_empty() { Err(nobody_listens(self.peer)) } else { Ok(()) }
+    }
+
+    /// The standard port may belong to another process than the service does, so its refusal counts
+    /// only once the service's port has stayed silent for as long as a peer may.
+    fn on_unanswered(&self, state: &mut State, pair: &QueuePair) -> Result<()> {
+        if state.refused_at.is_some_and(|at| at.elapsed() >= pair.options.total_timeout()) {
+            return Err(nobody_listens(self.peer));
+        }
+        if let Err(error) = self.try_standard_port(state) {
+            log::warn!(peer = %self.peer, %error, "only an embedded peer can answer");
+        }
+        Ok(())
     }
 
     /// Sends the request again with the next smaller MTU. Returns false if there is none.
@@ -291,11 +308,7 @@ impl api::CmId for CmId {
                     return Ok(Some(CmEvent::Established { private_data: Vec::new() }));
                 }
                 SessionEvent::Disconnected => return Ok(Some(CmEvent::Disconnected)),
-                SessionEvent::Unanswered => {
-                    if let Err(error) = self.try_standard_port(state) {
-                        log::warn!(peer = %self.peer, %error, "only an embedded peer can answer");
-                    }
-                }
+                SessionEvent::Unanswered => self.on_unanswered(state, pair)?,
                 SessionEvent::Undeliverable(libc::ECONNREFUSED) => self.on_refused(state, index)?,
                 SessionEvent::Rejected(RejectReason::NO_SUCH_SERVICE, _) => {
                     self.on_no_service(state, index, pair)?

@@ -30,7 +30,7 @@ use crate::wire::roce::{GSI, Header, Operation};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
-/// A request is reported as unanswered once it has been sent this many times.
+/// A request that has been sent this many times is reported as unanswered, at each further try.
 const UNANSWERED_TRIES: u32 = 3;
 /// This many tries take about a minute.
 const HANDSHAKE_TRIES: u32 = 64;
@@ -318,7 +318,7 @@ impl ConnectionManager {
                 return self.give_up(id, SessionEvent::Disconnected);
             }
             (_, HANDSHAKE_TRIES..) => return self.give_up(id, SessionEvent::TimedOut),
-            (State::RequestSent, UNANSWERED_TRIES) if !session.has_receipt => {
+            (State::RequestSent, UNANSWERED_TRIES..) if !session.has_receipt => {
                 self.events.push(ManagerEvent::Session(id, SessionEvent::Unanswered));
             }
             _ => {}

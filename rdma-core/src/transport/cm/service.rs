@@ -76,19 +76,23 @@ impl ConnectionManager {
             |rejected, reason| Body::Reject { rejected, reason, info: 0, private_data: Vec::new() };
         let body = match body {
             Body::Request(request) => match self.admit(flow, transaction, sender_id, request) {
-                Ok(admitted) => return admitted.then_some(()).ok_or(Counter::Shed),
+                Ok(true) => return Ok(()),
+                // With a receipt, an embedded peer keeps to this port, and does not try 4791.
+                Ok(false) if embedded => Body::Receipt,
+                Ok(false) => return Err(Counter::Shed),
                 Err(reason) => reject(Rejected::Request, reason),
             },
             Body::Reply(_) => reject(Rejected::Reply, RejectReason::STALE),
             Body::Disconnect { .. } => Body::Disconnected,
             _ => return Ok(()),
         };
+        let result = if body == Body::Receipt { Err(Counter::Shed) } else { Ok(()) };
         let answer = Message { transaction, sender_id: receiver_id, receiver_id: sender_id, body };
         self.outgoing.push_back((flow, answer));
-        Ok(())
+        result
     }
 
-    /// Returns false if the backlog is full. As with TCP, nothing is sent, and the peer tries again.
+    /// Returns false if the backlog is full. As with TCP, nothing is kept, and the peer tries again.
     fn admit(
         &mut self,
         flow: Flow,
