@@ -33,6 +33,10 @@ fn small_calls() {
             }
             allocations() - before
         };
+        // How many messages await their acknowledgements at once depends on timing. A burst grows the
+        // pools and lists past all that two calls can need.
+        let burst = (0..64).map(|_| client.call(calls::ECHO, vec![7; 4000]).into_future());
+        futures::future::try_join_all(burst).await.unwrap();
         let count = scaled(1000);
         rounds(count, b"").await;
         assert_eq!(rounds(count, b"").await, 2 * count);

@@ -97,7 +97,10 @@ impl Shared {
     /// Moves the commands to `empty`, and arranges for `waker` to be woken by the next.
     pub(super) fn take_commands(&self, empty: &mut Vec<Command>, waker: &Waker) {
         let mut outbox = lock(&self.outbox);
-        std::mem::swap(&mut outbox.commands, empty);
+        // This way the two lists take turns, and both have their capacity after the first few calls.
+        if !outbox.commands.is_empty() {
+            std::mem::swap(&mut outbox.commands, empty);
+        }
         register(&mut outbox.driver, waker);
     }
 
