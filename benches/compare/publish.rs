@@ -41,28 +41,30 @@ fn replace(text: &str, part: &str, tables: &str) -> Result<String, String> {
 }
 
 fn headlines(page: &str) -> Result<String, String> {
-    let mut table = "| | Ours | Baseline |\n|---|---|---|\n".to_owned();
+    let mut table = "| | Ours | Baseline | Ratio (middle half) |\n|---|---|---|---|\n".to_owned();
     for &[name, part, case, baseline] in HEADLINES {
         let tables = split(page, part)?[1];
         // A new part has no table until its first run.
         if tables.is_empty() {
             continue;
         }
-        let (ours, theirs) = find(tables, case, baseline)
+        let [ours, theirs, ratio] = find(tables, case, baseline)
             .ok_or(format!("{part} has no row for \"{case}\" beside {baseline}"))?;
-        table += &format!("| {name} | {ours} | {theirs} |\n");
+        table += &format!("| {name} | {ours} | {theirs} | {ratio} |\n");
     }
     Ok(table)
 }
 
-/// Our figure and the baseline's. A case's further baselines are in rows that start with two blanks.
-fn find<'a>(table: &'a str, case: &str, baseline: &str) -> Option<(&'a str, &'a str)> {
+/// Our figure, the baseline's, and their ratio. A case's further baselines are in rows that start with
+/// two blanks.
+fn find<'a>(table: &'a str, case: &str, baseline: &str) -> Option<[&'a str; 3]> {
     let cells = |line: &'a str| Vec::from_iter(line.split('|').skip(1).map(str::trim));
-    let mut rows = table.lines().map(cells).filter(|row| row.len() > 2);
+    let mut rows = table.lines().map(cells).filter(|row| row.len() > 3);
     let first = rows.find(|row| row[0] == case)?;
     let further = rows.take_while(|row| row[0].is_empty());
-    let mut baselines = [first[2]].into_iter().chain(further.map(|row| row[2]));
-    Some((first[1], baselines.find(|cell| cell.starts_with(baseline))?))
+    let ours = first[1];
+    let row = [first].into_iter().chain(further).find(|row| row[2].starts_with(baseline))?;
+    Some([ours, row[2], row[3]])
 }
 
 #[cfg(test)]
@@ -76,7 +78,10 @@ mod tests {
         let page = replace(page, "two", table).unwrap();
         assert_eq!(split(&page, "one").unwrap()[1], "old\n");
         let table = split(&page, "two").unwrap()[1];
-        assert_eq!((find(table, "A", "y"), find(table, "A", "z")), (Some(("1", "y, 4")), None));
+        assert_eq!(
+            (find(table, "A", "y"), find(table, "A", "z")),
+            (Some(["1", "y, 4", "0.25"]), None)
+        );
         assert!(replace(&page, "three", "").is_err());
     }
 

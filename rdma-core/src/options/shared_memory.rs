@@ -16,7 +16,8 @@ pub enum SharedMemory {
     /// Processes of the same user.
     #[default]
     SameUser,
-    /// Processes of any user. They get no more access than they would have over UDP.
+    /// Processes of any user. They can reach no more memory than over UDP, but a hostile one can
+    /// block a thread of this process. Use this only where local users are trusted not to.
     AnyUser,
 }
 
