@@ -1,9 +1,9 @@
 //! One queue pair's end of a channel: a requester, a responder, and their common state.
 
-use super::PairSettings;
 use super::requester::{Requester, Sent};
 use super::responder::{Placed, Refusal, Responder};
 use super::ring::{Payload, RingMemory, Writer};
+use super::settings::PairSettings;
 use crate::options::QueuePairOptions;
 use crate::transport::output::Output;
 use crate::transport::rc::Fault;

@@ -13,6 +13,7 @@ mod loom_models;
 mod requester;
 mod responder;
 mod ring;
+mod settings;
 mod starved;
 #[cfg(any(test, fuzzing))]
 mod test_memory;
@@ -21,16 +22,4 @@ mod tests;
 
 pub(crate) use engine::{Engine, Handshake};
 pub(crate) use ring::{RingMemory, Violation};
-
-use super::local_settings::LocalSettings;
-
-/// What is fixed when a queue pair gets its channel.
-pub(crate) struct PairSettings {
-    pub local: LocalSettings,
-    pub first_psn: u32,
-    /// How many READ and atomic requests this end may have in flight.
-    pub read_depth: u8,
-    /// Whether the connection manager has connected the queue pair. The end of the peer's queue
-    /// pair is then a disconnect. One that was connected by hand finds out with its next request.
-    pub is_managed: bool,
-}
+pub(crate) use settings::PairSettings;

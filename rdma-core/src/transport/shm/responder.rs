@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::PairSettings;
 use super::requester::Sent;
 use super::ring::{Payload, RingMemory, Writer};
+use super::settings::PairSettings;
 use crate::buffer::{Access, MAX_LEN, Span};
 use crate::options::QueuePairOptions;
 use crate::transport::rc::Fault;

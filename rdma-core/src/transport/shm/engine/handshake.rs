@@ -2,9 +2,9 @@
 
 use super::Engine;
 use crate::transport::local_settings::LocalSettings;
-use crate::transport::shm::PairSettings;
 use crate::transport::shm::channel::{Channel, State};
 use crate::transport::shm::ring::{RingMemory, Violation};
+use crate::transport::shm::settings::PairSettings;
 use crate::transport::tables::shrink_if_sparse;
 use crate::wire::shm::{Header, kind};
 
