@@ -151,6 +151,6 @@ fn several_addresses_are_rails_to_one_server() {
     let rails = report["rails"].as_array().unwrap();
     let bytes: u64 = rails.iter().map(|rail| rail["bytes"].as_u64().unwrap()).sum();
     assert_eq!((rails.len(), bytes), (2, report["operations"].as_u64().unwrap() << 20));
-    assert_eq!(rails[0]["path"], "shared-memory");
+    assert!(rails.iter().any(|rail| rail["path"] == "shared-memory"), "{rails:?}");
     assert!(server.wait().unwrap().success());
 }

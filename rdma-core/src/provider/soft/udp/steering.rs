@@ -18,6 +18,7 @@ pub(super) struct SocketGroup {
     members: Vec<Member>,
     /// Another process may bind the port. A socket that was added now would take its packets.
     is_shared: bool,
+    /// A group would take the packets of an earlier process's connections.
     cannot_grow: bool,
 }
 
