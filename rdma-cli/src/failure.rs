@@ -81,7 +81,8 @@ pub fn explain(error: impl fmt::Display) -> String {
 /// The advice after a stall is for whoever writes the program, so it is left out.
 fn reword_warning(line: &str) -> String {
     match line.split_once("; ").filter(|(cause, _)| cause.contains("connection stalled")) {
-        Some((cause, _)) => format!("{cause}\n"),
+        // The last word is the field that names the peer.
+        Some((cause, rest)) => format!("{cause} {}", rest.rsplit(' ').next().unwrap_or(rest)),
         None => with_flags(line.to_owned()),
     }
 }
@@ -101,6 +102,8 @@ fn a_remedy_names_a_flag_and_not_an_option_of_the_library() {
         explain("the `rejoin_timeout` of 10s has passed"),
         "the time limit of 10s has passed"
     );
-    let stalled = "connection stalled: the peer acknowledges nothing; raise `receive_depth`\n";
-    assert_eq!(reword_warning(stalled), "connection stalled: the peer acknowledges nothing\n");
+    assert_eq!(
+        reword_warning("connection stalled: it is silent; raise `receive_depth` peer=[::1]:7\n"),
+        "connection stalled: it is silent peer=[::1]:7\n"
+    );
 }
