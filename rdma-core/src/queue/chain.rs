@@ -96,8 +96,7 @@ impl Chain {
         let mut rest = Self::reusing(spare);
         rest.requests.extend(self.requests.drain(len..));
         for chain in [self, &mut rest].into_iter().filter(|chain| !chain.is_empty()) {
-            chain.kind = Work::kind_of(&chain.requests);
-            chain.bytes = chain.requests.iter().map(|it| it.buffers.total_len() as u64).sum();
+            Summary { kind: chain.kind, bytes: chain.bytes, .. } = Summary::of(&chain.requests);
         }
         rest
     }

@@ -95,8 +95,7 @@ impl Rules {
             )));
         }
         requests.iter().try_for_each(|request| self.check_request(request, is_receive))?;
-        let bytes = requests.iter().map(|request| request.buffers.total_len() as u64).sum();
-        Ok(Summary { kind: Work::kind_of(requests), requests: requests.len(), bytes })
+        Ok(Summary::of(requests))
     }
 
     fn check_request(&self, request: &Request, is_receive: bool) -> Result<()> {

@@ -22,7 +22,7 @@ use crate::sync::primitive::{
     AtomicBool, AtomicU32, AtomicU64, Ordering, UnsafeCell, overwrite, spin_loop,
 };
 use crate::sync::{Permit, wake};
-use crate::work::{Report, SlotKey, Work, WorkKind};
+use crate::work::{Report, Request, SlotKey, Work, WorkKind};
 
 const POSTED: u32 = 1;
 const DONE: u32 = 1 << 1;
@@ -55,6 +55,13 @@ pub(super) struct Summary {
     pub kind: WorkKind,
     pub requests: usize,
     pub bytes: u64,
+}
+
+impl Summary {
+    pub fn of(requests: &[Request]) -> Self {
+        let bytes = requests.iter().map(|request| request.buffers.total_len() as u64).sum();
+        Self { kind: Work::kind_of(requests), requests: requests.len(), bytes }
+    }
 }
 
 /// Work that a slot holds, with the user's tag.

@@ -74,19 +74,18 @@ impl ConnectionManager {
         }
         let reject =
             |rejected, reason| Body::Reject { rejected, reason, info: 0, private_data: Vec::new() };
-        let body = match body {
+        let (body, result) = match body {
             Body::Request(request) => match self.admit(flow, transaction, sender_id, request) {
                 Ok(true) => return Ok(()),
                 // With a receipt, an embedded peer keeps to this port, and does not try 4791.
-                Ok(false) if embedded => Body::Receipt,
+                Ok(false) if embedded => (Body::Receipt, Err(Counter::Shed)),
                 Ok(false) => return Err(Counter::Shed),
-                Err(reason) => reject(Rejected::Request, reason),
+                Err(reason) => (reject(Rejected::Request, reason), Ok(())),
             },
-            Body::Reply(_) => reject(Rejected::Reply, RejectReason::STALE),
-            Body::Disconnect { .. } => Body::Disconnected,
+            Body::Reply(_) => (reject(Rejected::Reply, RejectReason::STALE), Ok(())),
+            Body::Disconnect { .. } => (Body::Disconnected, Ok(())),
             _ => return Ok(()),
         };
-        let result = if body == Body::Receipt { Err(Counter::Shed) } else { Ok(()) };
         let answer = Message { transaction, sender_id: receiver_id, receiver_id: sender_id, body };
         self.outgoing.push_back((flow, answer));
         result

@@ -155,9 +155,13 @@ impl Port {
         read
     }
 
-    /// Reads all that a shard's socket holds. What arrived on another socket may have overtaken it.
+    /// Reads all that a shard's socket holds, unless that is `overtaker`. What arrived on that socket
+    /// may have overtaken the shard's packets.
     #[cold]
-    fn drain(&self, shard: &Shard) {
+    fn drain(&self, shard: &Shard, overtaker: &Socket) {
+        if std::ptr::eq(&shard.home.socket, overtaker) {
+            return;
+        }
         let read = || self.read_and_serve(&shard.home.socket, shard, PollMode::BeforeSleep);
         // Peers can keep the socket full, but whatever follows a whole buffer's worth is new.
         let mut left = shard.home.socket.buffers.receive;
@@ -293,8 +297,8 @@ impl Port {
         for number in disconnected {
             let shard = self.routes().by_destination.get(&Destination::Connected(number)).cloned();
             let Some(shard) = shard else { continue };
-            if shard.home.index != 0 && !drained.iter().any(|other| Arc::ptr_eq(other, &shard)) {
-                self.drain(drained.push_mut(shard.clone()));
+            if !drained.iter().any(|other| Arc::ptr_eq(other, &shard)) {
+                self.drain(drained.push_mut(shard.clone()), &self.first.socket);
             }
             self.catch_up(&shard);
             let fault = Fault::flush(Reason::PeerDisconnected);
@@ -308,9 +312,7 @@ impl Port {
         };
         self.for_each_shard(|shard| {
             if shard.locked(is_concerned) {
-                if shard.home.index != 0 {
-                    self.drain(shard);
-                }
+                self.drain(shard, &self.first.socket);
                 self.catch_up(shard);
                 shard.post(|Engine { rc, output, .. }| {
                     resets.iter().for_each(|&reset| rc.on_reset(reset, output));
@@ -331,11 +333,7 @@ impl Port {
         errors.dedup();
         errors.iter().for_each(|(remote, errno)| log::trace!(%remote, errno, "undeliverable"));
         // The kernel reports an error to any socket of the port, not to the one that the peer uses.
-        self.for_each_shard(|shard| {
-            if !std::ptr::eq(&shard.home.socket, socket) {
-                self.drain(shard);
-            }
-        });
+        self.for_each_shard(|shard| self.drain(shard, socket));
         self.catch_up(&self.cm);
         self.for_each_shard(|shard| {
             self.catch_up(shard);
