@@ -106,17 +106,20 @@ async fn flood_beside_another_client(held: usize) {
     let ((flooder, flooded), (client, server)) =
         (connect(&listener).await, connect(&listener).await);
     tokio::spawn(echo(server));
+    let (mut sender, _receiver) = flooder.into_split();
+    // These are taken before the flood starts. A peer that has been paused stays so until half of
+    // the inbox has been taken, so taking them during the flood could leave the inbox short of full.
+    let mut kept = Vec::new();
+    for number in 0..held {
+        sender.send_slice(&[number as u8]).await.unwrap();
+        kept.push(message(&flooded).await);
+    }
     let flood = tokio::spawn(async move {
-        let (mut sender, _receiver) = flooder.into_split();
-        for number in 0..FLOOD {
+        for number in held..FLOOD {
             sender.send_slice(&[number as u8]).await?;
         }
         sender.close().await
     });
-    let mut kept = Vec::new();
-    for _ in 0..held {
-        kept.push(message(&flooded).await);
-    }
     let arrived = || flooded.counters().receives() as usize;
     while arrived() <= held + LIMIT {
         round_trip(&client, 1).await;
