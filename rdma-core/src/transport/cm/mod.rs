@@ -74,9 +74,19 @@ enum State {
     Closed,
 }
 
+/// Tells a request from all others. Its id alone does not, because each UDP port on the peer's host
+/// draws its own ids, and among 10,000 of them two are equal about once in a hundred times.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct RequestKey {
+    host: IpAddr,
+    id: u32,
+    transaction: u64,
+}
+
 struct Session {
     flow: Flow,
     state: State,
+    /// The handshake's transaction. A disconnect is another.
     transaction: u64,
     remote_id: u32,
     /// The numbers of the two queue pairs.
@@ -98,8 +108,8 @@ struct Session {
 #[derive(Default)]
 pub(crate) struct ConnectionManager {
     sessions: HashMap<u32, Session>,
-    /// The passive sessions by their peer's address and id, to recognise repeated requests.
-    by_peer: HashMap<(IpAddr, u32), u32>,
+    /// The ids of the passive sessions by their requests, to recognise those that are repeated.
+    by_peer: HashMap<RequestKey, u32>,
     /// The ids of the passive sessions that still have an owner, by their `source`.
     by_source: BTreeSet<(SocketAddr, u32)>,
     /// The ids of the sessions by their own queue pair's number.
@@ -167,8 +177,6 @@ impl ConnectionManager {
     pub fn disconnect(&mut self, id: u32, now: Instant) {
         match self.sessions.get(&id) {
             Some(&Session { state: State::Established, remote_number: number, .. }) => {
-                let transaction = self.random();
-                self.update(id, |session| session.transaction = transaction);
                 self.send(id, State::DisconnectSent, Body::Disconnect { number }, Some(now));
             }
             _ => self.reject(id, RejectReason::CONSUMER, &[]),
@@ -201,7 +209,8 @@ impl ConnectionManager {
         }
         let Message { transaction, sender_id, receiver_id, body } = message;
         // A requester that gives up early does not know this end's id.
-        let passive = self.by_peer.get(&(flow.remote.ip(), sender_id)).copied();
+        let key = RequestKey { host: flow.remote.ip(), id: sender_id, transaction };
+        let passive = self.by_peer.get(&key).copied();
         let id = if receiver_id == 0 { passive.unwrap_or(0) } else { receiver_id };
         let known = self.sessions.get_mut(&id).filter(|session| {
             let answered = session.state != State::RequestSent;
@@ -370,8 +379,9 @@ impl ConnectionManager {
 
     /// Sends `body` and enters `state`. With `repeat_from`, it is repeated until answered.
     fn send(&mut self, id: u32, state: State, body: Body, repeat_from: Option<Instant>) {
+        let own = (state == State::DisconnectSent).then(|| self.random());
         let Some(session) = self.sessions.get_mut(&id) else { return };
-        let (transaction, receiver_id) = (session.transaction, session.remote_id);
+        let (transaction, receiver_id) = (own.unwrap_or(session.transaction), session.remote_id);
         let message = Message { transaction, sender_id: id, receiver_id, body };
         self.outgoing.push_back((session.flow, message.clone()));
         (session.state, session.last_sent, session.tries) = (state, Some(message), 1);
@@ -421,7 +431,8 @@ impl ConnectionManager {
         let Some(session) = self.sessions.remove(&id) else { return };
         self.released -= 1;
         self.by_number.remove(&(session.local_number, id));
-        let key = (session.flow.remote.ip(), session.remote_id);
+        let Session { flow, remote_id, transaction, .. } = session;
+        let key = RequestKey { host: flow.remote.ip(), id: remote_id, transaction };
         if self.by_peer.get(&key) == Some(&id) {
             self.by_peer.remove(&key);
         }

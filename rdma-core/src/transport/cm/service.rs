@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Instant;
 
-use super::{ConnectionManager, ManagerEvent, State};
+use super::{ConnectionManager, ManagerEvent, RequestKey, State};
 use crate::transport::packet::Flow;
 use crate::transport::stats::Counter;
 use crate::wire::cm::{Body, Message, RejectReason, Rejected, Request};
@@ -124,7 +124,7 @@ impl ConnectionManager {
             (session.remote_number, session.source) = (request.offer.number, Some(source));
         });
         self.by_source.insert((source, id));
-        self.by_peer.insert((flow.remote.ip(), remote_id), id);
+        self.by_peer.insert(RequestKey { host: flow.remote.ip(), id: remote_id, transaction }, id);
         self.services.entry(service).and_modify(|service| service.waiting.push_back((id, request)));
         self.events.push(ManagerEvent::Requested(service));
         Ok(true)

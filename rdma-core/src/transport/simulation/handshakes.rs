@@ -1,10 +1,12 @@
 //! Whatever the link does, the two ends agree on how a handshake went, and then forget it.
 
+use std::net::SocketAddr;
+
 use super::for_each_seed;
 use super::network::{Faults, Network};
 use crate::address::{Guid, Mtu};
 use crate::transport::{ManagerEvent, SessionEvent};
-use crate::wire::cm::{Body, Message, Offer, RejectReason, Request};
+use crate::wire::cm::{Body, Message, Offer, RejectReason, Rejected, Request};
 use crate::wire::extensions::{EMBEDDED_GUID_PREFIX, Extensions};
 
 fn offer(number: u32) -> Offer {
@@ -19,6 +21,19 @@ fn offer(number: u32) -> Offer {
         private_data,
         extensions,
         rendezvous: None,
+    }
+}
+
+fn request(source: SocketAddr, destination: SocketAddr) -> Request {
+    Request {
+        offer: offer(2),
+        source,
+        destination,
+        mtu: Mtu::MAX,
+        ack_timeout: 14,
+        retries: 6,
+        traffic_class: 0,
+        reliable_connected: true,
     }
 }
 
@@ -42,17 +57,7 @@ fn one_request_makes_one_connection_or_one_rejection() {
         let mut network = Network::random(rng.fork());
         let (flow, service) = (network.flow(0, 1), network.flow(0, 1).remote);
         assert!(network.engines[1].cm.listen(service, 4));
-        let request = Request {
-            offer: offer(2),
-            source: flow.local,
-            destination: service,
-            mtu: Mtu::MAX,
-            ack_timeout: 14,
-            retries: 6,
-            traffic_class: 0,
-            reliable_connected: true,
-        };
-        let active = network.engines[0].cm.connect(flow, request, network.now);
+        let active = network.engines[0].cm.connect(flow, request(flow.local, service), network.now);
         let passive = loop {
             assert!(network.step());
             if let Some((id, ..)) = network.engines[1].cm.next_request(service, network.now) {
@@ -84,6 +89,27 @@ fn one_request_makes_one_connection_or_one_rejection() {
         assert!(network.engines[1].cm.next_request(service, network.now).is_none());
         assert!(network.engines.iter().all(|engine| engine.cm.is_empty()));
     });
+}
+
+#[test]
+fn connectors_on_one_host_that_draw_the_same_id_are_told_apart() {
+    let mut network = Network::new(fastrand::Rng::with_seed(0), Faults::default());
+    let (flow, now, manager) = (network.flow(1, 0), network.now, &mut network.engines[1].cm);
+    assert!(manager.listen(flow.local, 8));
+    let mut receive = |transaction, body| {
+        let message = Message { transaction, sender_id: 7, receiver_id: 0, body };
+        manager.receive(&flow, message, now).unwrap();
+    };
+    // Each of three connectors repeats its request, and then the second gives up.
+    for port in [1, 2, 3, 1, 2, 3] {
+        let source = SocketAddr::new(flow.remote.ip(), port);
+        receive(port.into(), Body::Request(request(source, flow.local)));
+    }
+    let (rejected, reason) = (Rejected::Nothing, RejectReason::TIMEOUT);
+    receive(2, Body::Reject { rejected, reason, info: 0, private_data: Vec::new() });
+
+    let waiting = std::iter::from_fn(|| manager.next_request(flow.local, now));
+    assert_eq!(Vec::from_iter(waiting.map(|(.., request)| request.source.port())), [1, 3]);
 }
 
 #[test]
