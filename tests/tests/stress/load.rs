@@ -71,12 +71,15 @@ fn growth_is_linear(backlog: usize) {
 fn ten_thousand_idle_clients_on_shared_receives_cost_under_16_kib_each() {
     const CLIENTS: usize = 10_000;
     // Keep-alives stay on, because their timers are part of the cost.
-    let [mut server, mut crowd, mut client] =
-        [(); 3].map(|()| peer(Duration::from_secs(60), NEVER));
+    let [mut server, mut client] = [(); 2].map(|()| peer(Duration::from_secs(60), NEVER));
     server.ask("share 64");
     let (address, start) = (server.listen(), server.usage());
-    crowd.ask("share 64");
-    (0..CLIENTS / 100).for_each(|_| drop(crowd.ask(&format!("open {address} 100"))));
+    // Separate processes draw some of the same source ports, so those clients have to ask again.
+    let mut clients = [(); 4].map(|()| peer(Duration::from_secs(60), NEVER));
+    for client in &mut clients {
+        client.ask("share 64");
+        (0..CLIENTS / 400).for_each(|_| drop(client.ask(&format!("open {address} 100"))));
+    }
     let end = server.usage();
     let [heap, resident] =
         [end.heap - start.heap, end.resident - start.resident].map(|all| all / CLIENTS);
